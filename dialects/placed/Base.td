@@ -1,0 +1,37 @@
+#ifndef PLACED_BASE_TD
+#define PLACED_BASE_TD
+
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Placed_Dialect : Dialect {
+  let name = "placed";
+  let cppNamespace = "::placed";
+  let summary = "Tensor programs whose values know where they live";
+  let description = [{
+    A small, closed set of ops on tensors of static shape. Before `partition`, shapes are global and a
+    tensor's encoding says where it lives. After it, shapes are those of one rank's shards.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let extraClassDeclaration = "void registerAttributes();";
+}
+
+def Placed_Tensor : StaticShapeTensorOf<[F64, F32, BF16, F16, I64, I32, I16, I8, UI8, I1]>;
+def Placed_Indices : StaticShapeTensorOf<[I64]>;
+def Placed_Integer : Type<And<[Placed_Indices.predicate, HasAnyRankOfPred<[0]>]>, "tensor<i64>",
+                          "::mlir::RankedTensorType">;
+
+// A string that is one of a few words, and is printed bare by `custom<Keyword>`.
+class Placed_Keyword<list<string> words> : StringBasedAttr<
+  CPred<"::placed::isKeyword($_self, {\"" # !interleave(words, "\", \"") # "\"})">,
+  "one of " # !interleave(words, ", ")>;
+
+class Placed_Op<string mnemonic, list<Trait> traits = []> : Op<Placed_Dialect, mnemonic, traits>;
+
+// An op with one result and no effect.
+class Placed_ValueOp<string mnemonic, list<Trait> traits = []> : Placed_Op<mnemonic, traits # [Pure]> {
+  let results = (outs Placed_Tensor:$result);
+  let hasVerifier = 1;
+}
+
+#endif

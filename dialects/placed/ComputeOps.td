@@ -1,0 +1,136 @@
+// Ops that make values or compute with them.
+
+include "mlir/IR/BuiltinAttributeInterfaces.td"
+include "placed/Attributes.td"
+
+def Placed_ParameterOp : Placed_ValueOp<"parameter"> {
+  let summary = "A weight, by name";
+  let description = [{
+    Weights are never embedded in the IR. `sbp` is what the user asked for. `packing` says that the shard is
+    stored in panels: it lists the order of the dimensions, then the width of a panel.
+  }];
+  let arguments = (ins StrAttr:$key, OptionalAttr<Placed_SbpAttr>:$sbp, OptionalAttr<DenseI64ArrayAttr>:$packing);
+  let assemblyFormat = "$key attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
+def Placed_ConstantOp : Placed_ValueOp<"constant"> {
+  let summary = "A scalar";
+  let description = [{ Floats are given as `f64` and rounded to the result's type; the rest as `i64`. }];
+  let arguments = (ins AnyAttrOf<[F64Attr, I64Attr]>:$value);
+  let assemblyFormat = "$value attr-dict `->` type($result)";
+}
+
+def Placed_IotaOp : Placed_ValueOp<"iota"> {
+  let summary = "The vector 0, 1, 2, ...";
+  let results = (outs Placed_Indices:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+// Scalar functions by signature. Each list becomes a predicate for the verifier.
+class Placed_Functions<string predicate, list<string> names> {
+  list<string> words = names;
+  string declaration = "bool " # predicate # "() { return ::placed::isKeyword(getFnAttr(), {\""
+                       # !interleave(names, "\", \"") # "\"}); }\n";
+}
+defvar floatUnary = Placed_Functions<"isFloatUnary", [
+  "exp", "expm1", "log", "log1p", "sqrt", "erf", "erfc", "tanh", "sin", "cos", "tan", "asin", "acos", "atan",
+  "sinh", "cosh", "asinh", "acosh", "atanh", "floor", "ceil", "round", "trunc"]>;
+defvar floatBinary = Placed_Functions<"isFloatBinary", ["pow", "atan2"]>;
+defvar unary = Placed_Functions<"isUnary", ["neg", "abs"]>;
+defvar binary = Placed_Functions<"isBinary", ["add", "sub", "mul", "div", "rem", "max", "min"]>;
+defvar integerBinary = Placed_Functions<"isIntegerBinary", ["and", "or", "xor", "shl", "shr", "random"]>;
+defvar comparison = Placed_Functions<"isComparison", ["eq", "ne", "lt", "le", "gt", "ge"]>;
+defvar conversion = Placed_Functions<"isConversion", ["cast", "bitcast"]>;
+defvar functions = [floatUnary, floatBinary, unary, binary, integerBinary, comparison, conversion];
+
+def Placed_ElementwiseOp : Placed_ValueOp<"elementwise"> {
+  let summary = "A scalar function, applied to operands of one shape";
+  let description = [{
+    Integer `div` and `rem` round towards zero and give 0 for a zero divisor. `max` and `min` propagate NaN.
+    `round` takes ties to even. A shift by a negative count, or by the width or more, shifts every bit out.
+    On `i1`, `add` is or and `mul` is and. `cast` to `i1` tests for non-zero. `select` takes the condition first.
+    `random` hashes an `i64` key and an `i64` counter to 64 random bits.
+  }];
+  let arguments = (ins Placed_Keyword<!foldl(["select"], functions, all, kind, all # kind.words)>:$fn,
+                       Variadic<Placed_Tensor>:$inputs);
+  let assemblyFormat = "custom<Keyword>($fn) $inputs attr-dict `:` type($inputs) `->` type($result)";
+  let extraClassDeclaration = !interleave(!foreach(kind, functions, kind.declaration), "");
+}
+
+defvar combiners = ["sum", "prod", "max", "min"];
+
+def Placed_ReduceOp : Placed_ValueOp<"reduce"> {
+  let summary = "Combines the elements along some dimensions, which the result drops";
+  let description = [{ `dims` ascend. An empty reduction gives the combiner's identity. }];
+  let arguments = (ins Placed_Keyword<combiners>:$combiner, Placed_Tensor:$input, DenseI64ArrayAttr:$dims);
+  let assemblyFormat = "custom<Keyword>($combiner) $input `over` $dims attr-dict `:` type($input) `->` type($result)";
+}
+
+def Placed_ScanOp : Placed_ValueOp<"scan"> {
+  let summary = "The inclusive running combination along the last dimension";
+  let arguments = (ins Placed_Keyword<combiners>:$combiner, Placed_Tensor:$input);
+  let assemblyFormat = "custom<Keyword>($combiner) $input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Placed_SortOp : Placed_ValueOp<"sort"> {
+  let summary = "The positions that sort the last dimension";
+  let description = [{ The sort is stable, and NaN is larger than any number. }];
+  let arguments = (ins Placed_Tensor:$input, UnitAttr:$descending);
+  let results = (outs Placed_Indices:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
+  let summary = "[batch..., rows..., k] x [batch..., k, n] -> [batch..., rows..., n]";
+  let description = [{
+    The rank of `rhs` gives the number of batch dimensions. 16-bit floats accumulate in `f32`.
+  }];
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
+}
+
+def Placed_AttentionOp : Placed_ValueOp<"attention"> {
+  let summary = "softmax(scale * query . key + mask) . value";
+  let description = [{
+    `query` is [b, t, h, d], `key` [b, s, g, d], `value` [b, s, g, e] and the result [b, t, h, e], where g divides h.
+    `mask` is [b, h, t, s]: floats to add, or `i1` with true where a query may look. A query that may look
+    nowhere gives zeros.
+  }];
+  let arguments = (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value,
+                       Optional<Placed_Tensor>:$mask, F64Attr:$scale);
+  let assemblyFormat = "operands attr-dict `:` type(operands) `->` type($result)";
+}
+
+def Placed_GatherOp : Placed_ValueOp<"gather"> {
+  let summary = "Looks elements up by index";
+  let description = [{
+    With n indices, each [batch..., picks...], `input` is [batch..., n looked-up dimensions, rest...] and the
+    result [batch..., picks..., rest...]. An index out of range gives zeros; reporting it is a `check`'s job.
+  }];
+  let arguments = (ins Placed_Tensor:$input, Variadic<Placed_Indices>:$indices, ConfinedAttr<I64Attr, [IntNonNegative]>:$batch);
+  let assemblyFormat = [{
+    $input `[` $indices `]` `batch` $batch attr-dict `:` type($input) `,` type($indices) `->` type($result)
+  }];
+}
+
+def Placed_ScatterOp : Placed_ValueOp<"scatter"> {
+  let summary = "A copy of `input` with `updates` written or combined at indices";
+  let description = [{
+    `updates` has the shape that `gather` would give. Updates apply in order, so with `set` the last one wins.
+    One whose index is out of range is dropped.
+  }];
+  let arguments = (ins Placed_Keyword<combiners # ["set"]>:$combiner, Placed_Tensor:$input, Placed_Tensor:$updates,
+                       Variadic<Placed_Indices>:$indices, ConfinedAttr<I64Attr, [IntNonNegative]>:$batch);
+  let assemblyFormat = [{
+    custom<Keyword>($combiner) $input `[` $indices `]` `,` $updates `batch` $batch attr-dict
+    `:` type($input) `,` type($updates) `,` type($indices) `->` type($result)
+  }];
+}
+
+def Placed_CheckOp : Placed_Op<"check", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Fails the call with `message` unless every element is true";
+  let description = [{ The step still runs to its end, so no other op may rely on a check for safety. }];
+  let arguments = (ins StaticShapeTensorOf<[I1]>:$condition, StrAttr:$message);
+  let assemblyFormat = "$condition `,` $message attr-dict `:` type($condition)";
+}

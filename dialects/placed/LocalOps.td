@@ -1,0 +1,82 @@
+// Ops of partitioned programs. One function serves a class of workers (a worker is one rank's cpu or GPU), listed in
+// its `placed.workers`. Whatever differs within the class is an array with an entry for each, in that order.
+
+include "mlir/Interfaces/ControlFlowInterfaces.td"
+include "placed/Base.td"
+
+def Placed_PerWorkerOp : Placed_ValueOp<"per_worker"> {
+  let summary = "An integer that depends on who runs the function";
+  let arguments = (ins DenseI64ArrayAttr:$values);
+  let results = (outs Placed_Integer:$result);
+  let assemblyFormat = "$values attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
+def Placed_DynamicSliceOp : Placed_ValueOp<"dynamic_slice"> {
+  let summary = "A slice whose start is a value, and is known to be in range";
+  let arguments = (ins Placed_Tensor:$input, Placed_Integer:$start, I64Attr:$dim);
+  let assemblyFormat = [{
+    $input `dim` $dim `start` $start attr-dict `:` type($input) `,` type($start) `->` type($result)
+  }];
+}
+
+def Placed_ExchangeOp : Placed_Op<"exchange", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Sends pieces to peers and receives theirs";
+  let description = [{
+    Piece i goes to worker `targets[i][w]`, and result j comes from `sources[j][w]`, where w is the worker's
+    position in the class. Exchanges with one `id` meet, and between two workers the pieces arrive in order.
+    Every function holds its exchanges in ascending order of `id`, so they cannot deadlock. An exchange only
+    moves bytes: ordinary ops cut the pieces and combine them, and fuse like any others.
+  }];
+  let arguments = (ins Variadic<Placed_Tensor>:$pieces, I64Attr:$id,
+                       TypedArrayAttrBase<DenseI64ArrayAttr, "peers">:$targets,
+                       TypedArrayAttrBase<DenseI64ArrayAttr, "peers">:$sources);
+  let results = (outs Variadic<Placed_Tensor>:$received);
+  let assemblyFormat = [{
+    $id `(` $pieces `)` `to` $targets `from` $sources attr-dict `:` functional-type($pieces, $received)
+  }];
+  let hasVerifier = 1;
+}
+
+def Placed_FoldedOp : Placed_ValueOp<"folded"> {
+  let summary = "Result `number` of the worker's init function";
+  let arguments = (ins I64Attr:$number);
+  let assemblyFormat = "$number attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
+def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
+  let summary = "A matmul whose right operand is in panels: [batch..., panel, k, width]";
+  let description = [{ The last panel is padded. The operands may have other types than the result. }];
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
+}
+
+def Placed_KernelOp : Placed_ValueOp<"kernel", [IsolatedFromAbove, SingleBlock]> {
+  let summary = "Ops that run as one piece of code";
+  let description = [{
+    The operands and the result are dense arrays in memory; nothing inside is. `kind` names the generator:
+    `rows`, or the one op in the body that needs a loop nest of its own. A `scatter` kernel works in the memory
+    of its first operand.
+  }];
+  let arguments = (ins Placed_Keyword<["rows", "matmul", "attention", "scan", "sort", "scatter"]>:$kind,
+                       Variadic<Placed_Tensor>:$inputs);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    custom<Keyword>($kind) `(` $inputs `)` attr-dict `:` functional-type($inputs, $result) $body
+  }];
+  let hasVerifier = 0;
+  let hasRegionVerifier = 1;
+}
+
+def Placed_YieldOp : Placed_Op<"yield", [Pure, Terminator, HasParent<"KernelOp">]> {
+  let summary = "The value that a kernel stores";
+  let arguments = (ins Placed_Tensor:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+def Placed_AliasOp : Placed_ValueOp<"alias"> {
+  let summary = "A dense part of the input's memory, from element `start` on";
+  let arguments = (ins Placed_Tensor:$input, I64Attr:$start);
+  let assemblyFormat = "$input `start` $start attr-dict `:` type($input) `->` type($result)";
+}

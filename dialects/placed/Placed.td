@@ -1,0 +1,7 @@
+// The whole dialect: the one file that mlir-tblgen is given.
+
+include "placed/Attributes.td"
+include "placed/ComputeOps.td"
+include "placed/ViewOps.td"
+include "placed/LayoutOps.td"
+include "placed/LocalOps.td"

@@ -1,0 +1,272 @@
+// Verifiers of shapes and element types. Whether layouts fit an op is for its SBP rule to say.
+#include "Placed.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mlir;
+using namespace placed;
+
+static ParseResult parseKeyword(OpAsmParser &parser, StringAttr &word) {
+  StringRef text;
+  if (parser.parseKeyword(&text))
+    return failure();
+  word = parser.getBuilder().getStringAttr(text);
+  return success();
+}
+
+static void printKeyword(OpAsmPrinter &printer, Operation *, StringAttr word) { printer << word.getValue(); }
+
+#define GET_OP_CLASSES
+#include "Ops.cpp.inc"
+
+using Shape = SmallVector<int64_t>;
+
+static RankedTensorType typeOf(Value value) { return cast<RankedTensorType>(value.getType()); }
+static ArrayRef<int64_t> shapeOf(Value value) { return typeOf(value).getShape(); }
+static int64_t rankOf(Value value) { return typeOf(value).getRank(); }
+static Type elementOf(Value value) { return typeOf(value).getElementType(); }
+static Shape join(ArrayRef<int64_t> a, ArrayRef<int64_t> b) {
+  return llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(a, b));
+}
+
+static LogicalResult require(Operation *op, bool holds, const Twine &message) {
+  return holds ? success() : LogicalResult(op->emitOpError(message));
+}
+
+static LogicalResult expect(Operation *op, StringRef role, Value value, ArrayRef<int64_t> shape, Type element) {
+  if (shapeOf(value) == shape && elementOf(value) == element)
+    return success();
+  return op->emitOpError() << "needs " << role << " of shape [" << shape << "] and type " << element;
+}
+
+/// The result has this shape, and the first operand's element type.
+static LogicalResult expectResult(Operation *op, ArrayRef<int64_t> shape) {
+  return expect(op, "a result", op->getResult(0), shape, elementOf(op->getOperand(0)));
+}
+
+static LogicalResult expectDims(Operation *op, ArrayRef<int64_t> dims, int64_t rank) {
+  bool ascend = std::adjacent_find(dims.begin(), dims.end(), std::greater_equal<>()) == dims.end();
+  return require(op, ascend && (dims.empty() || (dims.front() >= 0 && dims.back() < rank)),
+                 "needs distinct, ascending dimensions below " + Twine(rank));
+}
+
+/// The result is the input but for the size of `dim`.
+static LogicalResult expectResized(Operation *op, Value input, int64_t dim) {
+  if (failed(expectDims(op, dim, std::min(rankOf(input), rankOf(op->getResult(0))))))
+    return failure();
+  Shape shape(shapeOf(input));
+  shape[dim] = shapeOf(op->getResult(0))[dim];
+  return expect(op, "a result", op->getResult(0), shape, elementOf(input));
+}
+
+/// Whether start + step * (count - 1) lies in [0, size), computed without overflow.
+static bool endsWithin(int64_t start, int64_t step, int64_t count, int64_t size) {
+  __int128 last = start + static_cast<__int128>(step) * (count - 1);
+  return start >= 0 && start < size && last >= 0 && last < size;
+}
+
+// ---- Compute ops
+
+LogicalResult ConstantOp::verify() {
+  return require(*this, !rankOf(getResult()) && isa<FloatAttr>(getValue()) == isa<FloatType>(elementOf(getResult())),
+                 "must give a scalar, from an f64 for floats and from an i64 otherwise");
+}
+
+LogicalResult IotaOp::verify() { return require(*this, rankOf(getResult()) == 1, "must give a vector"); }
+
+LogicalResult ElementwiseOp::verify() {
+  bool isSelect = getFn() == "select";
+  size_t arity = isSelect ? 3 : isFloatUnary() || isUnary() || isConversion() ? 1 : 2;
+  if (getInputs().size() != arity)
+    return emitOpError() << getFn() << " takes " << arity << " operands";
+  Type element = elementOf(getInputs().back()), boolean = IntegerType::get(getContext(), 1);
+  for (auto [position, input] : llvm::enumerate(getInputs()))
+    if (failed(expect(*this, "operands", input, shapeOf(getResult()), isSelect && !position ? boolean : element)))
+      return failure();
+  bool isFloat = isa<FloatType>(element);
+  if (((isFloatUnary() || isFloatBinary()) && !isFloat) || (isIntegerBinary() && isFloat) ||
+      (getFn() == "random" && !element.isInteger(64)))
+    return emitOpError() << getFn() << " is not defined on " << element;
+  if (isConversion())
+    return require(*this,
+                   getFn() == "cast" ||
+                       element.getIntOrFloatBitWidth() == elementOf(getResult()).getIntOrFloatBitWidth(),
+                   "bitcast must keep the width");
+  return expect(*this, "a result", getResult(), shapeOf(getResult()), isComparison() ? boolean : element);
+}
+
+LogicalResult ReduceOp::verify() {
+  if (failed(expectDims(*this, getDims(), rankOf(getInput()))))
+    return failure();
+  Shape kept;
+  for (auto [dim, size] : llvm::enumerate(shapeOf(getInput())))
+    if (!llvm::is_contained(getDims(), dim))
+      kept.push_back(size);
+  return expectResult(*this, kept);
+}
+
+LogicalResult ScanOp::verify() {
+  return failure(failed(expectDims(*this, 0, rankOf(getInput()))) || failed(expectResult(*this, shapeOf(getInput()))));
+}
+
+LogicalResult SortOp::verify() {
+  return failure(failed(expectDims(*this, 0, rankOf(getInput()))) ||
+                 failed(expect(*this, "a result", getResult(), shapeOf(getInput()), elementOf(getResult()))));
+}
+
+LogicalResult MatmulOp::verify() {
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
+  if (rhs.size() < 2 || lhs.size() < rhs.size())
+    return emitOpError("needs a right operand of rank 2 or more, and a left one of at least that rank");
+  Shape fitting = join(lhs.take_front(rhs.size() - 2), {lhs.back(), rhs.back()});
+  return failure(failed(expect(*this, "a right operand", getRhs(), fitting, elementOf(getLhs()))) ||
+                 failed(expectResult(*this, join(lhs.drop_back(), rhs.back()))));
+}
+
+LogicalResult AttentionOp::verify() {
+  Type element = elementOf(getQuery());
+  if (!isa<FloatType>(element) || llvm::any_of(getOperands(), [](Value operand) { return rankOf(operand) != 4; }))
+    return emitOpError("needs float operands of rank 4");
+  ArrayRef<int64_t> q = shapeOf(getQuery()), v = shapeOf(getValue());
+  if (v[2] ? q[2] % v[2] : q[2])
+    return emitOpError("needs a number of key heads that divides the number of query heads");
+  Value mask = getMask();
+  return failure(failed(expect(*this, "a key", getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
+                 failed(expect(*this, "a value", getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
+                 (mask && failed(expect(*this, "a mask", mask, {q[0], q[2], q[1], v[1]},
+                                        elementOf(mask).isInteger(1) ? elementOf(mask) : element))) ||
+                 failed(expectResult(*this, {q[0], q[1], q[2], v[3]})));
+}
+
+/// Checks that `picked` is what `indices` pick from `input`.
+static LogicalResult expectPicked(Operation *op, StringRef role, Value picked, Value input, ValueRange indices,
+                                  size_t batch) {
+  ArrayRef<int64_t> shape = shapeOf(input);
+  if (indices.empty() || batch > shape.size() || batch + indices.size() > shape.size())
+    return op->emitOpError("needs at least one index, and a dimension for each after the batch");
+  ArrayRef<int64_t> picks = shapeOf(indices.front());
+  if (picks.take_front(batch) != shape.take_front(batch) ||
+      llvm::any_of(indices, [&](Value index) { return shapeOf(index) != picks; }))
+    return op->emitOpError("needs indices of one shape that starts with the batch");
+  return expect(op, role, picked, join(picks, shape.drop_front(batch + indices.size())), elementOf(input));
+}
+
+LogicalResult GatherOp::verify() {
+  return expectPicked(*this, "a result", getResult(), getInput(), getIndices(), getBatch());
+}
+
+LogicalResult ScatterOp::verify() {
+  return failure(failed(expectPicked(*this, "updates", getUpdates(), getInput(), getIndices(), getBatch())) ||
+                 failed(expectResult(*this, shapeOf(getInput()))));
+}
+
+// ---- Views
+
+LogicalResult ReshapeOp::verify() {
+  if (typeOf(getInput()).getNumElements() != getType().getNumElements())
+    return emitOpError("must keep the number of elements");
+  return expectResult(*this, shapeOf(getResult()));
+}
+
+LogicalResult TransposeOp::verify() {
+  if (getOrder().size() != shapeOf(getInput()).size() || !isPermutationVector(getOrder()))
+    return emitOpError("needs a permutation of the input's dimensions");
+  return expectResult(*this, applyPermutation(shapeOf(getInput()), getOrder()));
+}
+
+LogicalResult BroadcastOp::verify() {
+  if (failed(expectDims(*this, getDims(), rankOf(getResult()))))
+    return failure();
+  auto kept = llvm::map_to_vector(getDims(), [&](int64_t dim) { return shapeOf(getResult())[dim]; });
+  return expect(*this, "an input", getInput(), kept, elementOf(getResult()));
+}
+
+LogicalResult SliceOp::verify() {
+  if (failed(expectResized(*this, getInput(), getDim())))
+    return failure();
+  int64_t count = shapeOf(getResult())[getDim()];
+  return require(*this, !count || endsWithin(getStart(), getStep(), count, shapeOf(getInput())[getDim()]),
+                 "reads outside its input");
+}
+
+LogicalResult WindowsOp::verify() {
+  int64_t dim = getDim(), stride = getStride(), dilation = getDilation();
+  ArrayRef<int64_t> input = shapeOf(getInput()), result = shapeOf(getResult());
+  if (failed(expectDims(*this, dim, std::min(rankOf(getInput()), rankOf(getResult()) - 1))) ||
+      failed(expectResult(*this, join(join(input.take_front(dim), result.slice(dim, 2)), input.drop_front(dim + 1)))))
+    return failure();
+  int64_t windows = result[dim], taps = result[dim + 1];
+  bool inside = endsWithin(0, stride, windows, input[dim]) &&
+                endsWithin(stride * (windows - 1), dilation, taps, input[dim]);
+  return require(*this, stride > 0 && dilation > 0 && (!windows || !taps || inside), "reads outside its input");
+}
+
+LogicalResult ConcatOp::verify() {
+  int64_t total = 0;
+  for (Value input : getInputs()) {
+    if (failed(expectResized(*this, input, getDim())))
+      return failure();
+    total += shapeOf(input)[getDim()];
+  }
+  return require(*this, !getInputs().empty() && total == shapeOf(getResult())[getDim()],
+                 "needs inputs whose sizes add up to the result's");
+}
+
+// ---- Layout ops
+
+LogicalResult ToGlobalOp::verify() { return expectResult(*this, shapeOf(getInput())); }
+
+LogicalResult BoxingOp::verify() {
+  if (!isa_and_present<LayoutAttr>(typeOf(getInput()).getEncoding()) ||
+      !isa_and_present<LayoutAttr>(getType().getEncoding()))
+    return emitOpError("needs a layout on both sides");
+  return expectResult(*this, shapeOf(getInput()));
+}
+
+LogicalResult ToLocalOp::verify() {
+  if (!llvm::is_contained(getLayout().getPlacement().getRanks(), getRank()))
+    return emitOpError("needs a rank of its layout");
+  return getLayout().verifyEncoding(shapeOf(getInput()), elementOf(getInput()), [&] { return emitOpError(); });
+}
+
+LogicalResult FromLocalOp::verify() {
+  if (getShards().size() != getLayout().getPlacement().getRanks().size())
+    return emitOpError("needs one shard for each rank");
+  return getLayout().verifyEncoding(shapeOf(getResult()), elementOf(getResult()), [&] { return emitOpError(); });
+}
+
+// ---- Ops of partitioned programs
+
+LogicalResult DynamicSliceOp::verify() { return expectResized(*this, getInput(), getDim()); }
+
+LogicalResult ExchangeOp::verify() {
+  return require(*this, getTargets().size() == getPieces().size() && getSources().size() == getReceived().size(),
+                 "needs peers for each piece that it sends or receives");
+}
+
+LogicalResult PackedMatmulOp::verify() {
+  ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs()), result = shapeOf(getResult());
+  if (rhs.size() < 3 || lhs.size() + 1 < rhs.size() || result.size() != lhs.size() || !rhs.back())
+    return emitOpError("needs panels of rank 3 or more, and a left operand and a result to match");
+  int64_t panels = llvm::divideCeilSigned(result.back(), rhs.back());
+  Shape fitting = join(lhs.take_front(rhs.size() - 3), {panels, lhs.back(), rhs.back()});
+  return failure(failed(expect(*this, "panels", getRhs(), fitting, elementOf(getRhs()))) ||
+                 failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), result.back()),
+                               elementOf(getResult()))));
+}
+
+LogicalResult KernelOp::verifyRegions() {
+  Block &block = getBody().front();
+  auto yield = dyn_cast<YieldOp>(block.back());
+  return require(*this,
+                 llvm::equal(block.getArgumentTypes(), getInputs().getTypes()) && yield &&
+                     yield.getValue().getType() == getType(),
+                 "needs a body that takes its operands and yields its result");
+}
+
+LogicalResult AliasOp::verify() {
+  int64_t start = getStart();
+  if (start < 0 || start > typeOf(getInput()).getNumElements() - getType().getNumElements())
+    return emitOpError("reaches outside its input");
+  return expectResult(*this, shapeOf(getResult()));
+}

@@ -1,0 +1,36 @@
+// The classes that ODS generates for the placed dialect, and what they need declared first.
+#pragma once
+
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "mlir/IR/OpImplementation.h"
+#include "mlir/IR/TensorEncoding.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace placed {
+
+/// How one mesh axis shares a tensor.
+struct AxisSbp {
+  enum Kind { Broadcast, Split, Sum, Max, Min };
+  Kind kind = Broadcast;
+  int64_t dim = 0, outer = 1, unit = 1;
+
+  auto fields() const { return std::tie(kind, dim, outer, unit); }
+  bool operator==(const AxisSbp &other) const { return fields() == other.fields(); }
+  friend llvm::hash_code hash_value(const AxisSbp &sbp) { return llvm::hash_value(sbp.fields()); }
+};
+
+inline bool isKeyword(mlir::Attribute attribute, std::initializer_list<llvm::StringRef> words) {
+  auto text = llvm::dyn_cast<mlir::StringAttr>(attribute);
+  return text && llvm::is_contained(words, text.getValue());
+}
+
+} // namespace placed
+
+#include "Dialect.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "Attrs.h.inc"
+#define GET_OP_CLASSES
+#include "Ops.h.inc"

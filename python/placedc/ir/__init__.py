@@ -1,0 +1,1 @@
+"""The placed dialect from Python: its types, builders, SBP rules and reference interpreter."""

@@ -1,0 +1,159 @@
+"""Builders of `placed` ops that work out the result's type, and skip ops that would do nothing.
+
+They add to the current insertion point, at the current location. Dimensions are never negative.
+"""
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.ir.dialect import placed
+from placedc.ir.types import dtype_of, integer, shape_of, tensor_type
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# The scalar function of each combiner.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def _like(x: ir.Value, shape: Sequence[int]) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), x.type.element_type)
+
+
+def resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
+    """`shape` with `sizes` in the place of dimension `dim`."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def producer(x: ir.Value) -> ir.OpView | None:
+    """The op that gives `x`, or None for an argument."""
+    return x.owner.opview if isinstance(x, ir.OpResult) else None
+
+
+def parameter(key: str, shape: Sequence[int], dtype: DType) -> ir.Value:
+    return placed.ParameterOp(tensor_type(shape, dtype), key).result
+
+
+def constant(value: float, dtype: DType) -> ir.Value:
+    if dtypes.is_float(dtype):
+        attribute = ir.FloatAttr.get(ir.F64Type.get(), float(value))
+    else:
+        attribute = integer(int(bool(value) if dtype == dtypes.BOOL else value))
+    return placed.ConstantOp(tensor_type((), dtype), attribute).result
+
+
+def full(shape: Sequence[int], value: float, dtype: DType) -> ir.Value:
+    return broadcast(constant(value, dtype), shape, ())
+
+
+def iota(size: int) -> ir.Value:
+    return placed.IotaOp(tensor_type((size,), dtypes.INT64)).result
+
+
+def elementwise(fn: str, *inputs: ir.Value) -> ir.Value:
+    """Any function but the conversions, on operands of one shape."""
+    dtype = dtypes.BOOL if fn in COMPARISONS else dtype_of(inputs[-1])
+    return placed.ElementwiseOp(tensor_type(shape_of(inputs[0]), dtype), ir.StringAttr.get(fn), inputs).result
+
+
+def cast(x: ir.Value, dtype: DType, fn: str = "cast") -> ir.Value:
+    if dtype_of(x) == dtype:
+        return x
+    return placed.ElementwiseOp(tensor_type(shape_of(x), dtype), ir.StringAttr.get(fn), [x]).result
+
+
+def reduce(combiner: str, x: ir.Value, dims: Sequence[int]) -> ir.Value:
+    if not dims:
+        return x
+    kept = [size for dim, size in enumerate(shape_of(x)) if dim not in dims]
+    return placed.ReduceOp(_like(x, kept), ir.StringAttr.get(combiner), x, sorted(dims)).result
+
+
+def scan(combiner: str, x: ir.Value) -> ir.Value:
+    return placed.ScanOp(_like(x, shape_of(x)), ir.StringAttr.get(combiner), x).result
+
+
+def sort(x: ir.Value, descending: bool = False) -> ir.Value:
+    return placed.SortOp(tensor_type(shape_of(x), dtypes.INT64), x, descending=descending).result
+
+
+def matmul(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
+    return placed.MatmulOp(_like(lhs, (*shape_of(lhs)[:-1], shape_of(rhs)[-1])), lhs, rhs).result
+
+
+def attention(query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, scale: float) -> ir.Value:
+    result = _like(query, (*shape_of(query)[:-1], shape_of(value)[-1]))
+    return placed.AttentionOp(result, query, key, value, scale, mask=mask).result
+
+
+def gather(x: ir.Value, indices: Sequence[ir.Value], batch: int = 0) -> ir.Value:
+    shape = (*shape_of(indices[0]), *shape_of(x)[batch + len(indices) :])
+    return placed.GatherOp(_like(x, shape), x, indices, batch).result
+
+
+def scatter(combiner: str, x: ir.Value, indices: Sequence[ir.Value], updates: ir.Value, batch: int = 0) -> ir.Value:
+    return placed.ScatterOp(_like(x, shape_of(x)), ir.StringAttr.get(combiner), x, updates, indices, batch).result
+
+
+def check(condition: ir.Value, message: str) -> None:
+    placed.CheckOp(condition, message)
+
+
+def reshape(x: ir.Value, shape: Sequence[int]) -> ir.Value:
+    if isinstance(op := producer(x), placed.ReshapeOp):
+        x = op.input
+    return x if shape_of(x) == tuple(shape) else placed.ReshapeOp(_like(x, shape), x).result
+
+
+def transpose(x: ir.Value, order: Sequence[int]) -> ir.Value:
+    if isinstance(op := producer(x), placed.TransposeOp):
+        x, order = op.input, [op.order[dim] for dim in order]
+    if list(order) == sorted(order):
+        return x
+    return placed.TransposeOp(_like(x, [shape_of(x)[dim] for dim in order]), x, list(order)).result
+
+
+def broadcast(x: ir.Value, shape: Sequence[int], dims: Sequence[int]) -> ir.Value:
+    if isinstance(op := producer(x), placed.BroadcastOp):
+        x, dims = op.input, [dims[dim] for dim in op.dims]
+    return x if len(dims) == len(shape) else placed.BroadcastOp(_like(x, shape), x, list(dims)).result
+
+
+def expand(x: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """Broadcasts as NumPy does."""
+    sizes = dict(enumerate(shape_of(x), start=len(shape) - len(shape_of(x))))
+    dims = [dim for dim, size in sizes.items() if size == shape[dim]]
+    return broadcast(reshape(x, [shape[dim] for dim in dims]), shape, dims)
+
+
+def slice_(x: ir.Value, dim: int, picked: range) -> ir.Value:
+    if picked == range(shape_of(x)[dim]):
+        return x
+    result = _like(x, resized(shape_of(x), dim, len(picked)))
+    return placed.SliceOp(result, x, dim, picked.start if picked else 0, picked.step if len(picked) > 1 else 1).result
+
+
+def dynamic_slice(x: ir.Value, dim: int, start: ir.Value, size: int) -> ir.Value:
+    return placed.DynamicSliceOp(_like(x, resized(shape_of(x), dim, size)), x, start, dim).result
+
+
+def windows(x: ir.Value, dim: int, taps: int, stride: int = 1, dilation: int = 1) -> ir.Value:
+    """Every window that fits."""
+    count = len(range(0, shape_of(x)[dim] - (taps - 1) * dilation, stride))
+    return placed.WindowsOp(_like(x, resized(shape_of(x), dim, count, taps)), x, dim, stride, dilation).result
+
+
+def concat(inputs: Sequence[ir.Value], dim: int) -> ir.Value:
+    parts = [x for x in inputs if shape_of(x)[dim]] or inputs[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = resized(shape_of(parts[0]), dim, sum(shape_of(x)[dim] for x in parts))
+    return placed.ConcatOp(_like(parts[0], shape), parts, dim).result
+
+
+def pad(x: ir.Value, dim: int, before: int, after: int, value: float = 0) -> ir.Value:
+    def filler(size: int) -> list[ir.Value]:
+        return [full(resized(shape_of(x), dim, size), value, dtype_of(x))] if size else []
+
+    return concat([*filler(before), x, *filler(after)], dim)

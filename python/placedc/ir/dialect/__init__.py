@@ -1,0 +1,28 @@
+"""Loads the compiled dialect into the stock MLIR bindings. `placed` holds its generated op classes."""
+
+import ctypes
+from pathlib import Path
+
+from mlir import ir
+from mlir.dialects._ods_common import _cext
+
+import placedc.ir.dialect.placed as placed
+
+__all__ = ["new_context", "placed"]
+
+# The bindings use our op classes only if `<prefix>.placed` can be imported.
+_cext.globals.append_dialect_search_prefix(__name__)
+
+# `mlir.ir` is imported first, so the libraries that this one needs are already loaded.
+_library = ctypes.CDLL(str(Path(placed.__file__).with_name("libPlacedDialect.so")))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def new_context() -> ir.Context:
+    context = ir.Context()
+    # The work is Python's, and a pool of idle threads would not survive a fork.
+    context.enable_multithreading(False)
+    _library.placedLoadDialect(ctypes.c_void_p(_capsule_pointer(context._CAPIPtr, b"mlir.ir.Context._CAPIPtr")))
+    return context

@@ -1,0 +1,88 @@
+"""The functions of a module, and the names and roles of their arguments and results.
+
+Each entry point is a function. An argument is an `input` or a `state`. A result is an `output`, the next value of the
+`state` of the same name, or the new value of an `input` that the model mutates.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.types import sbp_from, to_attribute
+from placedc.layout import Sbp
+
+Role = Literal["input", "state", "output"]
+_ROLES: tuple[Role, ...] = ("input", "state", "output")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An argument or a result. It prints as `{placed.input = "ids", placed.sbp = #placed.sbp<[S(0)]>}`."""
+
+    role: Role
+    name: str
+    sbp: tuple[Sbp, ...] | None = None  # what the user asked for
+
+    def to_attribute(self) -> ir.Attribute:
+        asked = {} if self.sbp is None else {"placed.sbp": to_attribute(self.sbp)}
+        return ir.DictAttr.get({f"placed.{self.role}": ir.StringAttr.get(self.name), **asked})
+
+
+def functions(module: ir.Module) -> list[func.FuncOp]:
+    return [op for op in module.body.operations if isinstance(op, func.FuncOp)]
+
+
+def body_ops(function: func.FuncOp) -> list[ir.OpView]:
+    """The ops before the return."""
+    return list(function.entry_block.operations)[:-1]
+
+
+def terminator(op: ir.OpView) -> ir.OpView:
+    """The last op in the body of a function or a kernel."""
+    return op.regions[0].blocks[0].operations[-1]
+
+
+def argument_ports(function: func.FuncOp) -> list[Port]:
+    return list(_ports(function, "arg_attrs", len(function.arguments), "input"))
+
+
+def result_ports(function: func.FuncOp) -> list[Port]:
+    return list(_ports(function, "res_attrs", len(function.type.results), "output"))
+
+
+def new_function(name: str, arguments: Sequence[tuple[Port, ir.Type]]) -> func.FuncOp:
+    """A function with an empty body, to be ended with `finish_function`."""
+    function = func.FuncOp(name, ([type_ for _, type_ in arguments], []))
+    function.add_entry_block()
+    set_argument_ports(function, [port for port, _ in arguments])
+    return function
+
+
+def set_argument_ports(function: func.FuncOp, ports: Sequence[Port]) -> None:
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([port.to_attribute() for port in ports])
+
+
+def finish_function(function: func.FuncOp, results: Sequence[tuple[Port, ir.Value]]) -> None:
+    with ir.InsertionPoint(function.entry_block):
+        func.ReturnOp([value for _, value in results])
+    function.attributes["res_attrs"] = ir.ArrayAttr.get([port.to_attribute() for port, _ in results])
+    update_type(function)
+
+
+def update_type(function: func.FuncOp) -> None:
+    """Makes the function's type agree with its arguments and with what it returns."""
+    inputs, results = (
+        [value.type for value in values] for values in (function.arguments, terminator(function).operands)
+    )
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
+
+
+def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterator[Port]:
+    given = function.attributes[key] if key in function.attributes else [{}] * count  # noqa: SIM401
+    for position, attributes in enumerate(given):
+        sbp = sbp_from(attributes["placed.sbp"]) if "placed.sbp" in attributes else None
+        role = next((role for role in _ROLES if f"placed.{role}" in attributes), None)
+        yield Port(role, attributes[f"placed.{role}"].value, sbp) if role else Port(default, str(position), sbp)

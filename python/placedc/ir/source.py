@@ -1,0 +1,43 @@
+"""Source locations: which module and line of the user's model an op came from."""
+
+import linecache
+
+from mlir import ir
+
+from placedc.errors import CompileError
+
+
+def location(module: str, file: str | None, line: int = 0) -> ir.Location:
+    """`module` is a dotted path in the model, or the name of a parameter or input."""
+    return ir.Location.name(module, ir.Location.file(file, line, 0) if file else ir.Location.unknown())
+
+
+def module_of(loc: ir.Location) -> str:
+    return loc.name_str if loc.is_a_name() else ""
+
+
+def file_and_line(loc: ir.Location) -> tuple[str, int] | None:
+    if loc.is_a_name():
+        return file_and_line(loc.child_loc)
+    return (loc.filename, loc.start_line) if loc.is_a_file() else None
+
+
+def source_of(loc: ir.Location) -> str:
+    """`file:line`, or else the name that the location has."""
+    place = file_and_line(loc)
+    return f"{place[0]}:{place[1]}" if place else module_of(loc) or "<unknown>"
+
+
+def describe(loc: ir.Location, message: str, advice: str = "") -> str:
+    """The message after its place, then the line itself, then the way out."""
+    place = file_and_line(loc)
+    quoted = linecache.getline(*place).strip() if place else ""
+    return "\n".join(filter(None, [f"{source_of(loc)}: {message}", quoted and f"    {quoted}", advice]))
+
+
+class SourceError(CompileError):
+    """A CompileError that points at an op."""
+
+    def __init__(self, loc: ir.Location, message: str, advice: str = "") -> None:
+        super().__init__(describe(loc, message, advice))
+        self.place, self.message = file_and_line(loc), message

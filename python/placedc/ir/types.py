@@ -1,0 +1,112 @@
+"""The edge between MLIR's types and attributes and their Python values."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
+
+_ELEMENTS = {
+    dtypes.FLOAT64: "f64",
+    dtypes.FLOAT32: "f32",
+    dtypes.BFLOAT16: "bf16",
+    dtypes.FLOAT16: "f16",
+    dtypes.INT64: "i64",
+    dtypes.INT32: "i32",
+    dtypes.INT16: "i16",
+    dtypes.INT8: "i8",
+    dtypes.UINT8: "ui8",
+    dtypes.BOOL: "i1",
+}
+_DTYPES = {name: dtype for dtype, name in _ELEMENTS.items()}
+
+
+def element_type(dtype: DType) -> ir.Type:
+    return ir.Type.parse(_ELEMENTS[dtype])
+
+
+def tensor_type(shape: Sequence[int], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
+    return ir.RankedTensorType.get(list(shape), element_type(dtype), None if where is None else to_attribute(where))
+
+
+def shape_of(value: ir.Value) -> Shape:
+    return tuple(value.type.shape)
+
+
+def dtype_of(value: ir.Value) -> DType:
+    return _DTYPES[str(value.type.element_type)]
+
+
+def size_of(value: ir.Value) -> int:
+    return math.prod(value.type.shape)
+
+
+def bytes_of(value: ir.Value) -> int:
+    return size_of(value) * dtype_of(value).itemsize
+
+
+def where_of(value: ir.Value) -> Layout | Placement | None:
+    """What is known so far of where a value lives."""
+    encoding = value.type.encoding
+    if encoding is None:
+        return None
+    text = str(encoding)
+    return _layout(text) if text.startswith("#placed.layout") else _placement(text)
+
+
+def layout_of(value: ir.Value) -> Layout:
+    return layout_from(value.type.encoding)
+
+
+def set_where(value: ir.Value, where: Layout | Placement | None) -> None:
+    value.set_type(tensor_type(shape_of(value), dtype_of(value), where))
+
+
+def to_attribute(value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
+    # The bindings have no constructors for a dialect's own attributes; their syntax is the interface.
+    return ir.Attribute.parse(_syntax(value))
+
+
+def layout_from(attribute: ir.Attribute) -> Layout:
+    return _layout(str(attribute))
+
+
+def placement_from(attribute: ir.Attribute) -> Placement:
+    return _placement(str(attribute))
+
+
+def sbp_from(attribute: ir.Attribute) -> tuple[Sbp, ...]:
+    return as_sbp(str(attribute).removeprefix("#placed.sbp<").removesuffix(">"))
+
+
+def integer(value: int) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+
+
+def integers(values: Iterable[int]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(list(values))
+
+
+@lru_cache(maxsize=4096)
+def _syntax(value: Layout | Placement | tuple[Sbp, ...]) -> str:
+    if isinstance(value, Layout):
+        return f"#placed.layout<{_syntax(value.placement)}, [{sbp_text(value.sbp)}]>"
+    if isinstance(value, Placement):
+        return f"#placed.placement<{value.device}, {value.nested()}>"
+    return f"#placed.sbp<[{sbp_text(value)}]>"
+
+
+@lru_cache(maxsize=4096)
+def _placement(text: str) -> Placement:
+    return placement(re.sub(r"#placed\.placement<(\w+), (.*)>", r"\1:\2", text))
+
+
+@lru_cache(maxsize=4096)
+def _layout(text: str) -> Layout:
+    where, _, sbp = text.removeprefix("#placed.layout<").removesuffix(">").partition(">, ")
+    return Layout(_placement(where + ">"), as_sbp(sbp))

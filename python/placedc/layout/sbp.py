@@ -1,0 +1,89 @@
+"""How one mesh axis shares a tensor: split, broadcast or partial."""
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from placedc.errors import LayoutError
+
+
+@dataclass(frozen=True, repr=False)
+class Split:
+    """Dimension `dim`, seen as outer x n x unit, has its n shared out. The first `n mod ranks` hold one more."""
+
+    dim: int
+    outer: int = 1
+    unit: int = 1
+
+    def __repr__(self) -> str:
+        extras = [f", {name}={value}" for name, value in (("outer", self.outer), ("unit", self.unit)) if value != 1]
+        return f"S({self.dim}{''.join(extras)})"
+
+
+@dataclass(frozen=True, repr=False)
+class Broadcast:
+    """Every rank holds the whole."""
+
+    def __repr__(self) -> str:
+        return "B"
+
+
+@dataclass(frozen=True, repr=False)
+class Partial:
+    """The ranks' values still have to be combined, by sum, max or min."""
+
+    combiner: str = "sum"
+
+    def __repr__(self) -> str:
+        return f"P({self.combiner})"
+
+
+Sbp = Split | Broadcast | Partial
+
+broadcast = Broadcast()
+partial_sum = Partial("sum")
+
+_SPLIT = re.compile(r"(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=\d+)*)\))")
+_PARTIAL = re.compile(r"(?:p|partial)(?:[_(](sum|max|min)\)?)?")
+_COMMA_OUTSIDE_PARENTHESES = re.compile(r",(?![^(]*\))")
+
+
+def split(dim: int, outer: int = 1, unit: int = 1) -> Split:
+    """A split of dimension `dim`, which counts from the end if it is negative."""
+    try:
+        result = Split(operator.index(dim), operator.index(outer), operator.index(unit))
+    except TypeError:
+        raise LayoutError(f"a split takes whole numbers, not {dim!r}, {outer!r} and {unit!r}") from None
+    if outer < 1 or unit < 1:
+        raise LayoutError(f"{result}: outer and unit must be 1 or more")
+    return result
+
+
+def as_sbp(value: object) -> tuple[Sbp, ...]:
+    """One SBP per mesh axis, from an SBP, from text such as "S(0),B", or from a list of either."""
+    if isinstance(value, Sbp):
+        return (value,)
+    if isinstance(value, str):
+        text = "".join(value.lower().split())
+        if text[:1] + text[-1:] in ("[]", "()"):
+            text = text[1:-1]
+        return tuple(_parse(item, value) for item in _COMMA_OUTSIDE_PARENTHESES.split(text))
+    if isinstance(value, list | tuple) and value:
+        return tuple(sbp for item in value for sbp in as_sbp(item))
+    raise LayoutError(f"{value!r} is not an SBP: expected pc.split(0), pc.broadcast, text like 'S(0),B', or a list")
+
+
+def sbp_text(sbp: Iterable[Sbp]) -> str:
+    return ", ".join(map(repr, sbp))
+
+
+def _parse(item: str, whole: str) -> Sbp:
+    if item in ("b", "broadcast"):
+        return broadcast
+    if match := _PARTIAL.fullmatch(item):
+        return Partial(match[1] or "sum")
+    if match := _SPLIT.fullmatch(item):
+        extras = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", match[3] or "")}
+        return split(int(match[1] or match[2]), **extras)
+    raise LayoutError(f"cannot read the SBP {whole!r}: expected S(dim), B or P for each mesh axis, as in 'S(0),B'")

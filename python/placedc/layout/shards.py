@@ -1,0 +1,42 @@
+"""Cutting NumPy arrays into shards, and putting shards together again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from placedc import dtypes
+from placedc.layout.layout import Layout, Shape
+
+COMBINE = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def shard_index(layout: Layout, shape: Shape, rank: int) -> tuple[Any, ...]:
+    """The index of a rank's shard in the whole array. It gives a view wherever the shard is one box."""
+    held = layout.runs(shape, rank)
+    if all(len(runs) <= 1 for runs in held):
+        return (*(slice(runs[0].start, runs[0].stop) if runs else slice(0) for runs in held), ...)
+    return np.ix_(*(np.array([i for run in runs for i in run], np.intp) for runs in held))
+
+
+def take_shard(whole: np.ndarray, layout: Layout, rank: int) -> np.ndarray:
+    """A rank's shard. Along a partial axis the first rank has the value, and the others the identity."""
+    if layout.combiner and any(layout.term(rank)):
+        return np.full(
+            layout.local_shape(whole.shape, rank), dtypes.identity(layout.combiner, whole.dtype), whole.dtype
+        )
+    return whole[shard_index(layout, whole.shape, rank)]
+
+
+def join_shards(shards: Mapping[int, np.ndarray], layout: Layout, shape: Shape) -> np.ndarray:
+    """A new array with the whole value. Partials combine in rank order."""
+    whole = np.empty(shape, next(iter(shards.values())).dtype)
+    seen = set()
+    for rank in layout.placement.ranks:
+        part = (layout.term(rank), layout.runs(shape, rank))
+        if part not in seen:
+            seen.add(part)
+            index = shard_index(layout, shape, rank)
+            combiner = layout.combiner if any(layout.term(rank)) else None
+            whole[index] = COMBINE[combiner](whole[index], shards[rank]) if combiner else shards[rank]
+    return whole
