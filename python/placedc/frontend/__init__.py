@@ -1,0 +1,1 @@
+"""From a PyTorch model to functions of the placed dialect."""

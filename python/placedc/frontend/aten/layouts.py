@@ -1,0 +1,67 @@
+"""The user's annotations, moves between devices, and the program's own assertions."""
+
+import torch
+from mlir import ir
+
+import placedc.frontend.annotations  # noqa: F401 (defines the ops)
+from placedc import dtypes
+from placedc.errors import LayoutError
+from placedc.frontend.aten.table import Call, aten, lowers, prims
+from placedc.frontend.value import Operand, Value, as_value
+from placedc.ir.dialect import placed
+from placedc.ir.source import SourceError
+from placedc.ir.types import tensor_type, to_attribute
+from placedc.layout import Layout, Shape
+from placedc.layout import placement as as_placement
+from placedc.layout.layout import fit_sbp
+from placedc.layout.placement import DEVICES
+
+annotation = torch.ops.placedc
+
+
+def _layout(placement: str, sbp: str, shape: Shape) -> Layout:
+    try:
+        return Layout.of(placement, sbp, shape)
+    except LayoutError as error:
+        raise SourceError(ir.Location.current, str(error)) from None
+
+
+@lowers(annotation.to_global)
+def to_global(call: Call, x: Value, placement: str | None, sbp: str | None) -> Value:
+    asked = {}
+    if placement is not None:
+        asked["placement"] = to_attribute(as_placement(placement))
+    if sbp is not None:
+        asked["sbp"] = to_attribute(_layout(placement, sbp, x.shape).sbp if placement else fit_sbp(sbp, x.shape))
+    return Value(placed.ToGlobalOp(x.ir.type, x.ir, **asked).result) if asked else x
+
+
+@lowers(annotation.to_local)
+def to_local(call: Call, x: Value, placement: str, sbp: str, rank: int) -> Value:
+    layout = to_attribute(_layout(placement, sbp, x.shape))
+    return Value(placed.ToLocalOp(tensor_type(call.shape, call.dtype), x.ir, layout, rank).result)
+
+
+@lowers(annotation.from_local)
+def from_local(call: Call, shards: list[Value], placement: str, sbp: str) -> Value:
+    layout = to_attribute(_layout(placement, sbp, call.shape))
+    return Value(placed.FromLocalOp(tensor_type(call.shape, call.dtype), [x.ir for x in shards], layout).result)
+
+
+@lowers(aten._to_copy, prims.device_put)
+def to_device(call: Call, x: Value) -> Value:
+    source, target = call.example(0).device.type, call.node.meta["val"].device.type
+    if source == target or source not in DEVICES or target not in DEVICES:
+        return x
+    return Value(placed.ToGlobalOp(x.ir.type, x.ir, device=ir.StringAttr.get(target)).result)
+
+
+@lowers(aten._assert_async, aten._assert_scalar, takes_numbers=True)
+def assertion(call: Call, condition: Operand, message: str = "") -> None:
+    if condition is not True:
+        call.check(as_value(condition, dtypes.BOOL), f"an assertion failed: {message}".removesuffix(": "))
+
+
+@lowers(aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size, takes_numbers=True)
+def hint(call: Call, *args: object, **kwargs: object) -> None:
+    """These only inform tracing. A range that can be broken at run time has an assertion of its own."""

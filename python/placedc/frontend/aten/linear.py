@@ -1,0 +1,98 @@
+"""Matrix products and attention."""
+
+import math
+
+import numpy as np
+
+from placedc import dtypes
+from placedc.frontend.aten.normalization import softmax_of
+from placedc.frontend.aten.random import dropped_out
+from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.value import Value, positions, where
+from placedc.ir import build
+
+
+@lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
+def matmul(call: Call, a: Value, b: Value) -> Value:
+    # A vector is a matrix of one row on the left, and of one column on the right.
+    a, b = a.reshape((1, *a.shape)) if a.ndim == 1 else a, b.reshape((*b.shape, 1)) if b.ndim == 1 else b
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    # Along the last batch dimensions that `b` does not vary in, `a` just has more rows.
+    varying = [1] * (len(batch) + 2 - b.ndim) + list(b.shape[:-2])
+    while varying and varying[-1] == 1 and (batch[len(varying) - 1] != 1 or b.ndim == 2):
+        varying.pop()
+    b = b.reshape((*varying, *b.shape[-2:])).expand((*batch[: len(varying)], *b.shape[-2:]))
+    return a.expand((*batch, *a.shape[-2:])) @ b
+
+
+@lowers(aten.linear)
+def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    product = matmul(call, x, weight.move(0, -1)).reshape(call.shape)
+    return product if bias is None else product + bias.cast(product.dtype)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+def addmm(call: Call, addend: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    return _scaled_sum(addend, matmul(call, a, b).reshape(call.shape), beta, alpha)
+
+
+@lowers(aten.addbmm)
+def addbmm(call: Call, addend: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+    return _scaled_sum(addend, (a.wide() @ b.wide()).reduce("sum", [0]), beta, alpha)
+
+
+def _scaled_sum(addend: Value, product: Value, beta: float, alpha: float) -> Value:
+    if alpha != 1:
+        product = product.wide() * alpha
+    # With beta = 0, not even a NaN in the addend counts.
+    if beta == 0:
+        return product
+    return product + addend.cast(product.dtype) if beta == 1 else product.wide() + addend.wide() * beta
+
+
+@lowers(aten.scaled_dot_product_attention)
+def attention(
+    call: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Value:
+    *batch, heads, queries, _ = (1,) * (4 - len(call.shape)) + call.shape
+    keys, depth = key.shape[-2:]
+    key_heads = [x.shape[-3] if x.ndim > 2 else 1 for x in (key, value)]
+    groups = key_heads[0] if key_heads[0] == key_heads[1] and not dropout else heads
+    query, key, value = _heads(query, batch, heads), _heads(key, batch, groups), _heads(value, batch, groups)
+    if is_causal:
+        mask = positions((queries, keys), 0) >= positions((queries, keys), 1)
+    if mask is not None:
+        mask = mask.cast(query.dtype) if mask.is_float else mask
+        mask = mask.expand((*batch, heads, queries, keys)).reshape((math.prod(batch), heads, queries, keys))
+    if scale is None:
+        scale = 1 / math.sqrt(max(depth, 1))
+    if dropout:
+        weights = _attention_weights(query.wide() @ key.wide().move(2, 3) * scale, mask)
+        return (dropped_out(call, weights, dropout)[0] @ value.wide()).reshape(call.shape)
+    query, key, value = (x.move(1, 2) for x in (query, key, value))
+    result = Value(build.attention(query.ir, key.ir, value.ir, None if mask is None else mask.ir, scale))
+    return result.move(1, 2).reshape(call.shape)
+
+
+def _heads(x: Value, batch: list[int], heads: int) -> Value:
+    """As [batch, heads, positions, depth], with each head repeated as often as that takes."""
+    *_, own, length, depth = (1, *x.shape)
+    x = x.expand((*batch, own, length, depth))
+    if own != heads:
+        x = x.reshape_dim(-3, own, 1).expand((*batch, own, heads // own, length, depth))
+    return x.reshape((math.prod(batch), heads, length, depth))
+
+
+def _attention_weights(scores: Value, mask: Value | None) -> Value:
+    if mask is not None:
+        scores = where(mask, scores, -math.inf) if mask.dtype == dtypes.BOOL else scores + mask.wide()
+    sees_nothing = scores.reduce("max", [-1]).eq(-math.inf)
+    return where(sees_nothing.spread(scores, [-1]), 0, softmax_of(scores, -1))

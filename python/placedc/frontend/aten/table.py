@@ -1,0 +1,89 @@
+"""The table of lowerings, and what a lowering is told about the call that it lowers.
+
+A lowering takes a `Call`, then the op's arguments in the order of its schema, less those that the type of the result
+already says (dtype, device, memory format). Its result is then cast to that type, and given its dimensions of size 1.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from mlir import ir
+
+from placedc.dtypes import DType
+from placedc.frontend.value import Value, apply, linear_positions
+from placedc.ir import build, source
+from placedc.layout import Shape
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """An op, or this use of it, cannot be lowered. The message says why."""
+
+
+@dataclass
+class RandomStream:
+    """The random ops of one function. Each has a key of its own, so no two are ever merged."""
+
+    state: Value
+    draws: int = 0
+
+    def bits(self, shape: Sequence[int]) -> Value:
+        """64 random bits for each element. They depend on its global position, and so on no layout."""
+        key = apply("random", self.state, self.draws)
+        self.draws += 1
+        return apply("random", key, linear_positions(shape))
+
+
+@dataclass(frozen=True)
+class Call:
+    node: torch.fx.Node
+    types: list[Any]  # the shape and dtype of each result
+    random: RandomStream
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0][0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.types[0][1]
+
+    def example(self, position: int) -> Any:
+        """What PyTorch traced an argument with: a fake tensor, or a number."""
+        argument = self.node.args[position]
+        return argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+
+    def check(self, condition: Value, problem: str) -> None:
+        """Fails the call, naming the source line, unless every element is true."""
+        if condition.size:
+            build.check(condition.ir, source.describe(ir.Location.current, problem))
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    takes_numbers: bool  # whether a scalar argument may be a Value, as the result of `Tensor.item` is
+
+
+_TABLE: dict[object, Lowering] = {}
+
+
+def lowers(*ops: object, takes_numbers: bool = False) -> Callable[[Function], Function]:
+    """Enters a function in the table, for single overloads or for all overloads of an op."""
+
+    def enter(function: Function) -> Function:
+        _TABLE.update(dict.fromkeys(ops, Lowering(function, takes_numbers)))
+        return function
+
+    return enter
+
+
+def lowering_of(op: object) -> Lowering | None:
+    if isinstance(op, torch._ops.OpOverload) and op not in _TABLE:
+        return None if op._schema.is_mutable else _TABLE.get(op.overloadpacket)
+    return _TABLE.get(op)

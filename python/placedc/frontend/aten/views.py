@@ -1,0 +1,203 @@
+"""Ops that rearrange, cut and join."""
+
+import itertools
+from collections.abc import Sequence
+
+from placedc import dtypes
+from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
+from placedc.frontend.value import Value, concat, full, iota, positions, where
+
+
+@lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, prims.convert_element_type, prims.view_of)
+def same(call: Call, x: Value) -> Value:
+    return x
+
+
+@lowers(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
+@lowers(prims.collapse_view, prims.split_dim, prims.squeeze)
+def reshape(call: Call, x: Value, *_: object) -> Value:
+    return x.reshape(call.shape)
+
+
+@lowers(aten.view.dtype)
+def bitcast(call: Call, x: Value) -> Value:
+    if x.dtype.itemsize != call.dtype.itemsize:
+        raise Unsupported("a view as a dtype of another size")
+    return x.cast(call.dtype) if dtypes.BOOL in (x.dtype, call.dtype) else x.bitcast(call.dtype)
+
+
+@lowers(aten.permute, prims.transpose)
+def permute(call: Call, x: Value, order: list[int]) -> Value:
+    return x.transpose(order)
+
+
+@lowers(aten.transpose.int)
+def transpose(call: Call, x: Value, a: int, b: int) -> Value:
+    swapped = {x.dim(a): b, x.dim(b): a}
+    return x.transpose(swapped.get(dim, dim) for dim in range(x.ndim))
+
+
+@lowers(aten.expand)
+def expand(call: Call, x: Value, size: list[int]) -> Value:
+    return x.expand(call.shape)
+
+
+@lowers(prims.broadcast_in_dim)
+def broadcast_in_dim(call: Call, x: Value, shape: list[int], dims: list[int]) -> Value:
+    sizes = dict(zip(dims, x.shape, strict=True))
+    return x.reshape([sizes.get(dim, 1) for dim in range(len(shape))]).expand(shape)
+
+
+@lowers(aten.copy.default)
+def copy(call: Call, x: Value, source: Value) -> Value:
+    return source.cast(x.dtype).reshape(source.shape[max(source.ndim - x.ndim, 0) :]).expand(x.shape)
+
+
+@lowers(aten.repeat)
+def repeat(call: Call, x: Value, repeats: list[int]) -> Value:
+    sizes = [1] * (len(repeats) - x.ndim) + list(x.shape)
+    shape: list[int] = []
+    dims = []
+    for times, size in zip(repeats, sizes, strict=True):
+        shape += [times] * (times != 1) + [size]
+        dims.append(len(shape) - 1)
+    return x.reshape(sizes).broadcast(shape, dims).reshape(call.shape)
+
+
+@lowers(aten.slice.Tensor)
+def slice_(call: Call, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    return x.slice(dim, start, end, step)
+
+
+@lowers(aten.split_with_sizes, aten.split.Tensor)
+def split(call: Call, x: Value, sizes: object, dim: int) -> list[Value]:
+    ends = itertools.accumulate((shape[dim] for shape, _ in call.types), initial=0)
+    return [x.slice(dim, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+@lowers(aten.flip, prims.rev)
+def flip(call: Call, x: Value, dims: list[int]) -> Value:
+    for dim in x.dims(dims):
+        x = x.slice(dim, None, None, -1)
+    return x
+
+
+@lowers(aten.unfold)
+def unfold(call: Call, x: Value, dim: int, size: int, step: int) -> Value:
+    if not size:
+        return full(call.shape, 0, x.dtype)
+    return x.at_least_1d().windows(dim, size, step).move(x.dim(dim) + 1, -1)
+
+
+@lowers(aten.cat)
+def cat(call: Call, parts: list[Value], dim: int) -> Value:
+    # An empty vector may stand among tensors of any shape.
+    filled = [part.cast(call.dtype) for part in parts if part.size]
+    return concat(filled, dim) if filled else full(call.shape, 0, call.dtype)
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(call: Call, x: Value, amounts: list[int], fill: float) -> Value:
+    for dim, before, after in _sides(amounts):
+        x = x.pad(dim, before, after, fill)
+    return x
+
+
+@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+def reflection_pad(call: Call, x: Value, amounts: list[int]) -> Value:
+    for dim, before, after in _sides(amounts):
+        ends = x.slice(dim, max(before, 0), 0, -1), x.slice(dim, -2, -2 - max(after, 0), -1)
+        x = concat([ends[0], x, ends[1]], dim).pad(dim, min(before, 0), min(after, 0))
+    return x
+
+
+@lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+def replication_pad(call: Call, x: Value, amounts: list[int]) -> Value:
+    for dim, before, after in _sides(amounts):
+        ends = _repeated(x, dim, 0, max(before, 0)), _repeated(x, dim, -1, max(after, 0))
+        x = concat([ends[0], x, ends[1]], dim).pad(dim, min(before, 0), min(after, 0))
+    return x
+
+
+def _repeated(x: Value, dim: int, index: int, times: int) -> Value:
+    shape = list(x.shape)
+    shape[dim] = times
+    return x.select(dim, index).broadcast(shape, x.others([dim]))
+
+
+def _sides(amounts: Sequence[int]) -> list[tuple[int, int, int]]:
+    """PyTorch lists padding from the last dimension on."""
+    return [(-1 - pair, amounts[2 * pair], amounts[2 * pair + 1]) for pair in range(len(amounts) // 2)]
+
+
+def interleaved(x: Value, dim: int, step: int) -> Value:
+    """With `step - 1` zeros after each element."""
+    dim = x.dim(dim)
+    spaced = x.reshape_dim(dim, x.shape[dim], 1).pad(dim + 1, 0, step - 1)
+    return spaced.reshape([*x.shape[:dim], x.shape[dim] * step, *x.shape[dim + 1 :]])
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(call: Call, x: Value, part: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    written, part = range(x.shape[dim])[start:end:step], part.cast(x.dtype)
+    if not written:
+        return x
+    first, stop = written[0], written[-1] + 1
+    if step > 1 and len(written) > 1:
+        part = interleaved(part, dim, step).slice(dim, 0, stop - first)
+        is_written = (iota(stop - first) % step).eq(0).broadcast(part.shape, [dim])
+        part = where(is_written, part, x.slice(dim, first, stop))
+    return concat([x.slice(dim, 0, first), part, x.slice(dim, stop, None)], dim)
+
+
+@lowers(aten.select_scatter)
+def select_scatter(call: Call, x: Value, part: Value, dim: int, index: int) -> Value:
+    dim = x.dim(dim)
+    row = part.reshape([*x.shape[:dim], 1, *x.shape[dim + 1 :]])
+    return slice_scatter(call, x, row, dim, index, index + 1 or None, 1)
+
+
+def _diagonal_indices(count: int, offset: int) -> list[Value]:
+    return [iota(count) + max(-offset, 0), iota(count) + max(offset, 0)]
+
+
+@lowers(aten.diagonal.default)
+def diagonal(call: Call, x: Value, offset: int, rows: int, columns: int) -> Value:
+    matrices = x.transpose([rows, columns, *x.others([rows, columns])])
+    return matrices.gather(*_diagonal_indices(call.shape[-1], offset)).move(0, -1)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(call: Call, x: Value, part: Value, offset: int, rows: int, columns: int) -> Value:
+    order = [rows, columns, *x.others([rows, columns])]
+    indices = _diagonal_indices(part.shape[-1], offset)
+    return x.transpose(order).scatter("set", indices, part.move(-1, 0)).untranspose(order)
+
+
+def _storage(call: Call, x: Value, size: list[int], stride: list[int], offset: int | None) -> tuple[list[int], Value]:
+    """The order in which the dimensions of `x` lie in memory, and where there the elements of a strided view are."""
+    example = call.example(0)
+    order = sorted(range(x.ndim), key=lambda dim: -example.stride(dim))
+    start = 0 if offset is None else offset - example.storage_offset()
+    end = start + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+    if 0 not in size and not (example.permute(order).is_contiguous() and start >= 0 and end < x.size):
+        raise Unsupported("a strided view that reaches memory outside its input")
+    index = full(size, start, dtypes.INT64)
+    for dim, step in enumerate(stride):
+        index += positions(size, dim) * step
+    return order, index
+
+
+@lowers(aten.as_strided)
+def as_strided(call: Call, x: Value, size: list[int], stride: list[int], offset: int | None) -> Value:
+    order, index = _storage(call, x, size, stride, offset)
+    return x.transpose(order).flatten().gather(index)
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(
+    call: Call, x: Value, part: Value, size: list[int], stride: list[int], offset: int | None
+) -> Value:
+    order, index = _storage(call, x, size, stride, offset)
+    stored = x.transpose(order)
+    return stored.flatten().scatter("set", [index], part).reshape(stored.shape).untranspose(order)

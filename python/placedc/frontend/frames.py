@@ -1,0 +1,33 @@
+"""Finding the user's line among the frames of a trace."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from mlir import ir
+
+from placedc.ir import source
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# Generated code has a name in angle brackets, and so has code typed at a prompt, which does count as the user's.
+_NOT_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<eval_with_key>", "<frozen")
+
+
+def node_location(node: torch.fx.Node) -> ir.Location:
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return _innermost(modules[-1][0] if modules else "", frames)
+
+
+def error_location(error: BaseException, model: str) -> ir.Location:
+    """Where tracing failed. `model` stands in if that was in none of the user's code."""
+    frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    return _innermost(model, (frame for frame in frames if frame[0] != contextlib.__file__))
+
+
+def _innermost(module: str, frames: Iterable[tuple[str, int]]) -> ir.Location:
+    users = [frame for frame in frames if not frame[0].startswith(_NOT_USERS)]
+    return source.location(module, *users[-1]) if users else source.location(module, None)

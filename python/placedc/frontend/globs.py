@@ -1,0 +1,50 @@
+"""The user's `sbp` argument: which globs name which weights and inputs."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from placedc.errors import CompileError, LayoutError
+from placedc.layout import Sbp, sbp_text
+from placedc.layout.layout import fit_sbp
+
+
+class SbpGlobs:
+    def __init__(self, globs: Mapping[str, object], names: Collection[str]) -> None:
+        self._globs = globs
+        for glob in globs:
+            if not isinstance(glob, str):
+                raise CompileError(f"the keys of `sbp` are globs over names, not {type(glob).__name__}s")
+            if not any(fnmatchcase(name, glob) for name in names):
+                raise CompileError(f"the sbp glob {glob!r} matches no parameter, buffer or input{_hint(glob, names)}")
+
+    def sbp_of(self, names: Sequence[str], shape: Sequence[int]) -> tuple[Sbp, ...] | None:
+        """What the globs ask for the one tensor that has these names."""
+        asked = [
+            (self._fit(glob, name, shape), glob, name)
+            for glob in self._globs
+            for name in names
+            if fnmatchcase(name, glob)
+        ]
+        if not asked:
+            return None
+        sbp, glob, name = asked[0]
+        for other_sbp, other_glob, other_name in asked:
+            if other_sbp != sbp:
+                subject = f"`{name}`" if name == other_name else f"`{name}` and `{other_name}`, which are tied"
+                raise CompileError(
+                    f"two sbp globs disagree on {subject}: "
+                    f"{glob!r} says {sbp_text(sbp)} and {other_glob!r} says {sbp_text(other_sbp)}"
+                )
+        return sbp
+
+    def _fit(self, glob: str, name: str, shape: Sequence[int]) -> tuple[Sbp, ...]:
+        try:
+            return fit_sbp(self._globs[glob], shape)
+        except LayoutError as error:
+            raise LayoutError(f"the sbp glob {glob!r} does not fit `{name}`: {error}") from None
+
+
+def _hint(glob: str, names: Collection[str]) -> str:
+    close = difflib.get_close_matches(glob, names, n=3, cutoff=0)
+    return f". The closest names are {', '.join(close)}" if close else ""

@@ -1,0 +1,140 @@
+"""Lowers the nodes of an FX graph, and collects the ones that cannot be."""
+
+import operator
+from typing import Any
+
+import torch
+from mlir import ir
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from placedc import dtypes
+from placedc.errors import CompileError
+from placedc.frontend.aten import lowering_of
+from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
+from placedc.frontend.frames import node_location
+from placedc.frontend.tensors import dtype_from
+from placedc.frontend.value import Value
+from placedc.ir import source
+
+# The result's type already says what these ask for, or they mean nothing here.
+_IGNORED = frozenset(
+    ["dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit"]
+)
+# A number that comes from a tensor's data is a tensor without dimensions.
+_NUMBERS = {torch.SymInt: dtypes.INT64, torch.SymFloat: dtypes.FLOAT64, torch.SymBool: dtypes.BOOL}
+_NUMBERS |= {int: dtypes.INT64, float: dtypes.FLOAT64, bool: dtypes.BOOL}
+_REFUSED = object()
+
+
+class Refusals:
+    """Everything that is not supported, so that one error can list it all."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}
+
+    def add(self, node: Node, reason: str) -> None:
+        self._lines[source.describe(node_location(node), f"{_name_of(node)}: {reason}")] = None
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def raise_any(self) -> None:
+        if self._lines:
+            raise CompileError("\n".join(["the model uses what placedc does not support:", *self._lines]))
+
+
+def lower_graph(graph: torch.fx.Graph, bound: dict[str, Any], random: RandomStream, refusals: Refusals) -> list[Any]:
+    """The graph's outputs, given a value for each placeholder. They mean nothing if something was refused."""
+    values = dict(bound)
+    for node in graph.nodes:
+        if node.op == "call_function":
+            try:
+                values[node.name] = _lower(node, values, random)
+            except Unsupported as reason:
+                refusals.add(node, str(reason))
+                values[node.name] = _REFUSED
+    return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: values[node.name]))
+
+
+def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
+    if node.target is operator.getitem:
+        results = values[node.args[0].name]
+        return results if results is _REFUSED else results[node.args[1]]
+    after_refusal = any(values.get(operand.name) is _REFUSED for operand in node.all_input_nodes)
+    lowering, example = lowering_of(node.target), node.meta.get("val")
+    if lowering is None and after_refusal and not isinstance(node.target, torch._ops.OperatorBase):
+        return _REFUSED
+    try:
+        types = [_type_of(result) for result in pytree.tree_leaves(example)]
+    except Unsupported:
+        # The op that first gave such a type is the one to blame.
+        if after_refusal and lowering is not None:
+            return _REFUSED
+        raise
+    if lowering is None:
+        is_control_flow = isinstance(node.target, torch._ops.HigherOrderOperator)
+        raise Unsupported("control flow and other higher-order ops" if is_control_flow else "this op has no lowering")
+    if after_refusal:
+        return _REFUSED
+    with node_location(node):
+        args, kwargs = torch.fx.map_arg(_arguments(node, lowering), lambda operand: values[operand.name])
+        results = lowering.function(Call(node, types, random), *args, **kwargs)
+        if isinstance(example, tuple | list):
+            return [_fitted(node, result, type_) for result, type_ in zip(results, types, strict=True)]
+        return _fitted(node, results, types[0])
+
+
+def _type_of(example: object) -> tuple[tuple[int, ...], dtypes.DType] | None:
+    if not isinstance(example, torch.Tensor):
+        return ((), _NUMBERS[type(example)]) if type(example) in _NUMBERS else None
+    dtype = dtype_from(example.dtype)
+    if dtype is None:
+        raise Unsupported(f"the dtype {example.dtype}")
+    if example.layout != torch.strided:
+        raise Unsupported("sparse tensors")
+    if any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in example.shape):
+        raise Unsupported("the shape of its result depends on the data")
+    return tuple(map(int, example.shape)), dtype
+
+
+def _arguments(node: Node, lowering: Lowering) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Every argument of the op's schema, with defaults filled in."""
+    for operand in node.all_input_nodes:
+        if not lowering.takes_numbers and type(operand.meta.get("val")) in _NUMBERS:
+            raise Unsupported("an argument that must be a constant depends on the data")
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.args, node.kwargs
+    args, kwargs = [], {}
+    for position, formal in enumerate(node.target._schema.arguments):
+        given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
+        if isinstance(given, complex):
+            raise Unsupported("complex numbers")
+        if formal.name == "generator":
+            if given is not None:
+                raise Unsupported("a generator of its own; seed the plan with pc.load(seed=...)")
+        elif formal.name in _IGNORED:
+            continue
+        elif formal.kwarg_only:
+            kwargs[formal.name] = given
+        else:
+            args.append(given)
+    return tuple(args), kwargs
+
+
+def _fitted(node: Node, result: Value | None, type_: tuple[tuple[int, ...], dtypes.DType] | None) -> Value | None:
+    """Lowerings may leave the last rounding, and dimensions of size 1, to this."""
+    if result is None or type_ is None:
+        return None
+    shape, dtype = type_
+    if [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
+        raise source.SourceError(
+            ir.Location.current, f"internal error: {node.target} was lowered to shape {result.shape}, not {shape}"
+        )
+    return result.cast(dtype).reshape(shape)
+
+
+def _name_of(node: Node) -> str:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return f"torch.{node.target.name()}"
+    return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__

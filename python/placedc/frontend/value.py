@@ -1,0 +1,185 @@
+"""An IR value with the operators of an array, so that a lowering reads like its mathematics."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from mlir import ir
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.ir import build
+from placedc.ir.types import dtype_of, shape_of
+
+
+def _operator(fn: str, reflected: bool = False) -> Callable[["Value", "Operand"], "Value"]:
+    return lambda self, other: apply(fn, other, self) if reflected else apply(fn, self, other)
+
+
+class Value:
+    """Operators broadcast as NumPy's do, but never promote. Dimensions may count from the end."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.ir, self.shape, self.dtype = value, shape_of(value), dtype_of(value)
+        self.ndim, self.size, self.is_float = len(self.shape), math.prod(self.shape), dtypes.is_float(self.dtype)
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    # On integers, these two round towards zero.
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __mod__ = _operator("rem")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    eq, ne, max, min = _operator("eq"), _operator("ne"), _operator("max"), _operator("min")
+
+    def __neg__(self) -> "Value":
+        return apply("neg", self)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def is_nan(self) -> "Value":
+        return self.ne(self)
+
+    def cast(self, dtype: DType) -> "Value":
+        return Value(build.cast(self.ir, dtype))
+
+    def bitcast(self, dtype: DType) -> "Value":
+        return Value(build.cast(self.ir, dtype, "bitcast"))
+
+    def wide(self) -> "Value":
+        """In the type in which PyTorch does arithmetic on it."""
+        return self.cast(dtypes.accumulator(self.dtype))
+
+    def dim(self, dim: int) -> int:
+        return dim % max(self.ndim, 1)
+
+    def dims(self, dims: int | Iterable[int] | None) -> list[int]:
+        """Ascending. None stands for all, and a scalar has none."""
+        if dims is None or not self.ndim:
+            return list(range(self.ndim))
+        return sorted({self.dim(dim) for dim in ([dims] if isinstance(dims, int) else dims)})
+
+    def others(self, dims: Iterable[int]) -> list[int]:
+        return sorted(set(range(self.ndim)) - set(self.dims(dims)))
+
+    def count(self, dims: Iterable[int]) -> int:
+        return math.prod(self.shape[dim] for dim in dims)
+
+    def reduce(self, combiner: str, dims: Iterable[int]) -> "Value":
+        return Value(build.reduce(combiner, self.ir, self.dims(dims)))
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        return Value(build.reshape(self.ir, shape))
+
+    def flatten(self) -> "Value":
+        return self.reshape([self.size])
+
+    def at_least_1d(self) -> "Value":
+        return self.reshape(self.shape or [1])
+
+    def reshape_dim(self, dim: int, *sizes: int) -> "Value":
+        """With `sizes` in the place of one dimension."""
+        return self.reshape(build.resized(self.shape, self.dim(dim), *sizes))
+
+    def transpose(self, order: Iterable[int]) -> "Value":
+        return Value(build.transpose(self.ir, [self.dim(dim) for dim in order]))
+
+    def untranspose(self, order: Sequence[int]) -> "Value":
+        """The inverse of `transpose`."""
+        return self.transpose(sorted(range(self.ndim), key=lambda dim: self.dim(order[dim])))
+
+    def move(self, source: int, target: int) -> "Value":
+        order = self.others([source])
+        order.insert(self.dim(target), source)
+        return self.transpose(order)
+
+    def expand(self, shape: Sequence[int]) -> "Value":
+        return self if self.shape == tuple(shape) else Value(build.expand(self.ir, shape))
+
+    def broadcast(self, shape: Sequence[int], dims: Sequence[int]) -> "Value":
+        """Repeated to `shape`, of which its own dimensions become `dims`."""
+        return Value(build.broadcast(self.ir, shape, [dim % len(shape) for dim in dims]))
+
+    def spread(self, like: "Value", dims: Iterable[int]) -> "Value":
+        """Repeated along the dimensions that reducing `like` over `dims` dropped."""
+        return self.broadcast(like.shape, like.others(dims))
+
+    def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> "Value":
+        return Value(build.slice_(self.ir, self.dim(dim), range(self.shape[dim])[start:stop:step]))
+
+    def select(self, dim: int, index: int) -> "Value":
+        return self.slice(dim, index, index + 1 or None).reshape_dim(dim)
+
+    def windows(self, dim: int, taps: int, stride: int = 1, dilation: int = 1) -> "Value":
+        if taps == 1:
+            picked = self.slice(dim, 0, None, stride)
+            return picked.reshape_dim(dim, picked.shape[dim], 1)
+        return Value(build.windows(self.ir, self.dim(dim), taps, stride, dilation))
+
+    def pad(self, dim: int, before: int, after: int, fill: float = 0) -> "Value":
+        """Negative amounts cut."""
+        padded = Value(build.pad(self.ir, self.dim(dim), max(before, 0), max(after, 0), _stored(fill, self.dtype)))
+        return padded.slice(dim, max(-before, 0), after if after < 0 else None)
+
+    def gather(self, *indices: "Value", batch: int = 0) -> "Value":
+        return Value(build.gather(self.ir, [index.ir for index in indices], batch))
+
+    def scatter(self, combiner: str, indices: Sequence["Value"], updates: "Operand", batch: int = 0) -> "Value":
+        shape = (*indices[0].shape, *self.shape[batch + len(indices) :])
+        updates = full(shape, updates, self.dtype)
+        return Value(build.scatter(combiner, self.ir, [index.ir for index in indices], updates.ir, batch))
+
+    def __matmul__(self, other: "Value") -> "Value":
+        return Value(build.matmul(self.ir, other.ir))
+
+
+Operand = Value | float
+
+
+def _stored(number: float, dtype: DType) -> float:
+    """Integers wrap around, as they do in PyTorch."""
+    if dtypes.is_float(dtype) or dtype == dtypes.BOOL:
+        return number
+    return np.array(int(number) % 2**64, np.uint64).astype(dtype).item()
+
+
+def as_value(operand: Operand, dtype: DType) -> Value:
+    return operand.cast(dtype) if isinstance(operand, Value) else Value(build.constant(_stored(operand, dtype), dtype))
+
+
+def full(shape: Sequence[int], fill: Operand, dtype: DType) -> Value:
+    return as_value(fill, dtype).expand(shape)
+
+
+def iota(size: int) -> Value:
+    return Value(build.iota(size))
+
+
+def positions(shape: Sequence[int], dim: int) -> Value:
+    """Each element's position along `dim`."""
+    return iota(shape[dim]).broadcast(shape, [dim])
+
+
+def linear_positions(shape: Sequence[int]) -> Value:
+    return iota(math.prod(shape)).reshape(shape)
+
+
+def common_shape(operands: Iterable[Operand]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(operand.shape for operand in operands if isinstance(operand, Value)))
+
+
+def apply(fn: str, *operands: Operand) -> Value:
+    """A scalar function. Numbers take the type of the last tensor."""
+    shape, dtype = common_shape(operands), [x.dtype for x in operands if isinstance(x, Value)][-1]
+    inputs = [x.expand(shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands]
+    return Value(build.elementwise(fn, *(x.ir for x in inputs)))
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    return apply("select", condition, if_true, if_false)
+
+
+def concat(parts: Sequence[Value], dim: int) -> Value:
+    return Value(build.concat([part.ir for part in parts], parts[0].dim(dim)))

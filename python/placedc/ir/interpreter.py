@@ -1,0 +1,199 @@
+"""The meaning of each global op, in NumPy. It serves tests and debugging; no plan runs through it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import func
+
+from placedc import dtypes
+from placedc.errors import InputError
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, terminator
+from placedc.ir.types import dtype_of, layout_from, shape_of
+from placedc.layout import Shape
+from placedc.layout.shards import COMBINE, join_shards, take_shard
+
+Array = np.ndarray
+
+
+def interpret(function: func.FuncOp, arguments: Sequence[Array], weights: Mapping[str, Array]) -> list[Array]:
+    """The results of a function that is not yet partitioned. Layouts are ignored."""
+    values = dict(zip(function.arguments, map(np.asarray, arguments), strict=True))
+    for op in body_ops(function):
+        operands = [values[operand] for operand in op.operands]
+        if isinstance(op, placed.CheckOp):
+            if not operands[0].all():
+                raise InputError(op.message.value)
+        elif isinstance(op, placed.ParameterOp):
+            values[op.result] = weights[op.key.value]
+        else:
+            values[op.result] = evaluate(op, operands, shape_of(op.result))
+    return [np.array(values[result]) for result in terminator(function).operands]
+
+
+def evaluate(op: ir.OpView, operands: Sequence[Array], result_shape: Shape) -> Array:
+    """The result of one op. The operands may be shards, so no shape is read from the op's types."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_SEMANTICS[type(op)](op, tuple(result_shape), *operands)).astype(
+            dtype_of(op.result), copy=False
+        )
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(dtypes.accumulator(x.dtype), copy=False)
+
+
+def _remainder(a: Array, b: Array) -> Array:
+    return np.fmod(a, b) if a.dtype.kind == "f" else np.fmod(a.astype(np.int64), b.astype(np.int64))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return a / b if a.dtype.kind == "f" else (a.astype(np.int64) - _remainder(a, b)) // b
+
+
+def _mix(z: Array) -> Array:
+    """The finaliser of SplitMix64."""
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> 31)
+
+
+def _random(key: Array, counter: Array) -> Array:
+    return _mix(_mix(key.astype(np.uint64)) + (counter.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15))
+
+
+_SAME_NAME = "exp expm1 log log1p sqrt tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil trunc"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in (*_SAME_NAME.split(), "pow", "atan2", "abs", "add")},
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "round": np.rint,
+    "neg": np.negative,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": _remainder,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "random": _random,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "select": np.where,
+    "cast": np.asarray,
+}
+
+
+def _elementwise(op: placed.ElementwiseOp, shape: Shape, *inputs: Array) -> Array:
+    if op.fn.value == "bitcast":
+        return inputs[0].view(dtype_of(op.result))
+    return _FUNCTIONS[op.fn.value](*map(_wide, inputs))
+
+
+def _reduce(op: placed.ReduceOp, shape: Shape, x: Array) -> Array:
+    x, combiner = _wide(x), op.combiner.value
+    return COMBINE[combiner].reduce(x, tuple(op.dims), x.dtype, initial=dtypes.identity(combiner, x.dtype))
+
+
+def _sort(op: placed.SortOp, shape: Shape, x: Array) -> Array:
+    if not op.descending:
+        return np.argsort(_wide(x), kind="stable")
+    # Reversing before and after keeps equal elements in their order.
+    return shape[-1] - 1 - np.argsort(_wide(x)[..., ::-1], kind="stable")[..., ::-1]
+
+
+def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array) -> Array:
+    batch = rhs.ndim - 2
+    rows = lhs.reshape(*lhs.shape[:batch], math.prod(lhs.shape[batch:-1]), lhs.shape[-1])
+    return (_wide(rows) @ _wide(rhs)).reshape(shape)
+
+
+def _attention(
+    op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, mask: Array | None = None
+) -> Array:
+    group = query.shape[2] // max(key.shape[2], 1)
+    query, key, value = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
+    scores = query @ key.swapaxes(2, 3) * op.scale.value
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == dtypes.BOOL else scores + _wide(mask)
+    top = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - top)
+    weights = np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True))
+    return (weights @ value).swapaxes(1, 2)
+
+
+def _picks(x: Array, indices: Sequence[Array], batch: int) -> tuple[Array, tuple[Array, ...]]:
+    """Which picks are in range, and the NumPy index of those."""
+    inside = np.logical_and.reduce([(i >= 0) & (i < size) for i, size in zip(indices, x.shape[batch:], strict=False)])
+    return inside, tuple(index[inside] for index in (*np.indices(indices[0].shape)[:batch], *indices))
+
+
+def _gather(op: placed.GatherOp, shape: Shape, x: Array, *indices: Array) -> Array:
+    inside, index = _picks(x, indices, op.batch.value)
+    result = np.zeros(shape, x.dtype)
+    result[inside] = x[index]
+    return result
+
+
+def _scatter(op: placed.ScatterOp, shape: Shape, x: Array, updates: Array, *indices: Array) -> Array:
+    inside, index = _picks(x, indices, op.batch.value)
+    result = x.copy()
+    if op.combiner.value == "set":
+        result[index] = updates[inside]
+    else:
+        COMBINE[op.combiner.value].at(result, index, updates[inside])
+    return result
+
+
+def _broadcast(op: placed.BroadcastOp, shape: Shape, x: Array) -> Array:
+    return np.broadcast_to(np.expand_dims(x, [dim for dim in range(len(shape)) if dim not in list(op.dims)]), shape)
+
+
+def _slice(op: placed.SliceOp, shape: Shape, x: Array) -> Array:
+    return x.take(op.start.value + op.step.value * np.arange(shape[op.dim.value]), op.dim.value)
+
+
+def _windows(op: placed.WindowsOp, shape: Shape, x: Array) -> Array:
+    dim = op.dim.value
+    window, tap = np.indices(shape[dim : dim + 2])
+    return x.take(window * op.stride.value + tap * op.dilation.value, dim)
+
+
+def _from_local(op: placed.FromLocalOp, shape: Shape, *shards: Array) -> Array:
+    layout = layout_from(op.layout)
+    return join_shards(dict(zip(layout.placement.ranks, shards, strict=True)), layout, shape)
+
+
+_SEMANTICS: dict[type, Callable[..., Any]] = {
+    placed.ConstantOp: lambda op, shape: op.value.value,
+    placed.IotaOp: lambda op, shape: np.arange(shape[0]),
+    placed.ElementwiseOp: _elementwise,
+    placed.ReduceOp: _reduce,
+    placed.ScanOp: lambda op, shape, x: COMBINE[op.combiner.value].accumulate(_wide(x), -1),
+    placed.SortOp: _sort,
+    placed.MatmulOp: _matmul,
+    placed.AttentionOp: _attention,
+    placed.GatherOp: _gather,
+    placed.ScatterOp: _scatter,
+    placed.ReshapeOp: lambda op, shape, x: x.reshape(shape),
+    placed.TransposeOp: lambda op, shape, x: x.transpose(list(op.order)),
+    placed.BroadcastOp: _broadcast,
+    placed.SliceOp: _slice,
+    placed.WindowsOp: _windows,
+    placed.ConcatOp: lambda op, shape, *parts: np.concatenate(parts, op.dim.value),
+    placed.ToGlobalOp: lambda op, shape, x: x,
+    placed.BoxingOp: lambda op, shape, x: x,
+    placed.ToLocalOp: lambda op, shape, x: take_shard(x, layout_from(op.layout), op.rank.value),
+    placed.FromLocalOp: _from_local,
+}
