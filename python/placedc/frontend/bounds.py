@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Callable
 
 import numpy as np
 from mlir import ir
@@ -15,7 +16,14 @@ from placedc.ir.types import dtype_of, shape_of
 _DEPTH = 10
 _VIEWS = (placed.ReshapeOp, placed.TransposeOp, placed.BroadcastOp, placed.SliceOp, placed.WindowsOp)
 # Each of these takes its extremes where its operands take theirs.
-_MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "max": max, "min": min, "cast": int}
+_MONOTONIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "max": max,
+    "min": min,
+    "cast": int,
+}
 
 
 def bounds(x: ir.Value, depth: int = _DEPTH) -> tuple[int, int]:

@@ -10,22 +10,22 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
-from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
-from placedc.frontend.aten import lowering_of
 from placedc.frontend.frames import error_location
-from placedc.frontend.tensors import from_numpy
+from placedc.frontend.tracing import decomposed, trace_module, trace_program
 from placedc.ir.source import SourceError
 
-Model = torch.nn.Module | ExportedProgram
+Model: TypeAlias = torch.nn.Module | ExportedProgram
 
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
 _TRANSFORMERS_TYPE = re.compile(rb'\\"type\\": ?\\"(transformers(?:\.\w+)*)\.\w+\\"')
 
 
@@ -59,63 +59,30 @@ def implied_arguments(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, 
         return {}
     parameters = inspect.signature(model.forward).parameters
     given = {**dict(zip(parameters, args, strict=False)), **kwargs}
-    if "use_cache" in given or given.get("past_key_values") is not None:
+    caches = [name for name in _CACHE_ARGUMENTS if name in parameters]
+    if "use_cache" in given or any(given.get(name) is not None for name in _CACHE_ARGUMENTS):
         return {}
     # Some of them take the flag only through **kwargs.
-    return {"use_cache": False} if "use_cache" in parameters or _passes_on_cache_flag(model, parameters) else {}
-
-
-def _passes_on_cache_flag(model: torch.nn.Module, parameters: Mapping[str, inspect.Parameter]) -> bool:
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    return takes_any and "past_key_values" in parameters
+    passes_it_on = caches and any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {"use_cache": False} if "use_cache" in parameters or passes_it_on else {}
 
 
 def export(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ExportedProgram:
     """The program for these arguments, with static shapes, no mutation, and only ops that do not decompose."""
     with _reported(type(model).__name__), _quiet(), torch.no_grad():
         if isinstance(model, torch.nn.Module):
-            program = _trace(model, args, kwargs)
-        elif args or kwargs:
-            program = _trace(model.module(), args, kwargs)
-        elif _is_dynamic(model):
-            if model.example_inputs is None:
-                raise CompileError("the program has dynamic shapes and no example inputs: give `args`")
-            program = _trace(model.module(), *model.example_inputs)
-        else:
-            program = model
-        return program.run_decompositions(_decompositions())
+            return decomposed(trace_module(model, args, kwargs))
+        return decomposed(trace_program(model, *((args, kwargs) if args or kwargs else _own_inputs(model))))
 
 
-def _trace(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ExportedProgram:
-    devices = {weight.device for weight in (*module.parameters(), *module.buffers())}
-
-    def example(leaf: Any) -> Any:
-        """A fresh dense tensor: the trace must not depend on the example's strides, or on two examples being one."""
-        if isinstance(leaf, np.ndarray):
-            return from_numpy(leaf).to(next(iter(devices)) if len(devices) == 1 else "cpu")
-        if isinstance(leaf, torch.Tensor):
-            device = "meta" if devices == {torch.device("meta")} else leaf.device
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device=device) if leaf.layout == torch.strided else leaf
-        return leaf
-
-    return torch.export.export(module, *pytree.tree_map(example, (tuple(args), dict(kwargs))), strict=False)
-
-
-def _is_dynamic(program: ExportedProgram) -> bool:
-    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
-    sizes = [size for x in inputs for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    return any(isinstance(size, torch.SymInt) for size in sizes)
-
-
-def _decompositions() -> dict[Any, Any]:
-    """Every decomposition that PyTorch has, of the ops that have no lowering."""
-    table = {
-        op: decomposition
-        for op, decomposition in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
-    }
-    table.update(torch.export.default_decompositions().materialize())
-    return {op: decomposition for op, decomposition in table.items() if lowering_of(op) is None}
+def _own_inputs(program: ExportedProgram) -> Any:
+    if program.example_inputs is not None:
+        return program.example_inputs
+    placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    leaves = [node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    if has_free_symbols([leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.SymInt)]):
+        raise CompileError("the program has dynamic shapes and no example inputs, so it needs `args`")
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
 
 
 @contextlib.contextmanager

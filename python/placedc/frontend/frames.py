@@ -1,6 +1,7 @@
 """Finding the user's line among the frames of a trace."""
 
 import contextlib
+import inspect
 import re
 import traceback
 from collections.abc import Iterable
@@ -13,7 +14,13 @@ from placedc.ir import source
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # Generated code has a name in angle brackets, and so has code typed at a prompt, which does count as the user's.
-_NOT_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<eval_with_key>", "<frozen")
+_NOT_USERS = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parents[1]}/",
+    "<eval_with_key>",
+    "<frozen",
+    contextlib.__file__,
+)
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:
@@ -22,10 +29,19 @@ def node_location(node: torch.fx.Node) -> ir.Location:
     return _innermost(modules[-1][0] if modules else "", frames)
 
 
+def calling_frame() -> list[str]:
+    """The innermost of the user's frames on the stack, as a stack trace."""
+    frames = ((frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+    for code, line in frames:
+        if not code.co_filename.startswith(_NOT_USERS):
+            return [f'File "{code.co_filename}", line {line}, in {code.co_name}\n']
+    return []
+
+
 def error_location(error: BaseException, model: str) -> ir.Location:
     """Where tracing failed. `model` stands in if that was in none of the user's code."""
     frames = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-    return _innermost(model, (frame for frame in frames if frame[0] != contextlib.__file__))
+    return _innermost(model, frames)
 
 
 def _innermost(module: str, frames: Iterable[tuple[str, int]]) -> ir.Location:

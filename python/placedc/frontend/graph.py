@@ -54,13 +54,16 @@ def lower_graph(graph: torch.fx.Graph, bound: dict[str, Any], random: RandomStre
             except Unsupported as reason:
                 refusals.add(node, str(reason))
                 values[node.name] = _REFUSED
-    return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: values[node.name]))
+    return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: values.get(node.name)))
 
 
 def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
     if node.target is operator.getitem:
         results = values[node.args[0].name]
-        return results if results is _REFUSED else results[node.args[1]]
+        result = results if results is _REFUSED else results[node.args[1]]
+        if result is None and node.users:
+            raise Unsupported(f"result {node.args[1]} of {node.args[0].target}")
+        return result
     after_refusal = any(values.get(operand.name) is _REFUSED for operand in node.all_input_nodes)
     lowering, example = lowering_of(node.target), node.meta.get("val")
     if lowering is None and after_refusal and not isinstance(node.target, torch._ops.OperatorBase):
@@ -73,8 +76,8 @@ def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
             return _REFUSED
         raise
     if lowering is None:
-        is_control_flow = isinstance(node.target, torch._ops.HigherOrderOperator)
-        raise Unsupported("control flow and other higher-order ops" if is_control_flow else "this op has no lowering")
+        is_control_flow = isinstance(_op_of(node), torch._ops.HigherOrderOperator)
+        raise Unsupported("control flow is not supported" if is_control_flow else "this op has no lowering")
     if after_refusal:
         return _REFUSED
     with node_location(node):
@@ -134,7 +137,14 @@ def _fitted(node: Node, result: Value | None, type_: tuple[tuple[int, ...], dtyp
     return result.cast(dtype).reshape(shape)
 
 
+def _op_of(node: Node) -> Any:
+    """Sees through the wrappers that export puts around ops with side effects."""
+    wrapped = (arg for arg in node.args if isinstance(arg, torch._ops.OpOverload))
+    return next(wrapped, node.target)
+
+
 def _name_of(node: Node) -> str:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return f"torch.{node.target.name()}"
-    return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+    op = _op_of(node)
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return f"torch.{op.name()}"
+    return str(op) if isinstance(op, torch._ops.OpOverload) else op.__name__

@@ -28,6 +28,8 @@ from placedc.plan.signature import RANDOM_STATE, Signature
 
 __all__ = ["Imported", "Weight", "import_model"]
 
+_WEIGHT_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
 
 @dataclass(frozen=True)
 class Imported:
@@ -48,11 +50,7 @@ class _Entry:
         specs = self.program.graph_signature
         placeholders = {spec.target: spec.arg.name for spec in specs.input_specs}
         return [
-            None
-            if spec.kind == OutputKind.USER_OUTPUT
-            else spec.target
-            if spec.kind == OutputKind.USER_INPUT_MUTATION
-            else placeholders[spec.target]
+            placeholders.get(spec.target) if spec.kind in _WEIGHT_MUTATIONS else spec.target
             for spec in specs.output_specs
         ]
 
@@ -159,9 +157,9 @@ def _remove_unused(function: func.FuncOp, ports: list[Port], results: set[Port])
         if not isinstance(op, placed.CheckOp) and not any(op.result.uses):
             op.erase()
     for position, port in reversed(list(enumerate(ports))):
-        if port.role == "state" and Port("state", port.name) not in results:
-            if not any(function.arguments[position].uses):
-                function.entry_block.erase_argument(position)
-                del ports[position]
+        is_only_read = port.role == "state" and Port("state", port.name) not in results
+        if is_only_read and not any(function.arguments[position].uses):
+            function.entry_block.erase_argument(position)
+            del ports[position]
     set_argument_ports(function, ports)
     update_type(function)

@@ -1,5 +1,7 @@
 """The edge between PyTorch's tensors and NumPy's arrays."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 
@@ -35,3 +37,13 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     if array.dtype == dtypes.BFLOAT16:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for views of one allocation, even on the meta device, where there are no addresses."""
+    return tensor.untyped_storage()._cdata
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are tied."""
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 
 from placedc.dtypes import DType
 from placedc.errors import CompileError
-from placedc.frontend.tensors import element_of, to_numpy
+from placedc.frontend.tensors import element_of, memory_of, storage_of, to_numpy
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,19 @@ class WeightTable:
 
     def add_program(self, program: ExportedProgram) -> dict[str, str]:
         """Adds the program's tensors, and gives the key of each placeholder that stands for one."""
-        specs = [spec for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
+        specs = [spec for spec in program.graph_signature.input_specs if spec.target is not None]
         unsaved = {spec.target for spec in specs if spec.kind == InputKind.BUFFER and not spec.persistent}
         held = {**program.state_dict, **program.constants}
         keys = {name: self._add(name, tensor) for name, tensor in held.items() if isinstance(tensor, torch.Tensor)}
         self._saved.update(dict.fromkeys(name for name in program.state_dict if name not in unsaved))
         for spec in specs:
             if spec.target not in keys:
-                raise CompileError(f"the program holds `{spec.target or spec.arg.name}`, which is not a tensor")
+                raise CompileError(f"the program holds `{spec.target}`, which is not a tensor")
         return {spec.arg.name: keys[spec.target] for spec in specs}
 
     def _add(self, name: str, tensor: torch.Tensor) -> str:
         element_of(tensor, name)
-        memory = (_storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        memory = memory_of(tensor)
         if memory not in self._by_memory:
             # Each program numbers its captured tensors afresh, so one name may stand for several.
             candidates = itertools.chain([name], (f"{name}#{number}" for number in itertools.count(1)))
@@ -74,10 +74,7 @@ class WeightTable:
         }
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    """Tensors on the meta device have no address, but they do have a storage."""
-    return tensor.untyped_storage()._cdata
-
-
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return _storage(a) == _storage(b) and (a.is_meta or np.shares_memory(to_numpy(a), to_numpy(b)) or a.is_cuda)
+    if storage_of(a) != storage_of(b):
+        return False
+    return not a.is_cpu or np.shares_memory(to_numpy(a), to_numpy(b))

@@ -1,16 +1,22 @@
 """Lowerings of ATen ops, a file for each kind. An op that has none goes through PyTorch's own decomposition."""
 
-from placedc.frontend.aten import creation, indexing, layouts, linear, normalization, pointwise, reductions, views
+from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the table)
+    convolution,
+    creation,
+    embeddings,
+    indexing,
+    layouts,
+    linear,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    resampling,
+    sorting,
+    views,
+)
 from placedc.frontend.aten.table import lowering_of
 
-__all__ = [
-    "creation",
-    "indexing",
-    "layouts",
-    "linear",
-    "lowering_of",
-    "normalization",
-    "pointwise",
-    "reductions",
-    "views",
-]
+__all__ = ["lowering_of"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
 from placedc.frontend.bounds import bounds
-from placedc.frontend.value import Operand, Value, as_value, common_shape, full, where
+from placedc.frontend.value import Operand, Value, as_value, common_shape, concat, full, positions, where
 from placedc.ir import build
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
@@ -22,7 +22,7 @@ def checked(call: Call, index: Value, size: int, wraps: bool = False) -> Value:
     return index
 
 
-def _combined(x: Value, how: str, index: Value, updates: Value, batch: int, include_self: bool = True) -> Value:
+def combined(x: Value, how: str, index: Value, updates: Value, batch: int, include_self: bool = True) -> Value:
     """A scatter under one of PyTorch's names for a reduction."""
     combiner = _COMBINERS.get(how, how)
     if not include_self:
@@ -35,11 +35,6 @@ def _combined(x: Value, how: str, index: Value, updates: Value, batch: int, incl
 
 
 # ---- Whole slices, picked along one dimension
-
-
-@lowers(aten.embedding)
-def embedding(call: Call, table: Value, index: Value, *_: object) -> Value:
-    return table.gather(checked(call, index, table.shape[0]))
 
 
 @lowers(aten.select.int, takes_numbers=True)
@@ -62,7 +57,7 @@ def index_reduce(
     x = x.at_least_1d()
     index = checked(call, index.flatten(), x.shape[dim])
     source = source.reshape(build.resized(x.shape, x.dim(dim), index.size))
-    return _combined(x.move(dim, 0), how, index, source.move(dim, 0), 0, include_self).move(0, dim)
+    return combined(x.move(dim, 0), how, index, source.move(dim, 0), 0, include_self).move(0, dim)
 
 
 @lowers(aten.index_copy)
@@ -113,7 +108,7 @@ def scatter(
         missing = x.shape[other] - index.shape[other]
         index, source = index.pad(other, 0, missing, -1), source.pad(other, 0, missing)
     x, index, source = (operand.move(dim, -1) for operand in (x, index, source))
-    return _combined(x, reduce, index, source, x.ndim - 1, include_self).move(-1, dim)
+    return combined(x, reduce, index, source, x.ndim - 1, include_self).move(-1, dim)
 
 
 @lowers(aten.scatter_add)
@@ -196,3 +191,12 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     mask = mask.expand(call.shape)
     call.check(_count(mask) <= source.size, f"a mask picks more elements than the source has ({source.size})")
     return where(mask, source.flatten().gather(_ranks(mask)).reshape(call.shape), x)
+
+
+@lowers(aten.nonzero_static)
+def nonzero_static(call: Call, x: Value, size: int, fill_value: int) -> Value:
+    result, mask = full(call.shape, fill_value, dtypes.INT64), x.cast(dtypes.BOOL)
+    if not x.ndim:
+        return result
+    coordinates = concat([positions(x.shape, dim).reshape((x.size, 1)) for dim in range(x.ndim)], 1)
+    return result.scatter("set", [where(mask.flatten(), _ranks(mask), -1)], coordinates)

@@ -96,3 +96,11 @@ def _attention_weights(scores: Value, mask: Value | None) -> Value:
         scores = where(mask, scores, -math.inf) if mask.dtype == dtypes.BOOL else scores + mask.wide()
     sees_nothing = scores.reduce("max", [-1]).eq(-math.inf)
     return where(sees_nothing.spread(scores, [-1]), 0, softmax_of(scores, -1))
+
+
+@lowers(aten.bilinear)
+def bilinear(call: Call, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, rows, columns = weight.shape
+    partial = matmul(call, a, weight.move(1, 0).reshape((rows, outputs * columns))).reshape((*call.shape, columns))
+    result = (partial.wide() * b.wide().spread(partial, [-2])).reduce("sum", [-1])
+    return result if bias is None else result + bias.wide()

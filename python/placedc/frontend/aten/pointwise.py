@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +11,9 @@ from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.bounds import bounds
-from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Operand, Value, apply, as_value, full, where
 
-_SAME_BITS = {2: dtypes.INT16, 4: dtypes.INT32, 8: dtypes.INT64}
+_SAME_BITS: dict[int, DType] = {2: dtypes.INT16, 4: dtypes.INT32, 8: dtypes.INT64}
 # Beyond this, the rounding errors of repeated multiplication outgrow those of `pow`.
 _LARGEST_MULTIPLIED_POWER = 4
 
@@ -45,15 +43,8 @@ def _function(fn: str, *ops: object) -> None:
 def _comparison(fn: str) -> None:
     @lowers(getattr(aten, fn), getattr(operator, fn), takes_numbers=True)
     def compare(call: Call, a: Operand, b: Operand) -> Value:
-        examples = [_plain(call.example(position)) for position in (0, 1)]
-        dtype = dtype_from(torch.result_type(*examples)) or dtypes.FLOAT64
-        if dtype == dtypes.FLOAT32 and not any(isinstance(x, torch.Tensor) for x in examples):
-            dtype = dtypes.FLOAT64
+        dtype = call.common_dtype()
         return apply(fn, as_value(a, dtype), as_value(b, dtype))
-
-
-def _plain(example: Any) -> Any:
-    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
 
 
 def _logical(fn: str, *ops: object) -> None:
@@ -88,6 +79,7 @@ _logical("xor", aten.logical_xor)
 _formula(lambda x: ~x, aten.bitwise_not)
 _formula(lambda x: ~x, aten.logical_not, torch.sym_not)
 _formula(lambda x: x, torch.sym_float, aten._local_scalar_dense)
+_formula(lambda x: where(x.is_nan(), x, (x < 0).cast(x.dtype) * math.pi), aten.angle)
 _formula(lambda x: 1 / x, aten.reciprocal)
 _formula(lambda x: 1 / apply("sqrt", x), aten.rsqrt)
 _formula(lambda x: apply("log", x) / math.log(2), aten.log2)
@@ -120,7 +112,7 @@ def mul(call: Call, a: Operand, b: Operand) -> Value:
 
 def _divided(call: Call, a: Operand, b: Operand) -> list[Value]:
     dividend, divisor = promoted(call.dtype, a, b)
-    if not divisor.is_float and math.prod(call.shape):
+    if not divisor.is_float and 0 not in call.shape:
         low, high = bounds(divisor.ir)
         if low <= 0 <= high:
             call.check(divisor.ne(0), "integer division by zero")
@@ -251,6 +243,21 @@ def isinf(call: Call, x: Value) -> Value:
 @lowers(aten.signbit)
 def signbit(call: Call, x: Value) -> Value:
     return (x.bitcast(_SAME_BITS[x.dtype.itemsize]) if x.is_float else x) < 0
+
+
+@lowers(aten.copysign)
+def copysign(call: Call, magnitude: Value, sign: Operand) -> Value:
+    magnitude = apply("abs", magnitude.cast(call.dtype))
+    return where(signbit(call, as_value(sign, call.dtype)), -magnitude, magnitude)
+
+
+@lowers(aten.hypot)
+def hypot(call: Call, a: Value, b: Value) -> Value:
+    a, b = (apply("abs", x) for x in promoted(call.dtype, a, b))
+    # Scaling by the longer side keeps the squares in range.
+    long, ratio = a.max(b), a.min(b) / a.max(b)
+    length = where(long.eq(0), 0, long * apply("sqrt", 1 + ratio * ratio))
+    return where(a.eq(math.inf) | b.eq(math.inf), math.inf, length)
 
 
 @lowers(aten.nextafter)

@@ -116,7 +116,7 @@ def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
     return x
 
 
-def _norm(x: Value, order: float) -> Value:
+def norm_of(x: Value, order: float) -> Value:
     """Along the last dimension."""
     magnitudes = apply("abs", x.wide())
     if order == math.inf:
@@ -128,7 +128,7 @@ def _norm(x: Value, order: float) -> Value:
 
 @lowers(aten._cdist_forward)
 def cdist(call: Call, a: Value, b: Value, order: float, mode: int | None) -> Value:
-    return _norm(a.wide().reshape_dim(-1, 1, a.shape[-1]) - b.wide().reshape_dim(-2, 1, b.shape[-2]), order)
+    return norm_of(a.wide().reshape_dim(-1, 1, a.shape[-1]) - b.wide().reshape_dim(-2, 1, b.shape[-2]), order)
 
 
 @lowers(aten._pdist_forward)
@@ -138,4 +138,4 @@ def pdist(call: Call, x: Value, order: float) -> Value:
     # The pairs above the diagonal, in row-major order.
     place = where(row < column, row * (2 * rows - 3 - row) / 2 + column - 1, -1)
     first, second = (iota(pairs).scatter("set", [place], index) for index in (row, column))
-    return _norm(x.gather(first) - x.gather(second), order)
+    return norm_of(x.gather(first) - x.gather(second), order)

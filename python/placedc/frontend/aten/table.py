@@ -11,12 +11,16 @@ from typing import Any, TypeVar
 import torch
 from mlir import ir
 
+from placedc import dtypes
 from placedc.dtypes import DType
+from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value, apply, linear_positions
 from placedc.ir import build, source
 from placedc.layout import Shape
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,6 +61,13 @@ class Call:
         """What PyTorch traced an argument with: a fake tensor, or a number."""
         argument = self.node.args[position]
         return argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+
+    def common_dtype(self) -> DType:
+        """The type to which PyTorch promotes the first two arguments."""
+        a, b = (_STAND_INS.get(type(x), x) for x in (self.example(0), self.example(1)))
+        if not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor):
+            return dtypes.FLOAT64 if isinstance(a + b, float) else dtypes.INT64
+        return dtype_from(torch.result_type(a, b)) or dtypes.FLOAT64
 
     def check(self, condition: Value, problem: str) -> None:
         """Fails the call, naming the source line, unless every element is true."""

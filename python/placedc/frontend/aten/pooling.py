@@ -1,0 +1,144 @@
+"""Pooling, as a reduction over a view of windows, with channels last."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from placedc import dtypes
+from placedc.frontend.aten.convolution import per_axis
+from placedc.frontend.aten.reductions import first_extreme
+from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.value import Operand, Value, as_value, iota, linear_positions, positions, where
+
+
+@dataclass(frozen=True)
+class _Regular:
+    """`count` evenly spaced windows along an axis of `size`."""
+
+    size: int
+    count: int
+    taps: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def windows(self, x: Value, dim: int, fill: float) -> Value:
+        padded = x.pad(dim, self.padding, self.span - self.padding - self.size, fill)
+        return padded.windows(dim, self.taps, self.stride, self.dilation)
+
+    def lengths(self, with_padding: bool) -> Value | int:
+        """How many elements each window averages."""
+        low, high = (-self.padding, self.size + self.padding) if with_padding else (0, self.size)
+        if low <= -self.padding and self.span - self.padding <= high:
+            return self.taps
+        starts = iota(self.count) * self.stride - self.padding
+        return (starts + self.taps).min(high) - starts.max(low)
+
+
+@dataclass(frozen=True)
+class _Adaptive:
+    """`count` windows that cover an axis of `size`, which it does not divide."""
+
+    size: int
+    count: int
+
+    def _starts(self) -> Value:
+        return iota(self.count) * self.size / self.count
+
+    def lengths(self, with_padding: bool = False) -> Value:
+        return ((iota(self.count) + 1) * self.size + self.count - 1) / self.count - self._starts()
+
+    def windows(self, x: Value, dim: int, fill: float) -> Value:
+        taps = max(-(-(i + 1) * self.size // self.count) - i * self.size // self.count for i in range(self.count))
+        tap = positions((self.count, taps), 1)
+        picked = x.move(dim, 0).gather(self._starts().spread(tap, [1]) + tap)
+        inside = tap < self.lengths().spread(tap, [1])
+        return where(inside.broadcast(picked.shape, [0, 1]), picked, fill).move(1, dim + 1).move(0, dim)
+
+
+_Axis = _Regular | _Adaptive
+
+
+def _regular(
+    call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: Sequence[int] = (1,)
+) -> list[_Regular]:
+    axes = _axis_count(call)
+    options = (per_axis(option, axes) for option in (kernel, stride or kernel, padding, dilation))
+    return list(map(_Regular, x.shape[-axes:], call.shape[-axes:], *options))
+
+
+def _adaptive(call: Call, x: Value) -> list[_Axis]:
+    axes = _axis_count(call)
+    return [
+        _Adaptive(size, count) if size % count else _Regular(size, count, size // count, size // count)
+        for size, count in zip(x.shape[-axes:], call.shape[-axes:], strict=True)
+    ]
+
+
+def _axis_count(call: Call) -> int:
+    return 3 if "3d" in call.node.target.name() else 2
+
+
+def _windows(x: Value, axes: Sequence[_Axis], fill: float) -> tuple[Value, list[int]]:
+    """[..., channels, positions...] as [..., windows..., taps..., channels], and the dimensions of the taps."""
+    first = x.ndim - len(axes) - 1
+    x = x.move(first, -1)
+    for position, axis in enumerate(axes):
+        x = axis.windows(x, first + 2 * position, fill)
+    taps = range(first + 1, x.ndim - 1, 2)
+    return x.transpose([*x.others(taps)[:-1], *taps, -1]), list(range(first + len(axes), x.ndim - 1))
+
+
+def _max_pool(x: Value, axes: Sequence[_Axis]) -> list[Value]:
+    windows, taps = _windows(x, axes, dtypes.identity("max", x.dtype))
+    places, _ = _windows(linear_positions((1, *x.shape[-len(axes) :])), axes, dtypes.identity("min", dtypes.INT64))
+    return [result.move(-1, -1 - len(axes)) for result in first_extreme("max", windows, taps, places)]
+
+
+def _average_pool(x: Value, axes: Sequence[_Axis], with_padding: bool = False, divisor: int | None = None) -> Value:
+    windows, taps = _windows(x.wide(), axes, 0)
+    total = windows.reduce("sum", taps)
+    lengths = [divisor] if divisor else [axis.lengths(with_padding) for axis in axes]
+    # The length of each window along each axis multiplies to a divisor for each position.
+    factors: list[Operand] = [
+        length.reshape([length.size] + [1] * (len(axes) - position)) if isinstance(length, Value) else length
+        for position, length in enumerate(lengths)
+    ]
+    count = as_value(functools.reduce(operator.mul, factors), total.dtype)
+    return (total / count).move(-1, -1 - len(axes))
+
+
+@lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+def max_pool(
+    call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> list[Value]:
+    return _max_pool(x, _regular(call, x, kernel, stride, padding, dilation))
+
+
+@lowers(aten.avg_pool2d, aten.avg_pool3d)
+def average_pool(
+    call: Call,
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    return _average_pool(x, _regular(call, x, kernel, stride, padding), count_include_pad, divisor)
+
+
+@lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(call: Call, x: Value, size: list[int]) -> list[Value]:
+    return _max_pool(x, _adaptive(call, x))
+
+
+@lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_average_pool(call: Call, x: Value, size: list[int]) -> Value:
+    return _average_pool(x, _adaptive(call, x))

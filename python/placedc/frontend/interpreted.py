@@ -1,0 +1,41 @@
+"""Runs a model's imported IR in the reference interpreter. It tells a fault of the front end from one of the passes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from placedc.frontend.importer import import_model
+from placedc.frontend.tensors import from_numpy, to_numpy
+from placedc.ir.dialect import new_context
+from placedc.ir.functions import argument_ports, functions, result_ports
+from placedc.ir.interpreter import interpret
+
+
+class Interpreted:
+    """Called like the model, with torch tensors. It keeps its state between calls, and mutates what the model does."""
+
+    def __init__(self, model: object, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None) -> None:
+        with new_context():
+            self.imported = import_model(model, {"main": (args, dict(kwargs or {}))}, {})
+        (self.function,) = functions(self.imported.module)
+        self.weights = {key: np.array(weight.value) for key, weight in self.imported.weights.items()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self.imported.signatures["main"]
+        inputs = dict(zip(signature.input_names, signature.flatten(args, kwargs), strict=True))
+        arguments = [
+            to_numpy(inputs[port.name]) if port.role == "input" else self.weights[port.name]
+            for port in argument_ports(self.function)
+        ]
+        outputs: list[torch.Tensor] = []
+        results = interpret(self.function, arguments, self.weights)
+        for port, result in zip(result_ports(self.function), results, strict=True):
+            if port.role == "output":
+                outputs.append(from_numpy(result))
+            elif port.role == "input":
+                inputs[port.name].copy_(from_numpy(result))
+            else:
+                self.weights[port.name] = result
+        return signature.unflatten(outputs)
