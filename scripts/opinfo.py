@@ -182,7 +182,7 @@ def try_op(op: Any, samples: int, dtype: torch.dtype, interpret: bool) -> Outcom
     try:
         results = (run_interpreted if interpret else run_compiled)(Program(op, cases), cases)
     except Exception as error:
-        if isinstance(error, CompileError) and "internal error" not in str(error):
+        if isinstance(error, CompileError) and "cannot lower" not in str(error):
             return Outcome("refused", is_core, reasons(str(error)))
         return Outcome("crash", is_core, traceback.format_exc(limit=-4))
     for actual, case in zip(results, cases, strict=True):

@@ -236,6 +236,15 @@ def test_dynamic_dimensions_are_specialised():
             Interpreted(program, (bad,))
 
 
+def test_a_program_takes_examples_by_position_or_by_name():
+    (batch, xs), kwargs = nested_call()
+    program = torch.export.export(Nested(), (batch,), {"xs": xs, **kwargs})
+    for run in (Interpreted(program, (batch, xs)), Interpreted(program, (), {"xs": xs, "batch": batch})):
+        torch.testing.assert_close(run(batch, xs)[0], batch["ids"] * 2)
+    with pytest.raises(CompileError, match="`xs` is missing"):
+        Interpreted(program, (batch,))
+
+
 def test_what_is_not_a_model_is_refused(tmp_path):
     (tmp_path / "text.pt2").write_text("hello")
     torch.save({}, tmp_path / "weights.pt2")
@@ -329,6 +338,8 @@ def test_a_move_to_cuda_changes_the_device_alone():
         (lambda x: local_map(torch.add, "cpu:0,1", "S0", "S0")(x, x), "each of the 2 arguments"),
         (lambda x: x if x.sum() > 0 else -x, "torch.export failed.*data-dependent"),
         (lambda x: x @ x, "torch.export failed"),
+        (lambda x: x @ x.T.double(), r"float32\[5, 2\], float64\[2, 5\].*one dtype"),
+        (lambda x: x.index_put((torch.arange(2),), x), "cannot be broadcast"),
     ],
 )
 def test_errors_name_the_users_line(fn, message):

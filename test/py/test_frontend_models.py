@@ -64,6 +64,9 @@ def test_model_matches_eager(name):
 def test_a_saved_model_loads_where_transformers_is_not_yet_imported(tmp_path):
     model, inputs = MODELS["bert"]()
     torch.export.save(torch.export.export(model.eval(), (), {**inputs, "use_cache": False}), tmp_path / "bert.pt2")
-    script = "import sys, placedc.frontend.interpreted as i; print(*i.Interpreted(sys.argv[1]).imported.signatures['main'].output_names)"
+    script = (
+        "import sys; from placedc.frontend.interpreted import Interpreted;"
+        "print(*Interpreted(sys.argv[1]).imported.signatures['main'].output_names)"
+    )
     printed = subprocess.run([sys.executable, "-c", script, tmp_path / "bert.pt2"], capture_output=True, text=True)
     assert printed.stdout.split() == ["last_hidden_state", "pooler_output"], printed.stderr

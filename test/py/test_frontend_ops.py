@@ -170,6 +170,20 @@ def test_the_programs_own_assertions_are_kept():
         run(torch.ones(2), torch.tensor(5))
 
 
+def test_a_slice_may_start_where_the_data_says():
+    def fn(x, i):
+        start = i.item()
+        torch._check(start >= 0)
+        torch._check(start <= 2)
+        x.narrow(1, start, 2).mul_(2)
+        x[start] += 1
+        return x.narrow(1, start, 2) + 1
+
+    run = agrees(fn, randn(3, 4), torch.tensor(1))
+    with pytest.raises(InputError):
+        run(randn(3, 4), torch.tensor(3))
+
+
 def test_indices_known_to_be_in_range_are_not_checked():
     run = agrees(lambda x, i: (x[torch.arange(2) + 1], x[i.clamp(0, 2)], i // 2), randn(3, 4), torch.tensor([-5, 9]))
     assert "check" not in ops_of(run)
@@ -193,6 +207,14 @@ def test_attention_stays_one_op(query, key, mask, options, is_boolean):
         lambda *xs: F.scaled_dot_product_attention(*xs, **options), randn(*query), randn(*key), -randn(*key), *masks
     )
     assert ops_of(run).count("attention") == 1
+
+
+def test_key_heads_repeated_by_hand_are_shared():
+    def fn(query, key):
+        repeated = key[:, :, None].expand(1, 2, 3, 5, 8).reshape(1, 6, 5, 8)
+        return F.scaled_dot_product_attention(query, repeated, repeated)
+
+    assert set(ops_of(agrees(fn, randn(1, 6, 3, 8), randn(1, 2, 5, 8)))) == {"transpose", "attention"}
 
 
 def test_linear_keeps_its_leading_dimensions():

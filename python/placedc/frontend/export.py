@@ -14,12 +14,13 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
-from placedc.errors import CompileError
+from placedc.errors import CompileError, PlacedError
 from placedc.frontend.frames import error_location
+from placedc.frontend.structure import signature_of
 from placedc.frontend.tracing import decomposed, trace_module, trace_program
 from placedc.ir.source import SourceError
 
@@ -72,16 +73,23 @@ def export(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Ex
     with _reported(type(model).__name__), _quiet(), torch.no_grad():
         if isinstance(model, torch.nn.Module):
             return decomposed(trace_module(model, args, kwargs))
-        return decomposed(trace_program(model, *((args, kwargs) if args or kwargs else _own_inputs(model))))
+        return decomposed(trace_program(model, *_inputs_of(model, args, kwargs)))
 
 
-def _own_inputs(program: ExportedProgram) -> Any:
-    if program.example_inputs is not None:
-        return program.example_inputs
+def _inputs_of(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The arguments, arranged as they were when the program was exported. If there are none, its own."""
     placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    leaves = [node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
-    if has_free_symbols([leaf for leaf in leaves if isinstance(leaf, torch.Tensor | torch.SymInt)]):
-        raise CompileError("the program has dynamic shapes and no example inputs, so it needs `args`")
+    inputs = [(spec.arg, node.meta.get("val")) for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
+    if args or kwargs:
+        variable = signature_of(program, program, ()).flatten(args, kwargs)
+    elif program.example_inputs is not None:
+        return program.example_inputs
+    else:
+        variable = [example for arg, example in inputs if not isinstance(arg, ConstantArgument)]
+        if has_free_symbols(variable):
+            raise CompileError("the program has dynamic shapes and no example inputs, so it needs `args`")
+    remaining = iter(variable)
+    leaves = [arg.value if isinstance(arg, ConstantArgument) else next(remaining) for arg, _ in inputs]
     return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
 
 
@@ -91,11 +99,11 @@ def _reported(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, CompileError):
+        if isinstance(error, PlacedError):
             message = str(error)
         else:
-            # What follows the first paragraph is advice on debugging PyTorch.
-            cause = str(error).strip().partition("\n\n")[0]
+            # What follows the first line is for debugging PyTorch.
+            cause = str(error).strip().partition("\n")[0]
             message = f"torch.export failed: {type(error).__name__}: {cause}"
         raise SourceError(error_location(error, model), message) from error
 

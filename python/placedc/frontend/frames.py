@@ -13,14 +13,9 @@ from mlir import ir
 from placedc.ir import source
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-# Generated code has a name in angle brackets, and so has code typed at a prompt, which does count as the user's.
-_NOT_USERS = (
-    f"{Path(torch.__file__).parent}/",
-    f"{Path(__file__).parents[1]}/",
-    "<eval_with_key>",
-    "<frozen",
-    contextlib.__file__,
-)
+_PACKAGES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+_GENERATED = ("<eval_with_key>", "<string>", "<frozen")
+_NOT_USERS = (*_PACKAGES, *_GENERATED, contextlib.__file__, inspect.__file__)
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:

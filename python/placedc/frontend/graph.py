@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from placedc import dtypes
-from placedc.errors import CompileError
+from placedc.errors import CompileError, LayoutError
 from placedc.frontend.aten import lowering_of
 from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
 from placedc.frontend.frames import node_location
@@ -64,28 +64,30 @@ def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
         if result is None and node.users:
             raise Unsupported(f"result {node.args[1]} of {node.args[0].target}")
         return result
-    after_refusal = any(values.get(operand.name) is _REFUSED for operand in node.all_input_nodes)
     lowering, example = lowering_of(node.target), node.meta.get("val")
-    if lowering is None and after_refusal and not isinstance(node.target, torch._ops.OperatorBase):
+    # The op that first gave a bad value is the one to blame, unless this one is unknown in its own right.
+    after_refusal = any(values.get(operand.name) is _REFUSED for operand in node.all_input_nodes)
+    if after_refusal and (lowering is not None or type(example) in _NUMBERS):
         return _REFUSED
-    try:
-        types = [_type_of(result) for result in pytree.tree_leaves(example)]
-    except Unsupported:
-        # The op that first gave such a type is the one to blame.
-        if after_refusal and lowering is not None:
-            return _REFUSED
-        raise
+    types = [_type_of(result) for result in pytree.tree_leaves(example)]
     if lowering is None:
         is_control_flow = isinstance(_op_of(node), torch._ops.HigherOrderOperator)
         raise Unsupported("control flow is not supported" if is_control_flow else "this op has no lowering")
-    if after_refusal:
-        return _REFUSED
-    with node_location(node):
+    with node_location(node) as location:
         args, kwargs = torch.fx.map_arg(_arguments(node, lowering), lambda operand: values[operand.name])
-        results = lowering.function(Call(node, types, random), *args, **kwargs)
-        if isinstance(example, tuple | list):
-            return [_fitted(node, result, type_) for result, type_ in zip(results, types, strict=True)]
-        return _fitted(node, results, types[0])
+        try:
+            results = lowering.function(Call(node, types, random), *args, **kwargs)
+            if isinstance(example, tuple | list):
+                return [_fitted(result, type_) for result, type_ in zip(results, types, strict=True)]
+            return _fitted(results, types[0])
+        except LayoutError as error:
+            raise source.SourceError(location, str(error)) from None
+        except (ArithmeticError, LookupError, ValueError, ir.MLIRError) as error:
+            # Tracing has no data, and lets through some calls that eager PyTorch would reject.
+            operands = [f"{x.dtype}{list(x.shape)}" for x in pytree.tree_leaves(args) if isinstance(x, Value)]
+            cause = error.error_diagnostics[0].message if isinstance(error, ir.MLIRError) else error
+            message = f"cannot lower {_name_of(node)} of {', '.join(operands) or 'no tensor'}: {cause}"
+            raise source.SourceError(location, message, "Does the model run eagerly on these inputs?") from error
 
 
 def _type_of(example: object) -> tuple[tuple[int, ...], dtypes.DType] | None:
@@ -125,15 +127,13 @@ def _arguments(node: Node, lowering: Lowering) -> tuple[tuple[Any, ...], dict[st
     return tuple(args), kwargs
 
 
-def _fitted(node: Node, result: Value | None, type_: tuple[tuple[int, ...], dtypes.DType] | None) -> Value | None:
+def _fitted(result: Value | None, type_: tuple[tuple[int, ...], dtypes.DType] | None) -> Value | None:
     """Lowerings may leave the last rounding, and dimensions of size 1, to this."""
     if result is None or type_ is None:
         return None
     shape, dtype = type_
     if [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
-        raise source.SourceError(
-            ir.Location.current, f"internal error: {node.target} was lowered to shape {result.shape}, not {shape}"
-        )
+        raise ValueError(f"the result has the shape {list(result.shape)}, not {list(shape)}")
     return result.cast(dtype).reshape(shape)
 
 

@@ -16,6 +16,9 @@ from placedc.frontend.aten import lowering_of
 from placedc.frontend.frames import calling_frame
 from placedc.frontend.tensors import from_numpy, memory_of, storage_of
 
+# Their decompositions make tracing fail. Left whole, they are refused by name.
+_BROKEN = (torch.ops.aten.complex.default, torch.ops.aten.polar.default)
+
 
 class _UserCode(TorchFunctionMode):
     """Sees each call that the model makes while it is traced."""
@@ -100,4 +103,4 @@ def _decompositions() -> dict[Any, Any]:
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
     }
     table.update(torch.export.default_decompositions().materialize())
-    return {op: decomposition for op, decomposition in table.items() if lowering_of(op) is None}
+    return {op: decomposition for op, decomposition in table.items() if lowering_of(op) is None and op not in _BROKEN}

@@ -20,6 +20,9 @@ class Value:
     """Operators broadcast as NumPy's do, but never promote. Dimensions may count from the end."""
 
     def __init__(self, value: ir.Value) -> None:
+        # Checked one by one, a malformed op is blamed on its ATen op, and nothing is built on top of it.
+        if (op := build.producer(value)) is not None:
+            op.verify()
         self.ir, self.shape, self.dtype = value, shape_of(value), dtype_of(value)
         self.ndim, self.size, self.is_float = len(self.shape), math.prod(self.shape), dtypes.is_float(self.dtype)
 
@@ -70,6 +73,14 @@ class Value:
     def reduce(self, combiner: str, dims: Iterable[int]) -> "Value":
         return Value(build.reduce(combiner, self.ir, self.dims(dims)))
 
+    def scan(self, combiner: str) -> "Value":
+        """Along the last dimension."""
+        return Value(build.scan(combiner, self.ir))
+
+    def argsort(self, descending: bool = False) -> "Value":
+        """Along the last dimension."""
+        return Value(build.sort(self.ir, descending))
+
     def reshape(self, shape: Sequence[int]) -> "Value":
         return Value(build.reshape(self.ir, shape))
 
@@ -96,6 +107,8 @@ class Value:
         return self.transpose(order)
 
     def expand(self, shape: Sequence[int]) -> "Value":
+        if np.broadcast_shapes(self.shape, shape) != tuple(shape):
+            raise ValueError(f"the shape {list(self.shape)} does not broadcast to {list(shape)}")
         return self if self.shape == tuple(shape) else Value(build.expand(self.ir, shape))
 
     def broadcast(self, shape: Sequence[int], dims: Sequence[int]) -> "Value":
@@ -132,6 +145,8 @@ class Value:
         return Value(build.scatter(combiner, self.ir, [index.ir for index in indices], updates.ir, batch))
 
     def __matmul__(self, other: "Value") -> "Value":
+        if self.dtype != other.dtype:
+            raise ValueError("the factors of a matrix product must have one dtype")
         return Value(build.matmul(self.ir, other.ir))
 
 

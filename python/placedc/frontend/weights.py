@@ -38,7 +38,9 @@ class WeightTable:
         self._saved.update(dict.fromkeys(name for name in program.state_dict if name not in unsaved))
         for spec in specs:
             if spec.target not in keys:
-                raise CompileError(f"the program holds `{spec.target}`, which is not a tensor")
+                raise CompileError(
+                    f"the model holds a {type(held[spec.target]).__name__}, and a plan can hold only tensors"
+                )
         return {spec.arg.name: keys[spec.target] for spec in specs}
 
     def _add(self, name: str, tensor: torch.Tensor) -> str:

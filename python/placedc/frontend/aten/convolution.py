@@ -53,8 +53,8 @@ def convolution(
 
 
 def _patches(x: Value, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Value:
-    """[batch, positions..., channels] as [batch, windows..., taps..., channels]. An axis of one tap has no tap dimension."""
-    tap_dims = []
+    """[batch, positions..., channels] as [batch, windows..., taps..., channels], less taps of size 1."""
+    tap_dims: list[int] = []
     for axis, count in enumerate(taps):
         dim = 1 + axis + len(tap_dims)
         if count == 1:

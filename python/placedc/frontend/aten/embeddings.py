@@ -1,11 +1,9 @@
 """Lookups in tables of embeddings."""
 
-from placedc import dtypes
-from placedc.frontend.aten.indexing import checked, combined
+from placedc.frontend.aten.indexing import checked, combined, runs_ended
 from placedc.frontend.aten.reductions import norm_of
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Value, full, where
-from placedc.ir import build
 
 _BAG_MODES = ("sum", "mean", "max")
 
@@ -42,8 +40,7 @@ def embedding_bag(
     call.check(offsets.slice(0, 0, 1).eq(0), "the first offset of a bag must be 0")
     call.check(offsets.slice(0, 0, -1) <= offsets.slice(0, 1, None), "the offsets of bags must not decrease")
     # An index belongs to the last bag that starts at or before it. Padding belongs to none.
-    starts = full(index.shape, 0, dtypes.INT64).scatter("sum", [offsets], 1)
-    bags = where(index.eq(padding), -1, Value(build.scan("sum", starts.ir)) - 1)
+    bags = where(index.eq(padding), -1, runs_ended(offsets, index.size) - 1)
     rows = embedding(call, table, index).wide()
     if weights is not None:
         rows *= weights.wide().spread(rows, [1])

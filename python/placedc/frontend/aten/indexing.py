@@ -76,6 +76,19 @@ def index_fill(call: Call, x: Value, dim: int, index: Value, fill: Operand) -> V
     return x.move(dim, 0).scatter("set", [checked(call, index.flatten(), x.shape[dim], wraps=True)], fill).move(0, dim)
 
 
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_interleave(call: Call, repeats: Value, output_size: int) -> Value:
+    repeats = repeats.cast(dtypes.INT64)
+    call.check(repeats >= 0, "a number of repeats is negative")
+    call.check(repeats.reduce("sum", [0]).eq(output_size), f"the repeats must add up to output_size ({output_size})")
+    return runs_ended(repeats.scan("sum"), output_size)
+
+
+def runs_ended(ends: Value, size: int) -> Value:
+    """For each of `size` positions, how many of `ends` are at or before it."""
+    return full([size], 0, dtypes.INT64).scatter("sum", [ends], 1).scan("sum")
+
+
 # ---- Single elements, picked along one dimension
 
 
@@ -183,7 +196,7 @@ def _count(mask: Value) -> Value:
 
 def _ranks(mask: Value) -> Value:
     """For each true element of the flattened mask, how many come before it."""
-    return Value(build.scan("sum", mask.flatten().cast(dtypes.INT64).ir)) - 1
+    return mask.flatten().cast(dtypes.INT64).scan("sum") - 1
 
 
 @lowers(aten.masked_scatter)

@@ -5,25 +5,16 @@ from mlir import ir
 
 import placedc.frontend.annotations  # noqa: F401 (defines the ops)
 from placedc import dtypes
-from placedc.errors import LayoutError
 from placedc.frontend.aten.table import Call, aten, lowers, prims
 from placedc.frontend.value import Operand, Value, as_value
 from placedc.ir.dialect import placed
-from placedc.ir.source import SourceError
 from placedc.ir.types import tensor_type, to_attribute
-from placedc.layout import Layout, Shape
+from placedc.layout import Layout
 from placedc.layout import placement as as_placement
 from placedc.layout.layout import fit_sbp
 from placedc.layout.placement import DEVICES
 
 annotation = torch.ops.placedc
-
-
-def _layout(placement: str, sbp: str, shape: Shape) -> Layout:
-    try:
-        return Layout.of(placement, sbp, shape)
-    except LayoutError as error:
-        raise SourceError(ir.Location.current, str(error)) from None
 
 
 @lowers(annotation.to_global)
@@ -32,19 +23,19 @@ def to_global(call: Call, x: Value, placement: str | None, sbp: str | None) -> V
     if placement is not None:
         asked["placement"] = to_attribute(as_placement(placement))
     if sbp is not None:
-        asked["sbp"] = to_attribute(_layout(placement, sbp, x.shape).sbp if placement else fit_sbp(sbp, x.shape))
+        asked["sbp"] = to_attribute(Layout.of(placement, sbp, x.shape).sbp if placement else fit_sbp(sbp, x.shape))
     return Value(placed.ToGlobalOp(x.ir.type, x.ir, **asked).result) if asked else x
 
 
 @lowers(annotation.to_local)
 def to_local(call: Call, x: Value, placement: str, sbp: str, rank: int) -> Value:
-    layout = to_attribute(_layout(placement, sbp, x.shape))
+    layout = to_attribute(Layout.of(placement, sbp, x.shape))
     return Value(placed.ToLocalOp(tensor_type(call.shape, call.dtype), x.ir, layout, rank).result)
 
 
 @lowers(annotation.from_local)
 def from_local(call: Call, shards: list[Value], placement: str, sbp: str) -> Value:
-    layout = to_attribute(_layout(placement, sbp, call.shape))
+    layout = to_attribute(Layout.of(placement, sbp, call.shape))
     return Value(placed.FromLocalOp(tensor_type(call.shape, call.dtype), [x.ir for x in shards], layout).result)
 
 

@@ -10,6 +10,7 @@ from placedc.frontend.aten.random import dropped_out
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Value, positions, where
 from placedc.ir import build
+from placedc.ir.dialect import placed
 
 
 @lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
@@ -64,6 +65,7 @@ def attention(
 ) -> Value:
     *batch, heads, queries, _ = (1,) * (4 - len(call.shape)) + call.shape
     keys, depth = key.shape[-2:]
+    key, value = _unrepeated(key), _unrepeated(value)
     key_heads = [x.shape[-3] if x.ndim > 2 else 1 for x in (key, value)]
     groups = key_heads[0] if key_heads[0] == key_heads[1] and not dropout else heads
     query, key, value = _heads(query, batch, heads), _heads(key, batch, groups), _heads(value, batch, groups)
@@ -80,6 +82,16 @@ def attention(
     query, key, value = (x.move(1, 2) for x in (query, key, value))
     result = Value(build.attention(query.ir, key.ir, value.ir, None if mask is None else mask.ir, scale))
     return result.move(1, 2).reshape(call.shape)
+
+
+def _unrepeated(x: Value) -> Value:
+    """Models often repeat each key head by hand. Attention can share the heads, and so read each once."""
+    merged = build.producer(x.ir)
+    repeated = build.producer(merged.input) if isinstance(merged, placed.ReshapeOp) else None
+    if not isinstance(repeated, placed.BroadcastOp) or list(repeated.dims) != [0, 1, 3, 4]:
+        return x
+    batch, heads, times, *rest = Value(repeated.result).shape
+    return Value(repeated.input) if x.shape == (batch, heads * times, *rest) and x.size else x
 
 
 def _heads(x: Value, batch: list[int], heads: int) -> Value:

@@ -217,6 +217,14 @@ def clamp_max(call: Call, x: Value, high: Operand) -> Value:
     return clamp(call, x, None, high)
 
 
+@lowers(aten.round.decimals)
+def round_to(call: Call, x: Value, decimals: int) -> Value:
+    x, unit = x.wide(), 10 ** abs(decimals)
+    if not x.is_float:
+        return x
+    return apply("round", x * unit) / unit if decimals >= 0 else apply("round", x / unit) * unit
+
+
 @lowers(aten.relu)
 def relu(call: Call, x: Value) -> Value:
     return x.max(0)

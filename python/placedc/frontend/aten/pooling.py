@@ -27,9 +27,11 @@ class _Regular:
     def span(self) -> int:
         return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    def padded(self, x: Value, dim: int, fill: float) -> Value:
+        return x.pad(dim, self.padding, self.span - self.padding - self.size, fill)
+
     def windows(self, x: Value, dim: int, fill: float) -> Value:
-        padded = x.pad(dim, self.padding, self.span - self.padding - self.size, fill)
-        return padded.windows(dim, self.taps, self.stride, self.dilation)
+        return x.windows(dim, self.taps, self.stride, self.dilation)
 
     def lengths(self, with_padding: bool) -> Value | int:
         """How many elements each window averages."""
@@ -88,6 +90,9 @@ def _windows(x: Value, axes: Sequence[_Axis], fill: float) -> tuple[Value, list[
     """[..., channels, positions...] as [..., windows..., taps..., channels], and the dimensions of the taps."""
     first = x.ndim - len(axes) - 1
     x = x.move(first, -1)
+    # All padding comes first, where the tensor is smallest.
+    for position, axis in enumerate(axes):
+        x = axis.padded(x, first + position, fill) if isinstance(axis, _Regular) else x
     for position, axis in enumerate(axes):
         x = axis.windows(x, first + 2 * position, fill)
     taps = range(first + 1, x.ndim - 1, 2)

@@ -9,7 +9,6 @@ from placedc.dtypes import DType
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
 from placedc.frontend.value import Operand, Value, apply, as_value, full, positions, where
-from placedc.ir import build
 from placedc.layout import Shape
 
 
@@ -85,7 +84,7 @@ def randint_like(call: Call, x: Value, *limits: int) -> Value:
 
 @lowers(aten.randperm)
 def randperm(call: Call, size: int) -> Value:
-    return Value(build.sort(call.random.bits(call.shape).ir))
+    return call.random.bits(call.shape).argsort()
 
 
 @lowers(aten.bernoulli)
@@ -121,4 +120,4 @@ def multinomial(call: Call, weights: Value, samples: int, replacement: bool) -> 
     times = _exponential(call, weights.shape) / weights
     if replacement or samples == 1:
         return first_extreme("min", times, [-1], positions(times.shape, -1))[1]
-    return Value(build.sort(times.ir)).slice(-1, 0, samples)
+    return times.argsort().slice(-1, 0, samples)

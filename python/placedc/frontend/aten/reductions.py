@@ -7,7 +7,6 @@ from placedc import dtypes
 from placedc.frontend.aten.pointwise import power
 from placedc.frontend.aten.table import Call, aten, lowers, prims
 from placedc.frontend.value import Value, apply, iota, positions, where
-from placedc.ir import build
 
 Dims = int | list[int] | None
 
@@ -59,7 +58,7 @@ def _extreme(combiner: str, with_indices: object, indices_only: object) -> None:
 
 
 def _scan(combiner: str, x: Value, dim: int) -> Value:
-    return Value(build.scan(combiner, x.at_least_1d().move(dim, -1).ir)).move(-1, dim)
+    return x.at_least_1d().move(dim, -1).scan(combiner).move(-1, dim)
 
 
 def _running(combiner: str, op: object) -> None:

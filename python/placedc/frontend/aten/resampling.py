@@ -27,10 +27,9 @@ def _antialiased(kernel: Callable[[Value], Value], op: object) -> None:
             old = x.shape[dim]
             if size == old:
                 continue
+            step = 1 / scale if scale else old / size
             if align_corners:
                 step = (old - 1) / (size - 1) if size > 1 else 0
-            else:
-                step = 1 / scale if scale else old / size
             source, target = (positions((old, size), axis).cast(x.dtype) + 0.5 for axis in (0, 1))
             # When shrinking, the kernel widens to cover every input.
             weights = kernel(apply("abs", source - target * step) / max(step, 1))

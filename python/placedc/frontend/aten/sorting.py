@@ -9,13 +9,12 @@ from placedc.frontend.aten.indexing import checked
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Operand, Value, as_value, full, positions, where
-from placedc.ir import build
 
 
 def _ranked(x: Value, dim: int, descending: bool, start: int = 0, stop: int | None = None) -> list[Value]:
     """The elements of these ranks along `dim`, and their positions."""
     rows = x.at_least_1d().move(dim, -1)
-    order = Value(build.sort(rows.ir, descending)).slice(-1, start, stop)
+    order = rows.argsort(descending).slice(-1, start, stop)
     return [result.move(-1, dim) for result in (rows.gather(order, batch=rows.ndim - 1), order)]
 
 
@@ -55,7 +54,7 @@ _median(True, aten.nanmedian)
 def mode(call: Call, x: Value, dim: int, keepdim: bool) -> list[Value]:
     values, order = _ranked(x.at_least_1d().move(dim, -1), -1, False)
     place = positions(values.shape, -1)
-    run_starts = Value(build.scan("max", where(values.ne(values.pad(-1, 1, -1)), place, 0).ir))
+    run_starts = where(values.ne(values.pad(-1, 1, -1)), place, 0).scan("max")
     _, longest_end = first_extreme("max", place - run_starts, [-1], place)
     return [result.gather(longest_end, batch=values.ndim - 1) for result in (values, order)]
 

@@ -1,9 +1,12 @@
 """Ops that rearrange, cut and join."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from placedc import dtypes
+from placedc.frontend.aten.indexing import checked
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.value import Value, concat, full, iota, positions, where
 
@@ -64,9 +67,23 @@ def repeat(call: Call, x: Value, repeats: list[int]) -> Value:
     return x.reshape(sizes).broadcast(shape, dims).reshape(call.shape)
 
 
-@lowers(aten.slice.Tensor)
-def slice_(call: Call, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    return x.slice(dim, start, end, step)
+@lowers(aten.resize)
+def resize(call: Call, x: Value, size: list[int]) -> Value:
+    if not call.example(0).is_contiguous():
+        raise Unsupported("resizing a tensor that is not contiguous")
+    return x.flatten().pad(0, 0, math.prod(size) - x.size).reshape(size)
+
+
+def _sliced(size: int, start: Value, count: int, step: int) -> Value:
+    """The positions of a slice whose start is data. Export has asserted that it fits, or its length would vary."""
+    return iota(count) * step + where(start < 0, start + size, start)
+
+
+@lowers(aten.slice.Tensor, takes_numbers=True)
+def slice_(call: Call, x: Value, dim: int, start: Any, end: Any, step: int) -> Value:
+    if isinstance(start, Value):
+        return x.move(dim, 0).gather(_sliced(x.shape[dim], start, call.shape[dim], step)).move(0, dim)
+    return x.slice(dim, start, None, step).slice(dim, 0, call.shape[dim])
 
 
 @lowers(aten.split_with_sizes, aten.split.Tensor)
@@ -137,9 +154,12 @@ def interleaved(x: Value, dim: int, step: int) -> Value:
     return spaced.reshape([*x.shape[:dim], x.shape[dim] * step, *x.shape[dim + 1 :]])
 
 
-@lowers(aten.slice_scatter)
-def slice_scatter(call: Call, x: Value, part: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    written, part = range(x.shape[dim])[start:end:step], part.cast(x.dtype)
+@lowers(aten.slice_scatter, takes_numbers=True)
+def slice_scatter(call: Call, x: Value, part: Value, dim: int, start: Any, end: Any, step: int) -> Value:
+    if isinstance(start, Value):
+        index = _sliced(x.shape[dim], start, part.shape[dim], step)
+        return x.move(dim, 0).scatter("set", [index], part.move(dim, 0)).move(0, dim)
+    written, part = range(x.shape[dim])[start::step][: part.shape[dim]], part.cast(x.dtype)
     if not written:
         return x
     first, stop = written[0], written[-1] + 1
@@ -150,11 +170,13 @@ def slice_scatter(call: Call, x: Value, part: Value, dim: int, start: int | None
     return concat([x.slice(dim, 0, first), part, x.slice(dim, stop, None)], dim)
 
 
-@lowers(aten.select_scatter)
-def select_scatter(call: Call, x: Value, part: Value, dim: int, index: int) -> Value:
+@lowers(aten.select_scatter, takes_numbers=True)
+def select_scatter(call: Call, x: Value, part: Value, dim: int, index: Value | int) -> Value:
+    if isinstance(index, Value):
+        return x.move(dim, 0).scatter("set", [checked(call, index, x.shape[dim], wraps=True)], part).move(0, dim)
     dim = x.dim(dim)
     row = part.reshape([*x.shape[:dim], 1, *x.shape[dim + 1 :]])
-    return slice_scatter(call, x, row, dim, index, index + 1 or None, 1)
+    return slice_scatter(call, x, row, dim, index, None, 1)
 
 
 def _diagonal_indices(count: int, offset: int) -> list[Value]:
