@@ -32,7 +32,7 @@ tablegen(Ops.cpp.inc -gen-op-defs)
 tablegen(placed.py -gen-python-op-bindings -bind-dialect=placed)
 
 add_library(PlacedDialect SHARED
-  lib/Dialect/Attributes.cpp lib/Dialect/Dialect.cpp lib/Dialect/Ops.cpp ${GENERATED})
+  lib/Dialect/Attributes.cpp lib/Dialect/Dialect.cpp lib/Dialect/Hooks.cpp lib/Dialect/Ops.cpp ${GENERATED})
 target_include_directories(PlacedDialect SYSTEM PRIVATE ${MLIR_INCLUDE} ${LLVM_INCLUDE} ${CMAKE_BINARY_DIR})
 # Match how the release was built: no RTTI, no exceptions, assertions on.
 target_compile_options(PlacedDialect PRIVATE -fno-rtti -fno-exceptions -UNDEBUG -O1)
@@ -43,3 +43,8 @@ target_link_directories(PlacedDialect PRIVATE ${LLVM_LIBRARY_FOLDER})
 target_link_libraries(PlacedDialect PRIVATE MLIRPythonCAPI LLVM)
 install(TARGETS PlacedDialect DESTINATION placedc/ir/dialect)
 install(FILES ${CMAKE_BINARY_DIR}/placed.py DESTINATION placedc/ir/dialect)
+
+# Linked into every CPU plan, so that running one needs no compiled part of this package.
+add_library(Executor OBJECT lib/Runtime/executor.c)
+target_compile_options(Executor PRIVATE -O2 -Wall -Wextra)
+install(FILES $<TARGET_OBJECTS:Executor> DESTINATION placedc/codegen/cpu RENAME executor.o)

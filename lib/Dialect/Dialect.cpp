@@ -1,8 +1,6 @@
 // Registration of the dialect, and the alias that keeps placements short in dumps.
 #include "Placed.h"
 
-#include "mlir/CAPI/IR.h"
-
 #include "Dialect.cpp.inc"
 
 using namespace placed;
@@ -27,6 +25,3 @@ void PlacedDialect::initialize() {
       >();
   addInterfaces<Aliases>();
 }
-
-/// Python calls this through ctypes.
-extern "C" void placedLoadDialect(MlirContext context) { unwrap(context)->loadDialect<PlacedDialect>(); }

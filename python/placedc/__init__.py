@@ -1,0 +1,53 @@
+"""An ahead-of-time compiler for placed tensor programs.
+
+Importing this package loads neither torch nor MLIR. The compiler's names bring them in when they are first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from placedc.errors import CompileError, InputError, PlacedError, PlanError, RankError
+from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, placement, split
+from placedc.plan.plan import Plan
+from placedc.runtime.global_tensor import GlobalTensor, from_local, global_tensor
+from placedc.runtime.runner import Runner, load
+
+if TYPE_CHECKING:
+    from placedc.driver.compile import compile
+    from placedc.frontend.annotations import local_map, to_global
+
+__all__ = [
+    "CompileError",
+    "GlobalTensor",
+    "InputError",
+    "Layout",
+    "Partial",
+    "PlacedError",
+    "Placement",
+    "Plan",
+    "PlanError",
+    "RankError",
+    "Runner",
+    "broadcast",
+    "compile",
+    "from_local",
+    "global_tensor",
+    "load",
+    "local_map",
+    "partial_sum",
+    "placement",
+    "split",
+    "to_global",
+]
+
+_COMPILER_NAMES = {
+    "compile": "placedc.driver.compile",
+    "local_map": "placedc.frontend.annotations",
+    "to_global": "placedc.frontend.annotations",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _COMPILER_NAMES:
+        raise AttributeError(f"module 'placedc' has no attribute {name!r}")
+    return getattr(importlib.import_module(_COMPILER_NAMES[name]), name)

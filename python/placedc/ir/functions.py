@@ -6,15 +6,14 @@ Each entry point is a function. An argument is an `input` or a `state`. A result
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.types import sbp_from, to_attribute
-from placedc.layout import Sbp
+from placedc.ir.types import integers, sbp_from, to_attribute
+from placedc.layout import Sbp, Worker, placement
+from placedc.plan.program import Role
 
-Role = Literal["input", "state", "output"]
 _ROLES: tuple[Role, ...] = ("input", "state", "output")
 
 
@@ -81,8 +80,35 @@ def update_type(function: func.FuncOp) -> None:
 
 
 def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterator[Port]:
-    given = function.attributes[key] if key in function.attributes else [{}] * count  # noqa: SIM401
+    given = function.attributes[key] if key in function.attributes else [{}] * count
     for position, attributes in enumerate(given):
         sbp = sbp_from(attributes["placed.sbp"]) if "placed.sbp" in attributes else None
         role = next((role for role in _ROLES if f"placed.{role}" in attributes), None)
         yield Port(role, attributes[f"placed.{role}"].value, sbp) if role else Port(default, str(position), sbp)
+
+
+# After `partition`, the module lists its workers, and each function the entry and the workers that it is for.
+
+
+def workers_of(module: ir.Module) -> list[Worker]:
+    names = module.operation.attributes["placed.workers"]
+    return [placement(name.value).workers[0] for name in names]
+
+
+def class_of(function: func.FuncOp) -> list[int]:
+    """The workers that run a function, as positions in `workers_of`."""
+    return list(function.attributes["placed.workers"])
+
+
+def device_of(function: func.FuncOp) -> str:
+    return function.attributes["placed.device"].value
+
+
+def set_class(function: func.FuncOp, device: str, workers: Sequence[int]) -> None:
+    function.attributes["placed.device"] = ir.StringAttr.get(device)
+    function.attributes["placed.workers"] = integers(workers)
+
+
+def entry_of(function: func.FuncOp) -> str | None:
+    """None for an init function."""
+    return function.attributes["placed.entry"].value if "placed.entry" in function.attributes else None

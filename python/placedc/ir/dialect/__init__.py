@@ -8,13 +8,14 @@ from mlir.dialects._ods_common import _cext
 
 import placedc.ir.dialect.placed as placed
 
-__all__ = ["new_context", "placed"]
+__all__ = ["cpu_has", "new_context", "placed"]
 
 # The bindings use our op classes only if `<prefix>.placed` can be imported.
 _cext.globals.append_dialect_search_prefix(__name__)
 
 # `mlir.ir` is imported first, so the libraries that this one needs are already loaded.
 _library = ctypes.CDLL(str(Path(placed.__file__).with_name("libPlacedDialect.so")))
+_library.placedCpuHas.restype = ctypes.c_bool
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -26,3 +27,8 @@ def new_context() -> ir.Context:
     context.enable_multithreading(False)
     _library.placedLoadDialect(ctypes.c_void_p(_capsule_pointer(context._CAPIPtr, b"mlir.ir.Context._CAPIPtr")))
     return context
+
+
+def cpu_has(triple: str, cpu: str, feature: str) -> bool:
+    """Whether LLVM knows this CPU for the triple, and it has the feature."""
+    return _library.placedCpuHas(triple.encode(), cpu.encode(), feature.encode())

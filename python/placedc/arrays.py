@@ -1,0 +1,66 @@
+"""Aligned host memory, and torch tensors seen as arrays without importing torch."""
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from placedc import dtypes
+from placedc.dtypes import DType
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+HUGE_PAGE = 2 << 20
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def empty(shape: Sequence[int], dtype: DType) -> np.ndarray:
+    """An aligned array from the heap, whose pages an earlier array has usually brought in already."""
+    size = math.prod(shape) * dtype.itemsize
+    return _aligned(np.empty(size + ALIGNMENT, np.uint8), size, ALIGNMENT).view(dtype).reshape(shape)
+
+
+def reserve(size: int) -> np.ndarray:
+    """Zeroed bytes to keep for long. Large blocks get huge pages, and cost nothing until they are touched."""
+    if size < HUGE_PAGE // 2:
+        return _aligned(np.zeros(size + ALIGNMENT, np.uint8), size, ALIGNMENT)
+    block = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(block, np.uint8), size, HUGE_PAGE)
+
+
+def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def torch_to_numpy(tensor: Any) -> np.ndarray:
+    """Shares the tensor's memory if that is on the host."""
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def numpy_to_torch(array: np.ndarray) -> Any:
+    """Shares the array's memory. The caller has given us a tensor, so torch is loaded."""
+    torch = sys.modules["torch"]
+    if array.dtype == dtypes.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_array(value: object) -> np.ndarray:
+    return torch_to_numpy(value) if is_torch_tensor(value) else np.asarray(value)

@@ -1,0 +1,68 @@
+"""A dense array in memory, read and written at offsets from the index algebra."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import arith, memref, vector
+
+from placedc.codegen import elements
+from placedc.codegen.nest import Nest
+from placedc.codegen.register import Register, constant, integer_type, shaped
+from placedc.dtypes import DType
+from placedc.ir.index import Index
+
+
+def buffer_type(size: int, dtype: DType) -> ir.Type:
+    return ir.MemRefType.get([max(size, 1)], elements.memory_type(dtype))
+
+
+def as_index(offset: Register) -> ir.Value:
+    return arith.index_cast(ir.IndexType.get(), offset.value)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    nest: Nest
+    memory: ir.Value
+    dtype: DType
+
+    def __getitem__(self, offset: Index) -> Register:
+        """A scalar, a dense vector or a gathered one, whichever the offset is."""
+        return elements.from_memory(self._load(offset), self.dtype)
+
+    def __setitem__(self, offset: Index, value: Register) -> None:
+        """The offset must be a scalar or dense."""
+        stored = elements.to_memory(value, self.dtype).splat(offset.lanes)
+        start = self._dense_start(offset) if offset.lanes else offset
+        assert start is not None
+        (vector if offset.lanes else memref).store(stored.value, self.memory, [as_index(self.nest.compute(start))])
+
+    def prefetch(self, offset: Register) -> None:
+        """Into the second-level cache. Any address will do."""
+        memref.prefetch(self.memory, [as_index(offset)], False, 2, True)
+
+    def _dense_start(self, offset: Index) -> Index | None:
+        lane = self.nest.lane_variable(offset)
+        return offset - Index.of(lane) if lane and offset.stride(lane) == 1 else None
+
+    def _load(self, offset: Index) -> Register:
+        mask, size, element = self.nest.mask, self.memory.type.shape[0], elements.memory_type(self.dtype)
+        if not offset.lanes:
+            address = self.nest.compute(offset)
+            if mask and (offset.bounds[0] < 0 or offset.bounds[1] >= size):  # it may be that no lane wants the value
+                address = address.at_least(0).at_most(size - 1)
+            return Register(memref.load(self.memory, [as_index(address)]))
+        result = shaped(element, offset.lanes)
+        start = self._dense_start(offset)
+        if start is not None and not mask:
+            return Register(vector.load(result, self.memory, [as_index(self.nest.compute(start))]))
+        enabled = (mask or constant(1, integer_type(1), offset.lanes)).value
+        zeros = constant(0, element, offset.lanes).value
+        if start is not None:
+            return Register(
+                vector.maskedload(result, self.memory, [as_index(self.nest.compute(start))], enabled, zeros)
+            )
+        offsets = self.nest.compute(offset).resize(integer_type(32 if size < 2**31 else 64))
+        return Register(
+            vector.gather(result, self.memory, [as_index(self.nest.compute(0))], offsets.value, enabled, zeros)
+        )

@@ -1,0 +1,1 @@
+"""CPU kernels: vector dialect, then LLVM, then one shared object for each plan."""

@@ -1,0 +1,42 @@
+"""Compiles the CPU kernels of a program."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from mlir import ir
+
+from placedc.codegen.cpu.generate import generate_kernel
+from placedc.codegen.cpu.lower import compile_llvm_ir, link, to_llvm_ir
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.ir.dialect import placed
+from placedc.plan.program import CpuKernel
+
+# Starting LLVM costs about as much as compiling one kernel.
+KERNELS_PER_OBJECT = 8
+
+
+def generate_module(
+    kernels: Sequence[placed.KernelOp], target: CpuTarget, first: int = 0
+) -> tuple[ir.Module, list[CpuKernel]]:
+    """The kernels in the vector dialect, numbered from `first`."""
+    module, generated = ir.Module.create(ir.Location.unknown()), []
+    for number, kernel in enumerate(kernels, first):
+        with ir.InsertionPoint(module.body), kernel.location:
+            generated.append(generate_kernel(kernel, f"{kernel.kind.value}_{number}", target))
+    module.operation.verify()
+    return module, generated
+
+
+def compile_kernels(
+    kernels: Sequence[placed.KernelOp], target: CpuTarget, on_module: Callable[[ir.Module], None]
+) -> tuple[list[CpuKernel], bytes]:
+    """The kernels' records and their shared object. LLVM works on one batch while the next is generated."""
+    records, objects = [], []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for first in range(0, len(kernels), KERNELS_PER_OBJECT):
+            module, generated = generate_module(kernels[first : first + KERNELS_PER_OBJECT], target, first)
+            on_module(module)
+            records += generated
+            objects.append(pool.submit(compile_llvm_ir, to_llvm_ir(module), target))
+    return records, link([future.result() for future in objects], target)

@@ -1,0 +1,161 @@
+"""The matmul kernel: register tiles over packed panels, blocked for the second-level cache, with a fused epilogue.
+
+A task is one panel for one block of rows. A thread takes its panels in groups:
+
+    for each block of rows, group of panels, block of the depth, panel of the group, tile of rows:
+        add the tile's product to its sums, and prefetch a share of the next block of weights
+        after the last block of the depth, run the epilogue on the sums and store the result
+
+A block of the left operand stays in the cache while the weights stream past it once. With few rows there is one tile,
+and the kernel runs at the speed at which memory delivers the weights.
+"""
+
+import math
+
+from placedc import dtypes
+from placedc.codegen import elements
+from placedc.codegen.cpu.frame import Frame, Work
+from placedc.codegen.cpu.target import CACHE_LINE
+from placedc.codegen.cpu.tiles import UNROLL, multiply_tile
+from placedc.codegen.register import Register, long
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, unflatten
+from placedc.ir.kernels import find_op, stored_value
+from placedc.ir.types import dtype_of, shape_of
+
+# Shares of the second-level cache. The rest holds two blocks of weights, and what the epilogue touches.
+LEFT_SHARE = 3 / 8
+SUMS_SHARE = 3 / 16
+# Enough rows that fetching a weight from memory hides behind its multiplications.
+BLOCK_ROWS = 128
+
+
+def generate_matmul(frame: Frame) -> Work:
+    return _Matmul(frame).generate()
+
+
+def _even_blocks(size: int, limit: int, multiple: int) -> int:
+    """The size of the fewest blocks of about `limit` or less that cover `size`, all as alike as can be."""
+    count = -(-size // max(limit, multiple))
+    return size if count == 1 else -(-size // (count * multiple)) * multiple
+
+
+class _Matmul:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.nest, target = frame, frame.nest, frame.target
+        self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
+        assert op is not None
+        self.lhs, self.rhs = frame.emitter.buffers[op.lhs], frame.emitter.buffers[op.rhs]
+        *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
+        self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
+        self.rows = math.prod(shape_of(op.result)[len(batch) : -1])
+        self.dtype = dtypes.accumulator(dtype_of(op.result))
+        self.lanes = min(target.lanes(self.dtype), self.width)
+        self.vectors = self.width // self.lanes
+
+        self.tile_rows = min(target.tile_rows(self.vectors), self.rows)
+        self.block_rows = _even_blocks(
+            self.rows, BLOCK_ROWS * 3 // 2 if self.rows < 2 * BLOCK_ROWS else BLOCK_ROWS, self.tile_rows
+        )
+        cached = target.l2_bytes // self.dtype.itemsize
+        self.block_depth = _even_blocks(
+            self.depth, int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), UNROLL
+        )
+        self.row_blocks, self.depth_blocks = -(-self.rows // self.block_rows), -(-self.depth // self.block_depth)
+        self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
+        # Sums outlive their tile only if there are several blocks of the depth.
+        held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
+        self.sums = frame.scratch(held * self.width, self.dtype)
+
+    def generate(self) -> Work:
+        nest, begin, end, panels = self.nest, self.frame.begin, self.frame.end, self.panels
+        blocks = self.batches * self.row_blocks
+        with nest.loop(blocks, begin / panels, (end + (panels - 1)) / panels) as block:
+            skipped = nest.compute(block) * panels
+            last_panel = (end - skipped).at_most(panels)
+            with nest.loop(panels, (begin - skipped).at_least(0), last_panel, self.group) as first:
+                stop = (nest.compute(first) + self.group).at_most(last_panel)
+                with nest.loop(self.depth_blocks) as layer, nest.loop(panels, first, stop) as panel:
+                    self._block(*divmod(block, self.row_blocks), layer, panel, first, stop)
+        return Work(blocks * panels, self.batches * max(self.rows, 4) * panels * self.depth * self.vectors)
+
+    def _block(self, batch: Index, row_block: Index, layer: Index, panel: Index, first: Index, stop: Register) -> None:
+        nest, top = self.nest, row_block * self.block_rows
+        weights = ((batch * self.panels + panel) * self.depth + layer * self.block_depth) * self.width
+        upcoming = self._upcoming(weights, layer, panel, first, stop)
+        bottom = nest.compute(top + self.block_rows).at_most(self.rows)
+        with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
+            sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks > 1 else Index()
+            share = upcoming + nest.compute(row - top) / self.tile_rows * self._prefetch_stride * (
+                self.block_depth // UNROLL
+            )
+            left = (batch * self.rows + row) * self.depth + layer * self.block_depth
+            height = (bottom - nest.compute(row)).at_most(self.tile_rows)
+            for rows in filter(None, (self.tile_rows, self.rows % self.tile_rows)):
+                with nest.only_if(height.compare("eq", rows)):
+                    self._tile(rows, left, weights, sums, layer, share)
+            with nest.only_if(nest.compute(layer).compare("eq", self.depth_blocks - 1)):
+                self._epilogue(batch * self.rows + row, height, panel, sums)
+
+    def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
+        """Where the next block of weights starts. Past the last panel lie the next matmul's: they are stored in order."""
+        nest, panel_size = self.nest, self.depth * self.width
+        next_layer = weights + (first - panel) * panel_size + self.block_depth * self.width
+        next_group = weights + panel_size - layer * (self.block_depth * self.width)
+        wraps = (nest.compute(layer) < self.depth_blocks - 1).select(nest.compute(next_layer), nest.compute(next_group))
+        return (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
+
+    @property
+    def _prefetch_stride(self) -> int:
+        """Elements for each round of a tile, such that the tiles of a block prefetch one block between them."""
+        return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
+
+    def _tile(self, rows: int, left: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
+        nest, element = self.nest, elements.register_type(self.dtype)
+        zero = elements.number(0, self.dtype, self.lanes)
+        places = [[sums + row * self.width + self._vector(v) for v in range(self.vectors)] for row in range(rows)]
+        tile, stop = [[zero] * self.vectors for _ in range(rows)], None
+        if self.depth_blocks > 1:
+            is_first = nest.compute(layer).compare("eq", 0)
+            tile = [[is_first.select(zero, self.sums[place]) for place in line] for line in places]
+        if self.depth % self.block_depth:
+            stop = (long(self.depth) - nest.compute(layer) * self.block_depth).at_most(self.block_depth)
+
+        def prefetch(number: Index) -> None:
+            for offset in range(0, self._prefetch_stride, CACHE_LINE // self.rhs.dtype.itemsize):
+                self.rhs.prefetch(share + nest.compute(number * self._prefetch_stride + offset))
+
+        def right(k: Index, vector: int) -> Register:
+            return self.rhs[weights + k * self.width + self._vector(vector)].resize(element)
+
+        tile = multiply_tile(
+            nest, tile, self.block_depth, lambda row, k: self.lhs[left + row * self.depth + k], right, stop, prefetch
+        )
+        for line, registers in zip(places, tile, strict=True):
+            for place, register in zip(line, registers, strict=True):
+                self.sums[place] = register
+
+    def _vector(self, number: int) -> Index:
+        return self.nest.lanes(self.lanes) + number * self.lanes
+
+    def _epilogue(self, top: Index, height: Register, panel: Index, sums: Index) -> None:
+        full, rest = divmod(self.columns, self.width)
+        if full:
+            with self.nest.only_if(self.nest.compute(panel) < full):
+                self._store(top, height, self.nest.bind(self.nest.compute(panel), full) * self.width, self.width, sums)
+        if rest:
+            with self.nest.only_if(self.nest.compute(panel) >= full):
+                self._store(top, height, Index(full * self.width), rest, sums)
+
+    def _store(self, top: Index, height: Register, start: Index, count: int, sums: Index) -> None:
+        nest, emitter, value = self.nest, self.frame.emitter, stored_value(self.frame.kernel)
+        with nest.loop(self.tile_rows, stop=height) as line:
+            row = nest.bind(nest.compute(top + line), self.batches * self.rows)
+
+            def store(column: Index) -> None:
+                product = elements.rounded(self.sums[sums + line * self.width + column], dtype_of(self.op.result))
+                emitter.supplied[self.op.result] = product
+                offset = row * self.columns + start + column
+                self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
+
+            nest.sweep(count, self.lanes, store)

@@ -1,0 +1,62 @@
+"""Register tiles: the inner loop of every product, and the transpose of a square of vectors."""
+
+from collections.abc import Callable, Sequence
+
+from placedc.codegen.nest import Bound, Nest, Registers
+from placedc.codegen.register import Register, long
+from placedc.ir.index import Index
+
+Tile = list[list[Register]]  # rows of vectors
+
+UNROLL = 4
+
+
+def multiply_tile(
+    nest: Nest,
+    sums: Tile,
+    depth: int,
+    left: Callable[[int, Index], Register],
+    right: Callable[[Index, int], Register],
+    stop: Register | None = None,
+    each_round: Callable[[Index], None] | None = None,
+) -> Tile:
+    """sums[row][vector] + the sum of left(row, k) * right(k, vector), for k below `stop`, which is at most `depth`.
+
+    `left` gives scalars. `stop` leaves the same remainder over UNROLL as `depth` does, or none. `each_round` is called
+    once for every UNROLL steps.
+    """
+    rows, vectors = len(sums), len(sums[0])
+
+    def step(k: Index, carried: Registers) -> Registers:
+        rights = [right(k, vector) for vector in range(vectors)]
+        results = []
+        for row in range(rows):
+            factor = left(row, k).splat(rights[0].lanes)
+            results += [factor.multiply_add(rights[v], carried[row * vectors + v]) for v in range(vectors)]
+        return results
+
+    def unrolled(number: Index, carried: Registers) -> Registers:
+        if each_round:
+            each_round(number)
+        for offset in range(UNROLL):
+            carried = step(number * UNROLL + offset, carried)
+        return carried
+
+    flat = [register for row in sums for register in row]
+    end = stop or long(depth)
+    rounds: Bound = end / UNROLL
+    if depth >= UNROLL:
+        flat = nest.fold(depth // UNROLL, flat, unrolled, stop=rounds)
+    if depth % UNROLL or stop:
+        flat = nest.fold(depth, flat, step, start=end / UNROLL * UNROLL, stop=end)
+    return [flat[row * vectors : (row + 1) * vectors] for row in range(rows)]
+
+
+def transpose(rows: Sequence[Register]) -> list[Register]:
+    """Of n vectors of n lanes, where n is a power of two: log2(n) rounds of interleaving halves."""
+    size, half = len(rows), len(rows) // 2
+    low = [lane // 2 + lane % 2 * size for lane in range(size)]
+    high = [pick + half for pick in low]
+    for _ in range(size.bit_length() - 1):
+        rows = [rows[i].shuffle(rows[i + half], picks) for i in range(half) for picks in (low, high)]
+    return list(rows)

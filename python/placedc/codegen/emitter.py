@@ -1,0 +1,159 @@
+"""Emits the code for any value of a kernel's body at any position.
+
+Nothing inside a kernel is stored. Asking for a value asks for its operands in turn, down to loads from the kernel's
+inputs. The nest remembers what it has and hoists what it can, which is how a layer norm's mean is computed once a row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.codegen import elements, scalars
+from placedc.codegen.buffer import Buffer
+from placedc.codegen.nest import Nest
+from placedc.codegen.register import Register, constant
+from placedc.ir.access import concat_parts, indexed_position, moved, reduced_position, start_variable, view
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Position, flatten
+from placedc.ir.table import OpTable
+from placedc.ir.types import dtype_of, shape_of
+
+# A float sum of more steps than this is added up in blocks, so that its error grows with the logarithm of its length.
+SUM_BLOCK = 256
+
+_emit: OpTable[Callable[["Emitter", ir.OpView, Position], Register]] = OpTable()
+
+
+class Emitter:
+    def __init__(self, nest: Nest, buffers: dict[ir.Value, Buffer], width: int) -> None:
+        self.nest, self.buffers = nest, buffers
+        self.width = width  # lanes in a vector
+        self.supplied: dict[ir.Value, Register] = {}  # values that the kernel's generator computes
+
+    def at(self, value: ir.Value, position: Position) -> Register:
+        """A vector if the value differs between the lanes of `position`, and else a scalar."""
+        if value in self.supplied:
+            return self.supplied[value]
+        if value in self.buffers:
+            return self.nest.cached(value, position, lambda: self.buffers[value][flatten(position, shape_of(value))])
+        op = value.owner.opview
+        if op in view:
+            return self.at(op.input, view[op](op, position))
+        return self.nest.cached(value, position, lambda: _emit[op](self, op, position))
+
+    def look_up(self, op: ir.OpView, picks: Position) -> tuple[list[Index], Register]:
+        """The indices of a gather or a scatter, forced into range, and whether they were in it."""
+        indices, valid = [], constant(1, elements.register_type(dtypes.BOOL))
+        for operand, size in zip(op.indices, shape_of(op.input)[op.batch.value :], strict=False):
+            index = self.at(operand, picks)
+            in_range = (index >= 0) & (index < size)
+            indices.append(self.nest.bind(in_range.select(index, 0), size))
+            valid &= in_range
+        return indices, valid
+
+    def reduce_across_lanes(self, reduction: "Reduction", size: int, term: Callable[[Index], Register]) -> Register:
+        """Reduces term(0), ... term(size - 1), which are scalars, a vector of them at a time."""
+        width, totals = self.width, []
+        if size >= width:
+            totals.append(reduction.loop(size // width, width, lambda i: term(i * width + self.nest.lanes(width))))
+        if rest := size % width:
+            totals.append(term(self.nest.lanes(rest) + (size - rest)).splat(rest))
+        first, *others = (scalars.combine_lanes(total, reduction.combine) for total in totals)
+        return reduction.combine(first, others[0]) if others else first
+
+
+class Reduction:
+    def __init__(self, nest: Nest, combiner: str, dtype: dtypes.DType) -> None:
+        self.nest, self.combiner, self.dtype = nest, combiner, dtypes.accumulator(dtype)
+
+    def combine(self, a: Register, b: Register) -> Register:
+        return scalars.combine(self.combiner, a, b, self.dtype)
+
+    def identity(self, lanes: int) -> Register:
+        return elements.number(dtypes.identity(self.combiner, self.dtype), self.dtype, lanes)
+
+    def loop(self, count: int, lanes: int, term: Callable[[Index], Register]) -> Register:
+        """Combines term(0), ... term(count - 1), lane by lane."""
+        if self.combiner == "sum" and dtypes.is_float(self.dtype) and count > 2 * SUM_BLOCK:
+            blocks, rest = divmod(count, SUM_BLOCK)
+            total = self.loop(blocks, lanes, lambda b: self.loop(SUM_BLOCK, lanes, lambda i: term(b * SUM_BLOCK + i)))
+            return total + self.loop(rest, lanes, lambda i: term(i + (count - rest))) if rest else total
+        return self.nest.fold(count, [self.identity(lanes)], lambda i, total: [self.combine(total[0], term(i))])[0]
+
+
+def lanes_of(position: Position) -> int:
+    return max((index.lanes for index in position), default=0)
+
+
+@_emit(placed.ConstantOp)
+def _constant(emitter: Emitter, op: placed.ConstantOp, position: Position) -> Register:
+    return elements.number(op.value.value, dtype_of(op.result))
+
+
+@_emit(placed.IotaOp)
+def _iota(emitter: Emitter, op: placed.IotaOp, position: Position) -> Register:
+    return emitter.nest.compute(position[0])
+
+
+@_emit(placed.ElementwiseOp)
+def _elementwise(emitter: Emitter, op: placed.ElementwiseOp, position: Position) -> Register:
+    inputs = list(op.inputs)
+    operands = [emitter.at(operand, position) for operand in inputs]
+    return scalars.apply(op.fn.value, operands, dtype_of(inputs[-1]), dtype_of(op.result))
+
+
+@_emit(placed.ReduceOp)
+def _reduce(emitter: Emitter, op: placed.ReduceOp, position: Position) -> Register:
+    reduction, lanes = Reduction(emitter.nest, op.combiner.value, dtype_of(op.result)), lanes_of(position)
+    sizes = [shape_of(op.input)[dim] for dim in op.dims]
+
+    def over(steps: tuple[Index, ...]) -> Register:
+        if len(steps) == len(sizes):
+            return emitter.at(op.input, reduced_position(op, position, steps))
+        size, is_last = sizes[len(steps)], math.prod(sizes[len(steps) + 1 :]) == 1
+        if size == 1:
+            return over((*steps, Index()))
+        if is_last and not lanes:
+            return emitter.reduce_across_lanes(reduction, size, lambda step: over((*steps, step)))
+        return reduction.loop(size, lanes, lambda step: over((*steps, step)))
+
+    return elements.rounded(over(()), dtype_of(op.result))
+
+
+@_emit(placed.GatherOp)
+def _gather(emitter: Emitter, op: placed.GatherOp, position: Position) -> Register:
+    picks = position[: len(shape_of(op.indices[0]))]
+    indices, valid = emitter.look_up(op, picks)
+    return valid.select(emitter.at(op.input, indexed_position(op, position, indices)), 0)
+
+
+@_emit(placed.DynamicSliceOp)
+def _dynamic_slice(emitter: Emitter, op: placed.DynamicSliceOp, position: Position) -> Register:
+    start = emitter.nest.bind(emitter.at(op.start, ()), start_variable(op).extent)
+    return emitter.at(op.input, moved(position, op.dim.value, position[op.dim.value] + start))
+
+
+@_emit(placed.ConcatOp)
+def _concat(emitter: Emitter, op: placed.ConcatOp, position: Position) -> Register:
+    dim, element = op.dim.value, elements.register_type(dtype_of(op.result))
+
+    def search(parts: Sequence[tuple[ir.Value, range]]) -> Register:
+        if len(parts) == 1:
+            return emitter.at(parts[0][0], moved(position, dim, position[dim] - parts[0][1].start))
+        early, late = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        past = sign_test(position[dim] - late[0][1].start)
+        if past.bounds[0] >= 0 or past.bounds[1] < 0:
+            return search(late if past.bounds[0] >= 0 else early)
+        is_late = emitter.nest.compute(past) >= 0
+        return emitter.nest.either(is_late, element, lanes_of(position), lambda: search(late), lambda: search(early))
+
+    return search(concat_parts(op))
+
+
+def sign_test(index: Index) -> Index:
+    """An index that is negative exactly when `index` is, and is the same in all lanes if that can be shown."""
+    uniform = Index(index.constant, {atom: c for atom, c in index.terms.items() if not Index.of(atom).lanes})
+    coarse = index // (uniform.alignment or 1)
+    return index if coarse.lanes else coarse

@@ -1,0 +1,174 @@
+"""Loops and conditions, with the index variables that they bind."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from mlir import ir
+from mlir.dialects import arith, scf, vector
+
+from placedc.codegen.register import Register, aligned, integer_type, long, shaped
+from placedc.ir.index import Atom, Index, Position, Quotient, Variable
+
+Bound = Index | Register | int
+Registers = Sequence[Register]
+
+
+@dataclass
+class Scope:
+    is_conditional: bool = False  # nothing may be hoisted out of it
+    mask: Register | None = None  # the lanes that may touch memory
+    child: ir.OpView | None = None  # the loop in it that is being filled
+    known: dict[Hashable, Register] = field(default_factory=dict)
+
+
+class Nest:
+    def __init__(self) -> None:
+        self._scopes = [Scope()]
+        self._levels: dict[Variable, int] = {}
+        self._values: dict[Variable, Register] = {}
+
+    @property
+    def mask(self) -> Register | None:
+        return self._scopes[-1].mask
+
+    def bind(self, value: Register, extent: int) -> Index:
+        """A variable for a value that the caller knows to be in [0, extent)."""
+        variable = Variable(extent, value.lanes)
+        self._levels[variable], self._values[variable] = len(self._scopes) - 1, value
+        return Index.of(variable)
+
+    def lanes(self, count: int) -> Index:
+        """The vector 0, 1, ... count - 1."""
+        variable = Variable(count, count)
+        self._levels[variable] = len(self._scopes) - 1
+        return Index.of(variable)
+
+    def lane_variable(self, index: Index) -> Variable | None:
+        """The variable from `lanes`, if it is all that makes `index` a vector."""
+        varying = [variable for variable in index.variables if variable.lanes]
+        return varying[0] if len(varying) == 1 and varying[0] not in self._values else None
+
+    def compute(self, index: Bound) -> Register:
+        if not isinstance(index, Index):
+            return long(index)
+        total = long(index.constant)
+        # Scalars first, so that as little as possible is done on vectors.
+        for atom, coefficient in sorted(index.terms.items(), key=lambda term: Index.of(term[0]).lanes):
+            total = total + self._compute_atom(atom) * coefficient
+        return total
+
+    def _compute_atom(self, atom: Atom) -> Register:
+        if isinstance(atom, Variable):
+            if atom in self._values:
+                return self._values[atom]
+            return Register(vector.step(shaped(ir.IndexType.get(), atom.lanes))).convert(
+                arith.index_cast, integer_type()
+            )
+        # Vectors divide by a constant cheaply only in 32 bits.
+        dividend = self.compute(atom.dividend).resize(integer_type(32 if atom.dividend.bounds[1] < 2**31 else 64))
+        divide = arith.divui if isinstance(atom, Quotient) else arith.remui
+        return Register(divide(*aligned(dividend, atom.divisor))).resize(integer_type())
+
+    def cached(self, key: Hashable, position: Position, make: Callable[[], Register]) -> Register:
+        """What `make` emits, once, and outside as many loops as `position` allows."""
+        for scope in reversed(self._scopes):
+            if (key, position) in scope.known:
+                return scope.known[key, position]
+        floor = max(level for level, scope in enumerate(self._scopes) if scope.is_conditional or not level)
+        level = max([floor, *(self._levels[variable] for index in position for variable in index.variables)])
+        scope, inner = self._scopes[level], self._scopes[level + 1 :]
+        if inner:
+            child = scope.child
+            del self._scopes[level + 1 :]
+            with ir.InsertionPoint(child):
+                result = make()
+            self._scopes += inner
+            scope.child = child
+        else:
+            result = make()
+        scope.known[key, position] = result
+        return result
+
+    def fold(
+        self,
+        extent: int,
+        initial: Registers,
+        body: Callable[[Index, Registers], Registers],
+        start: Bound = 0,
+        stop: Bound | None = None,
+        step: int = 1,
+    ) -> list[Register]:
+        """A loop that carries values. Its variable stays below `extent`, which is also where it stops by default."""
+        bounds = (self.compute(bound).value for bound in (start, extent if stop is None else stop, step))
+        loop = scf.ForOp(*bounds, [register.value for register in initial])
+        with self._inside(loop, loop.body, Scope(mask=self.mask)):
+            index = self.bind(Register(loop.induction_variable), extent)
+            results = body(index, [Register(value) for value in loop.inner_iter_args])
+            scf.YieldOp([result.splat(first.lanes).value for result, first in zip(results, initial, strict=True)])
+        return [Register(result) for result in loop.results]
+
+    @contextmanager
+    def loop(self, extent: int, start: Bound = 0, stop: Bound | None = None, step: int = 1) -> Iterator[Index]:
+        loop = scf.ForOp(*(self.compute(bound).value for bound in (start, extent if stop is None else stop, step)))
+        with self._inside(loop, loop.body, Scope(mask=self.mask)):
+            yield self.bind(Register(loop.induction_variable), extent)
+            scf.YieldOp([])
+
+    def sweep(self, size: int, width: int, body: Callable[[Index], object]) -> None:
+        """Covers [0, size) with vectors of `width`, and one narrower vector for what is left."""
+        if size >= width:
+            with self.loop(size // width) as step:
+                body(step * width + self.lanes(width))
+        if size % width:
+            body(self.lanes(size % width) + (size - size % width))
+
+    def repeat_while(
+        self, initial: Registers, condition: Callable[[Registers], Register], body: Callable[[Registers], Registers]
+    ) -> list[Register]:
+        types = [register.type for register in initial]
+        loop = scf.WhileOp(types, [register.value for register in initial])
+        test, step = (ir.Block.create_at_start(region, types) for region in loop.regions)
+        with self._inside(loop, test, Scope(True, self.mask)):
+            scf.ConditionOp(condition([Register(value) for value in test.arguments]).value, list(test.arguments))
+        with self._inside(loop, step, Scope(True, self.mask)):
+            scf.YieldOp([result.value for result in body([Register(value) for value in step.arguments])])
+        return [Register(result) for result in loop.results]
+
+    @contextmanager
+    def only_if(self, condition: Register) -> Iterator[None]:
+        branch = scf.IfOp(condition.value)
+        with self._inside(branch, branch.then_block, Scope(True, self.mask)):
+            yield
+            scf.YieldOp([])
+
+    def either(
+        self,
+        condition: Register,
+        element: ir.Type,
+        lanes: int,
+        then: Callable[[], Register],
+        otherwise: Callable[[], Register],
+    ) -> Register:
+        """One of two values. With a vector condition both are computed, each touching memory only in its own lanes."""
+        if condition.lanes:
+            return condition.select(self._masked(condition, then), self._masked(~condition, otherwise))
+        branch = scf.IfOp(condition.value, [shaped(element, lanes)], has_else=True)
+        for block, make in ((branch.then_block, then), (branch.else_block, otherwise)):
+            with self._inside(branch, block, Scope(True, self.mask)):
+                scf.YieldOp([make().splat(lanes).value])
+        return Register(branch.result)
+
+    def _masked(self, mask: Register, make: Callable[[], Register]) -> Register:
+        self._scopes.append(Scope(True, mask if self.mask is None else mask & self.mask))
+        result = make()
+        self._scopes.pop()
+        return result
+
+    @contextmanager
+    def _inside(self, op: ir.OpView, block: ir.Block, scope: Scope) -> Iterator[None]:
+        self._scopes[-1].child = op
+        self._scopes.append(scope)
+        with ir.InsertionPoint(block):
+            yield
+        self._scopes.pop()

@@ -1,0 +1,86 @@
+"""Chooses the rows and columns in which a kernel's result is walked, by trying them in the index algebra."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc.codegen.emitter import lanes_of, sign_test
+from placedc.ir.access import concat_parts, reads
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.types import shape_of, size_of
+
+# Instructions for one lane of a load that is not dense.
+GATHER_COST = 3
+
+
+class Walk(NamedTuple):
+    """The result as rows x columns, with vectors of `width` along the columns."""
+
+    rows: int
+    columns: int
+    width: int
+    cost: float  # roughly, the instructions of the whole kernel
+    has_row_work: bool  # whether a reduction is hoisted out of the loop over the columns
+
+
+def choose_walk(value: ir.Value, width: int) -> Walk:
+    """The cheapest of: the last dimension, several last dimensions as one, and one element at a time."""
+    shape = shape_of(value)
+    natural = _try(value, math.prod(shape[-1:]), width)
+    # Fusion counted on reductions being done once for each of the last dimension's rows.
+    merged = [] if natural.has_row_work else [math.prod(shape[start:]) for start in range(len(shape) + 1)]
+    return min(
+        [*(_try(value, columns, width) for columns in dict.fromkeys(merged)), natural], key=lambda walk: walk.cost
+    )
+
+
+def _try(value: ir.Value, columns: int, width: int) -> Walk:
+    rows, lanes = size_of(value) // columns, min(width, columns)
+    row, step, lane = Variable(rows), Variable(columns // lanes), Variable(lanes, lanes)
+    position = unflatten(Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane), shape_of(value))
+    # A narrower vector at the end of a row takes a few more instructions than a full one.
+    vectors = columns // width + 1.5 * bool(columns % width)
+    cost, has_row_work = 2.0 * rows, False
+    for op, is_hoisted, instructions in _Costs(lane, width).of(value, position, 1):
+        cost += instructions * rows * (1 if is_hoisted else vectors)
+        has_row_work |= is_hoisted and columns > 1 and isinstance(op, placed.ReduceOp)
+    return Walk(rows, columns, width, cost, has_row_work)
+
+
+class _Costs:
+    def __init__(self, lane: Variable, width: int) -> None:
+        self.lane, self.width = lane, width
+        self.seen: set[tuple[ir.Value, Position]] = set()
+
+    def of(self, value: ir.Value, position: Position, trips: float) -> Iterator[tuple[ir.OpView | None, bool, float]]:
+        """For each op below `value`: whether it is the same in all columns, and its instructions."""
+        if (value, position) in self.seen:
+            return
+        self.seen.add((value, position))
+        op, lanes = producer(value), lanes_of(position)
+        yield op, not lanes, trips * self._instructions(value, op, position)
+        if isinstance(op, placed.ReduceOp) and not lanes:  # it has vectors of its own
+            ((operand, inner, loops, _),) = reads(op, position)
+            lane = next((loop for loop in reversed(loops) if loop.extent > 1), self.lane)
+            steps = math.prod(-(-loop.extent // self.width) if loop is lane else loop.extent for loop in loops)
+            yield op, True, sum(cost for _, _, cost in _Costs(lane, self.width).of(operand, inner, trips * steps))
+        elif op is not None:
+            for operand, inner, loops, share in reads(op, position):
+                yield from self.of(operand, inner, trips * share * math.prod(loop.extent for loop in loops))
+
+    def _instructions(self, value: ir.Value, op: ir.OpView | None, position: Position) -> float:
+        gather = GATHER_COST * min(self.width, self.lane.extent)
+        if op is None:
+            offset = flatten(position, shape_of(value))
+            is_indirect = any(variable.lanes and variable is not self.lane for variable in offset.variables)
+            divisions = sum(not isinstance(atom, Variable) for atom in offset.terms)
+            return divisions + (1 if offset.stride(self.lane) in (0, 1) and not is_indirect else gather)
+        if isinstance(op, placed.ConcatOp):
+            return sum(4 if sign_test(position[op.dim.value] - span.start).lanes else 1 for _, span in concat_parts(op))
+        if isinstance(op, placed.IotaOp):
+            return 1 if position[0].stride(self.lane) is not None else 8
+        return isinstance(op, placed.ElementwiseOp | placed.ReduceOp | placed.GatherOp)

@@ -1,0 +1,99 @@
+"""Writes the functions that the passes leave as the plan's programs."""
+
+from collections.abc import Hashable
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.codegen.kernel_key import kernel_key
+from placedc.driver.shards import ShardTable
+from placedc.ir.dialect import placed
+from placedc.ir.functions import (
+    argument_ports,
+    body_ops,
+    class_of,
+    entry_of,
+    functions,
+    result_ports,
+    terminator,
+    workers_of,
+)
+from placedc.ir.memory import ARENA, OFFSET, RECLAIMS, RESULT, storage_of
+from placedc.ir.types import bytes_of, dtype_of, layout_from
+from placedc.passes.fold_constants import INIT
+from placedc.passes.partition import GLOBAL_TYPE
+from placedc.plan.manifest import PlacedTensor
+from placedc.plan.packing import Packing
+from placedc.plan.program import Check, Exchange, Place, Program, Received, Run, Sent, Slot
+
+
+class ProgramWriter:
+    def __init__(self, module: ir.Module, shards: ShardTable) -> None:
+        self._functions = {function.name.value: function for function in functions(module)}
+        self._workers, self._shards = workers_of(module), shards
+        self._numbers: dict[Hashable, int] = {}
+        self.kernels: list[placed.KernelOp] = []  # the distinct ones
+
+    def programs_of(self, entry: str) -> list[Program]:
+        return [self._program(function) for function in self._functions.values() if entry_of(function) == entry]
+
+    def _program(self, function: func.FuncOp) -> Program:
+        arguments, results = (
+            [Slot(port.role, port.name, bytes_of(value)) for port, value in zip(ports, values, strict=True)]
+            for ports, values in (
+                (argument_ports(function), function.arguments),
+                (result_ports(function), terminator(function).operands),
+            )
+        )
+        program = Program(class_of(function), function.attributes[ARENA].value, arguments, results, [], [], [])
+        homes = {argument: Place("argument", number, 0) for number, argument in enumerate(function.arguments)}
+        parameters: dict[ir.Value, placed.ParameterOp] = {}
+        received = 0
+
+        def place(value: ir.Value) -> Place:
+            storage, offset = storage_of(value)
+            if storage in parameters:  # numbered when first read, so that weights are stored in the order of their use
+                homes[storage] = Place("parameter", len(program.parameters), 0)
+                program.parameters.append(self._shard_numbers(parameters.pop(storage), program.workers))
+            return homes[storage]._replace(offset=homes[storage].offset + offset)
+
+        for op in body_ops(function):
+            if isinstance(op, placed.ParameterOp):
+                parameters[op.result] = op
+            elif isinstance(op, placed.FoldedOp):
+                homes[op.result] = Place("folded", op.number.value, 0)
+            elif isinstance(op, placed.PerWorkerOp):
+                homes[op.result] = Place("table", len(program.tables), 0)
+                program.tables.append(list(op.values))
+            elif isinstance(op, placed.KernelOp):
+                if RESULT in op.attributes:
+                    homes[op.result] = Place("result", op.attributes[RESULT].value, 0)
+                elif OFFSET in op.attributes:
+                    homes[op.result] = Place("arena", 0, op.attributes[OFFSET].value)
+                program.steps.append(Run(self._kernel_number(op), [place(value) for value in (*op.inputs, op.result)]))
+            elif isinstance(op, placed.CheckOp):
+                program.steps.append(Check(place(op.condition), op.message.value))
+            elif isinstance(op, placed.ExchangeOp):
+                sent = [
+                    Sent(place(x), bytes_of(x), list(peers)) for x, peers in zip(op.pieces, op.targets, strict=True)
+                ]
+                pieces = [Received(bytes_of(x), list(peers)) for x, peers in zip(op.received, op.sources, strict=True)]
+                reclaims = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
+                program.steps.append(Exchange(op.id.value, sent, pieces, reclaims))
+                homes.update((x, Place("received", number, 0)) for number, x in enumerate(op.received, received))
+                received += len(pieces)
+        if INIT in function.attributes:
+            program.init = self._program(self._functions[function.attributes[INIT].value])
+        return program
+
+    def _kernel_number(self, kernel: placed.KernelOp) -> int:
+        number = self._numbers.setdefault(kernel_key(kernel), len(self.kernels))
+        if number == len(self.kernels):
+            self.kernels.append(kernel)
+        return number
+
+    def _shard_numbers(self, op: placed.ParameterOp, workers: list[int]) -> list[int]:
+        whole = op.attributes[GLOBAL_TYPE].value
+        tensor = PlacedTensor.of(op.key.value, tuple(whole.shape), dtype_of(op.result), layout_from(whole.encoding))
+        packing = None if op.packing is None else Packing.from_integers(list(op.packing))
+        return [self._shards.number(tensor, self._workers[worker].rank, packing) for worker in workers]

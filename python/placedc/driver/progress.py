@@ -1,0 +1,62 @@
+"""Shows how far a compile is, and writes out the IR as it goes."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlir import ir
+from tqdm import tqdm
+
+from placedc.errors import CompileError
+
+QUIET_SECONDS = 2  # a compile that is over by then shows nothing
+
+
+class Progress:
+    def __init__(self, steps: int, show: bool | None, folder: str | os.PathLike[str] | None) -> None:
+        self._bar = tqdm(
+            total=steps,
+            delay=QUIET_SECONDS,
+            miniters=0,
+            leave=False,
+            disable=None if show is None else not show,
+            bar_format="compiling: {desc:18} |{bar:20}| {n}/{total} {elapsed}",
+        )
+        self._folder = None if folder is None else Path(folder)
+        self._name, self._dumps = "", 0
+        self._done = threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> "Progress":
+        self._clock.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self._clock.join()
+        self._bar.close()
+
+    def _tick(self) -> None:
+        """The longest step, torch's export, reports nothing on its way."""
+        while not self._done.wait(0.5):
+            self._bar.update(0)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        self._name = name
+        self._bar.set_description_str(name, refresh=False)
+        yield
+        self._bar.update()
+
+    def dump(self, module: ir.Module) -> None:
+        if self._folder is None:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path = self._folder / f"{self._dumps:02}-{self._name}.mlir"
+            path.write_text(module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        except OSError as error:
+            raise CompileError(f"cannot write the IR to {self._folder}: {error.strerror}") from error
+        self._dumps += 1

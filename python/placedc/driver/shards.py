@@ -1,0 +1,37 @@
+"""Numbers the shards that a plan stores. Ranks that hold the same elements share one."""
+
+from collections.abc import Hashable, Mapping
+
+from placedc.frontend.importer import Weight
+from placedc.layout import Layout, Placement
+from placedc.plan.manifest import PlacedTensor, Shard
+from placedc.plan.packing import Packing
+
+
+class ShardTable:
+    def __init__(self) -> None:
+        self._shards: list[Shard] = []
+        self._numbers: dict[tuple[Hashable, Packing | None], int] = {}
+
+    def number(self, tensor: PlacedTensor, rank: int, packing: Packing | None) -> int:
+        key = _contents(tensor, rank), packing
+        if key not in self._numbers:
+            self._numbers[key] = len(self._shards)
+            self._shards.append(Shard(tensor, rank, packing))
+        return self._numbers[key]
+
+    def complete(self, weights: Mapping[str, Weight], default: Placement) -> list[Shard]:
+        """With what no kernel reads but `state_dict` needs, and with the first value of each state."""
+        tensors = {shard.tensor.name: shard.tensor for shard in self._shards}
+        held = {contents for contents, _ in self._numbers}
+        for key, weight in weights.items():
+            tensor = tensors.get(key) or PlacedTensor.of(key, weight.shape, weight.dtype, Layout.replicated(default))
+            for rank in tensor.layout.placement.ranks:
+                if _contents(tensor, rank) not in held:
+                    self.number(tensor, rank, None)
+        return self._shards
+
+
+def _contents(tensor: PlacedTensor, rank: int) -> Hashable:
+    layout = tensor.layout
+    return tensor.name, layout.runs(tensor.shape, rank), layout.combiner if any(layout.term(rank)) else None

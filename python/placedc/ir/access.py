@@ -1,0 +1,122 @@
+"""Which elements of its operands an op reads to give the element at a position."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.table import OpTable
+from placedc.ir.types import shape_of, size_of
+
+# Views of one operand, whose index map is known at compile time.
+view: OpTable[Callable[[ir.OpView, Position], Position]] = OpTable()
+
+
+@view(placed.ReshapeOp)
+def _reshape(op: placed.ReshapeOp, position: Position) -> Position:
+    return unflatten(flatten(position, shape_of(op.result)), shape_of(op.input))
+
+
+@view(placed.TransposeOp)
+def _transpose(op: placed.TransposeOp, position: Position) -> Position:
+    order = list(op.order)
+    return tuple(position[order.index(dim)] for dim in range(len(order)))
+
+
+@view(placed.BroadcastOp)
+def _broadcast(op: placed.BroadcastOp, position: Position) -> Position:
+    return tuple(position[dim] for dim in op.dims)
+
+
+@view(placed.SliceOp)
+def _slice(op: placed.SliceOp, position: Position) -> Position:
+    return moved(position, op.dim.value, position[op.dim.value] * op.step.value + op.start.value)
+
+
+@view(placed.WindowsOp)
+def _windows(op: placed.WindowsOp, position: Position) -> Position:
+    dim = op.dim.value
+    window, tap = position[dim : dim + 2]
+    return (*position[:dim], window * op.stride.value + tap * op.dilation.value, *position[dim + 2 :])
+
+
+def moved(position: Position, dim: int, index: Index) -> Position:
+    return (*position[:dim], index, *position[dim + 1 :])
+
+
+def is_view(op: ir.OpView | None) -> bool:
+    """Whether the op only rearranges elements."""
+    return op in view or isinstance(op, placed.ConcatOp | placed.DynamicSliceOp)
+
+
+def concat_parts(op: placed.ConcatOp) -> list[tuple[ir.Value, range]]:
+    """Each operand, with the positions that it fills."""
+    ends = itertools.accumulate((shape_of(part)[op.dim.value] for part in op.inputs), initial=0)
+    return [(part, range(*span)) for part, span in zip(op.inputs, itertools.pairwise(ends), strict=True)]
+
+
+def reduced_position(op: placed.ReduceOp, position: Position, steps: Sequence[Index]) -> Position:
+    """Where a reduction reads, with `steps` along the reduced dimensions."""
+    kept, reduced, dims = iter(position), iter(steps), list(op.dims)
+    return tuple(next(reduced if dim in dims else kept) for dim in range(len(shape_of(op.input))))
+
+
+def indexed_position(op: ir.OpView, position: Position, indices: Sequence[Index]) -> Position:
+    """Where a gather reads, or a scatter writes, for the element of its result or updates at `position`."""
+    return (*position[: op.batch.value], *indices, *position[len(shape_of(op.indices[0])) :])
+
+
+class Read(NamedTuple):
+    operand: ir.Value
+    position: Position
+    loops: tuple[Variable, ...] = ()  # that the op adds around the read
+    share: float = 1.0  # of the op's elements that make this read
+
+
+def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
+    """The reads of an op that can be computed element by element. An index that comes from data is a new variable."""
+    if op in view:
+        yield Read(op.input, view[op](op, position))
+    elif isinstance(op, placed.ElementwiseOp):
+        yield from (Read(operand, position) for operand in op.inputs)
+    elif isinstance(op, placed.ReduceOp):
+        loops = tuple(Variable(shape_of(op.input)[dim]) for dim in op.dims)
+        yield Read(op.input, reduced_position(op, position, [Index.of(loop) for loop in loops]), loops)
+    elif isinstance(op, placed.ConcatOp):
+        dim = op.dim.value
+        for part, span in concat_parts(op):
+            yield Read(part, moved(position, dim, position[dim] - span.start), share=size_of(part) / size_of(op.result))
+    elif isinstance(op, placed.DynamicSliceOp):
+        yield Read(op.start, ())
+        yield Read(op.input, moved(position, op.dim.value, position[op.dim.value] + Index.of(start_variable(op))))
+    elif isinstance(op, placed.GatherOp):
+        picks = position[: len(shape_of(op.indices[0]))]
+        yield from (Read(index, picks) for index in op.indices)
+        lanes = max((index.lanes for index in picks), default=0)
+        sizes = shape_of(op.input)[op.batch.value :][: len(op.indices)]
+        yield Read(op.input, indexed_position(op, position, [Index.of(Variable(size, lanes)) for size in sizes]))
+
+
+def start_variable(op: placed.DynamicSliceOp) -> Variable:
+    return Variable(shape_of(op.input)[op.dim.value] - shape_of(op.result)[op.dim.value] + 1)
+
+
+def dense_source(value: ir.Value, stop: Callable[[ir.Value], bool] = lambda _: False) -> tuple[ir.Value, int] | None:
+    """If `value` is a dense run of the elements of a value further up its chain of views: that value, and the start.
+
+    The walk goes as far as it can, but not past a value at which `stop` is true.
+    """
+    element = Index.of(Variable(size_of(value)))
+    position, found = unflatten(element, shape_of(value)), None
+    while (op := producer(value)) is not None and op in view:
+        value, position = op.input, view[op](op, position)
+        start = flatten(position, shape_of(value)) - element
+        if not start.terms:
+            found = value, start.constant
+        if stop(value):
+            break
+    return found

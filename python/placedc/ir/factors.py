@@ -1,0 +1,117 @@
+"""What an SBP rule says of an op, and the signatures that follow from it.
+
+A rule maps each dimension of each operand and result to factors, as einsum does. On one mesh axis, a signature is
+"split one factor", "pass a partial through" or "everything is broadcast".
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from placedc.layout import Partial, Sbp, Split, broadcast
+
+
+class Factor(NamedTuple):
+    name: str
+    size: int
+    combiner: str | None = None  # of a factor that the result lacks: splitting it leaves a partial
+    splittable: bool = True
+    contiguous: bool = False  # each rank's part must be one run
+
+
+Dim = tuple[Factor, ...]  # most significant first; a dimension with no factors cannot be split
+Dims = tuple[Dim, ...]
+
+
+class Choice(NamedTuple):
+    """A factor, seen as outer x n x unit, with n shared out."""
+
+    factor: Factor
+    outer: int = 1
+    unit: int = 1
+
+
+class Linear(NamedTuple):
+    """The result is a partial of this kind if these operands are, and the others are broadcast."""
+
+    combiner: str
+    operands: tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    operands: tuple[Sbp, ...]
+    result: Sbp
+    factor: Factor | None = None
+
+
+@dataclass(frozen=True)
+class Factors:
+    operands: tuple[Dims, ...]
+    result: Dims
+    linear: tuple[Linear, ...] = ()
+
+    def replicated(self) -> Signature:
+        return Signature((broadcast,) * len(self.operands), broadcast)
+
+    def splitting(self, choice: Choice) -> Signature:
+        combiner = choice.factor.combiner
+        operands = tuple(split_of(dims, choice) or broadcast for dims in self.operands)
+        result = split_of(self.result, choice) or (Partial(combiner) if combiner else broadcast)
+        return Signature(operands, result, choice.factor)
+
+    def passing(self, linear: Linear) -> Signature:
+        partial = Partial(linear.combiner)
+        return Signature(
+            tuple(partial if i in linear.operands else broadcast for i in range(len(self.operands))), partial
+        )
+
+    def signatures(self) -> list[Signature]:
+        """All of them, but for the outer and unit within a factor."""
+        factors = dict.fromkeys(factor for dim in self._dims() for factor in dim if factor.splittable)
+        splits = (self.splitting(Choice(factor)) for factor in factors)
+        return [self.replicated(), *splits, *map(self.passing, self.linear)]
+
+    def compatible(self, a: Signature, b: Signature) -> bool:
+        """Whether two mesh axes can have these signatures. Cuts of one dimension nest only if they cut one factor."""
+        return a.factor == b.factor or not any(a.factor in dim and b.factor in dim for dim in self._dims())
+
+    def _dims(self) -> Iterator[Dim]:
+        return (dim for dims in (*self.operands, self.result) for dim in dims)
+
+
+def each(name: str, sizes: Sequence[int], combiner: str | None = None, contiguous: bool = False) -> Dims:
+    """Dimensions with one factor each."""
+    return tuple((Factor(f"{name}{i}", size, combiner, contiguous=contiguous),) for i, size in enumerate(sizes))
+
+
+def whole(name: str, size: int) -> Factor:
+    return Factor(name, size, splittable=False)
+
+
+def split_of(dims: Dims, choice: Choice) -> Split | None:
+    """What a choice does to a tensor, if the tensor has the factor."""
+    for number, dim in enumerate(dims):
+        if choice.factor in dim:
+            above, below = _around(dim, choice.factor)
+            return Split(number, above * choice.outer, below * choice.unit)
+    return None
+
+
+def choices_near(dims: Dims, split: Split) -> Iterator[Choice]:
+    """For each factor of the split dimension, the choice whose outer and unit are the least multiples of the split's."""
+    for factor in dims[split.dim]:
+        above, below = _around(dims[split.dim], factor)
+        if factor.splittable and factor.size and above and below:
+            outer, unit = math.lcm(split.outer, above) // above, math.lcm(split.unit, below) // below
+            if factor.size % (outer * unit) == 0 and (outer == 1 or not factor.contiguous):
+                yield Choice(factor, outer, unit)
+
+
+def exact_choice(dims: Dims, split: Split) -> Choice | None:
+    return next((choice for choice in choices_near(dims, split) if split_of(dims, choice) == split), None)
+
+
+def _around(dim: Dim, factor: Factor) -> tuple[int, int]:
+    sizes, position = [other.size for other in dim], dim.index(factor)
+    return math.prod(sizes[:position]), math.prod(sizes[position + 1 :])

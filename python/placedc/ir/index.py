@@ -1,0 +1,169 @@
+"""Index algebra: sums of bounded variables, quotients and remainders, simplified as they are built.
+
+Views are functions from indices to indices. Because `(x // 8) * 8 + x % 8` becomes `x` again, a chain of views ends
+in an address whose form tells whether memory is read densely, and fusion and every code generator can rely on it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """An unknown in [0, extent). With `lanes`, it stands for a vector of that many values."""
+
+    extent: int
+    lanes: int = 0
+
+
+@dataclass(frozen=True)
+class Quotient:
+    dividend: "Index"  # never negative
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Remainder:
+    dividend: "Index"  # never negative
+    divisor: int
+
+
+Atom = Variable | Quotient | Remainder
+
+
+class Index:
+    """constant + the sum of coefficient x atom."""
+
+    def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
+        self.constant = constant
+        self.terms = {atom: coefficient for atom, coefficient in (terms or {}).items() if coefficient}
+
+    @staticmethod
+    def of(atom: Atom) -> "Index":
+        return Index() if isinstance(atom, Variable) and atom.extent == 1 else Index(0, {atom: 1})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.constant, frozenset(self.terms.items())))
+
+    def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(self.constant + other, self.terms)
+        terms = dict(self.terms)
+        for atom, coefficient in other.terms.items():
+            terms[atom] = terms.get(atom, 0) + coefficient
+        return Index(self.constant + other.constant, terms)
+
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> "Index":
+        return Index(self.constant * factor, {atom: coefficient * factor for atom, coefficient in self.terms.items()})
+
+    def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
+        quotient, rest = self._take_multiples(divisor)
+        low, high = (bound // divisor for bound in rest.bounds)
+        quotient, rest = quotient + low, rest - low * divisor
+        if low == high:
+            return quotient, rest
+        # (16 * block + lane) // 64 does not depend on the lane.
+        for common in sorted(
+            {math.gcd(divisor, coefficient) for coefficient in rest.terms.values()} - {1}, reverse=True
+        ):
+            blocks, within = rest._take_multiples(common)
+            if within.bounds[0] >= 0 and within.bounds[1] < common:
+                more, left = divmod(blocks, divisor // common)
+                return quotient + more, left * common + within
+        atom = next(iter(rest.terms))
+        if isinstance(atom, Quotient) and rest == Index.of(atom):
+            return quotient + atom.dividend // (atom.divisor * divisor), Index.of(Remainder(rest, divisor))
+        return quotient + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
+
+    def __floordiv__(self, divisor: int) -> "Index":
+        return divmod(self, divisor)[0]
+
+    def __mod__(self, divisor: int) -> "Index":
+        return divmod(self, divisor)[1]
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value, or wider."""
+        ends = [sorted(coefficient * end for end in _bounds(atom)) for atom, coefficient in self.terms.items()]
+        return self.constant + sum(low for low, _ in ends), self.constant + sum(high for _, high in ends)
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset(variable for atom in self.terms for variable in _variables(atom))
+
+    @property
+    def lanes(self) -> int:
+        return max((variable.lanes for variable in self.variables), default=0)
+
+    @property
+    def alignment(self) -> int:
+        """A number that divides every value; 0 if the value is always 0."""
+        return math.gcd(self.constant, *self.terms.values())
+
+    def stride(self, variable: Variable) -> int | None:
+        """By how much a step of `variable` changes the value, if that is always the same."""
+        hidden = any(atom is not variable and variable in _variables(atom) for atom in self.terms)
+        return None if hidden else self.terms.get(variable, 0)
+
+    def recombined(self) -> "Index":
+        """With matching quotients and remainders put together again."""
+        for atom, coefficient in self.terms.items():
+            if isinstance(atom, Remainder):
+                spelt_out = atom.dividend - (atom.dividend // atom.divisor) * atom.divisor
+                other = self + (spelt_out - Index.of(atom)) * coefficient
+                if other._divisions() < self._divisions():
+                    return other.recombined()
+        return self
+
+    def _divisions(self) -> int:
+        return sum(1 + atom.dividend._divisions() for atom in self.terms if not isinstance(atom, Variable))
+
+    def _take_multiples(self, divisor: int) -> tuple["Index", "Index"]:
+        """(q, r) with self = divisor * q + r, where q has the terms that `divisor` divides."""
+        taken = {atom: coefficient // divisor for atom, coefficient in self.terms.items() if coefficient % divisor == 0}
+        left = {atom: coefficient for atom, coefficient in self.terms.items() if atom not in taken}
+        return Index(self.constant // divisor, taken), Index(self.constant % divisor, left)
+
+
+Position = tuple[Index, ...]  # of one element, or of a vector of elements, in a tensor
+
+
+def flatten(position: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The row-major offset."""
+    offset = Index()
+    for index, size in zip(position, shape, strict=True):
+        offset = offset * size + index
+    return offset.recombined()
+
+
+def unflatten(offset: Index, shape: Sequence[int]) -> Position:
+    position = []
+    for size in reversed(shape[1:]):
+        offset, index = divmod(offset, size)
+        position.append(index)
+    return (offset, *reversed(position)) if shape else ()
+
+
+def _bounds(atom: Atom) -> tuple[int, int]:
+    if isinstance(atom, Variable):
+        return 0, atom.extent - 1
+    if isinstance(atom, Remainder):
+        return 0, atom.divisor - 1
+    low, high = atom.dividend.bounds
+    return low // atom.divisor, high // atom.divisor
+
+
+def _variables(atom: Atom) -> Iterator[Variable]:
+    return iter((atom,) if isinstance(atom, Variable) else atom.dividend.variables)

@@ -1,0 +1,51 @@
+"""Building `placed.kernel` ops, and looking into them."""
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from placedc.ir.dialect import placed
+from placedc.ir.rewrite import copy_ops
+
+# The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
+_DIRECT = {placed.MatmulOp: (0, 1), placed.PackedMatmulOp: (0, 1), placed.ScatterOp: (0,)}
+
+
+def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
+    """A kernel with copies of `ops`, which stores the result of the last."""
+    direct = [op.operands[position] for op in ops for position in _DIRECT.get(type(op), ())]
+    inside = {op.result for op in ops}
+    others = {operand: None for op in ops for operand in op.operands if operand not in inside and operand not in direct}
+    inputs = [*direct, *others]
+    kernel, block = _empty_kernel(kind, inputs, ops[-1].result.type)
+    with ir.InsertionPoint(block):
+        copies = copy_ops(ops, dict(zip(inputs, block.arguments, strict=True)))
+        placed.YieldOp(copies[ops[-1].result])
+    for op in block.operations:
+        for argument, position in zip(block.arguments, _DIRECT.get(type(op), ()), strict=False):
+            op.operands[position] = argument
+    return kernel.result
+
+
+def copy_kernel(value: ir.Value) -> ir.Value:
+    kernel, block = _empty_kernel("rows", [value], value.type)
+    with ir.InsertionPoint(block):
+        placed.YieldOp(block.arguments[0])
+    return kernel.result
+
+
+def body_of(kernel: placed.KernelOp) -> ir.Block:
+    return kernel.body.blocks[0]
+
+
+def stored_value(kernel: placed.KernelOp) -> ir.Value:
+    return body_of(kernel).operations[-1].value
+
+
+def find_op(kernel: placed.KernelOp, *classes: type) -> ir.OpView | None:
+    return next((op for op in body_of(kernel).operations if isinstance(op, classes)), None)
+
+
+def _empty_kernel(kind: str, inputs: Sequence[ir.Value], result: ir.Type) -> tuple[placed.KernelOp, ir.Block]:
+    kernel = placed.KernelOp(result, ir.StringAttr.get(kind), inputs)
+    return kernel, ir.Block.create_at_start(kernel.body, [value.type for value in inputs])

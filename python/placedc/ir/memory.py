@@ -1,0 +1,38 @@
+"""Whose memory a value of a fused function is in, and until when it is needed."""
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.types import dtype_of
+
+RESULT = "placed.result"  # on a kernel: it writes this result of its function
+OFFSET = "placed.offset"  # on any other kernel: where in the arena it writes
+ARENA = "placed.arena"  # on a function: the size of its arena
+RECLAIMS = "placed.reclaims"  # on an exchange: earlier ones, whose pieces may be overwritten after it
+
+
+def is_scatter(op: ir.OpView | None) -> bool:
+    return isinstance(op, placed.KernelOp) and op.kind.value == "scatter"
+
+
+def storage_of(value: ir.Value, through_scatters: bool = True) -> tuple[ir.Value, int]:
+    """The value that owns the memory, and the offset into it in bytes."""
+    offset = 0
+    while (op := producer(value)) is not None:
+        if isinstance(op, placed.AliasOp):
+            offset += op.start.value * dtype_of(value).itemsize
+        elif not (through_scatters and is_scatter(op)):
+            break
+        value = op.operands[0]
+    return value, offset
+
+
+def last_uses(function: func.FuncOp, through_scatters: bool = True) -> dict[ir.Value, int]:
+    """For each owner of memory, the position of the last op that touches it; -1 for an argument that none does."""
+    last = dict.fromkeys(function.arguments, -1)
+    for time, op in enumerate(function.entry_block.operations):
+        if not isinstance(op, placed.AliasOp):
+            last.update((storage_of(value, through_scatters)[0], time) for value in [*op.operands, *op.results])
+    return last

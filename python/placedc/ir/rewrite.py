@@ -1,0 +1,48 @@
+"""Small edits of the IR that passes share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+
+@contextmanager
+def before(op: ir.OpView) -> Iterator[None]:
+    """New ops go in front of `op`, and take its location."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+def copy_op(op: ir.OpView, operands: Sequence[ir.Value], types: Sequence[ir.Type] | None = None) -> ir.OpView:
+    """An op like `op` at the current insertion point, on other operands."""
+    copy = op.operation.clone().opview
+    for position, operand in enumerate(operands):
+        copy.operands[position] = operand
+    for result, type_ in zip(copy.results, types or (), strict=False):
+        result.set_type(type_)
+    return copy
+
+
+def copy_ops(ops: Sequence[ir.OpView], known: Mapping[ir.Value, ir.Value]) -> dict[ir.Value, ir.Value]:
+    """Copies `ops` in order. `known` stands in for values from outside them; the result adds their own."""
+    values = dict(known)
+    for op in ops:
+        copy = copy_op(op, [values[operand] for operand in op.operands])
+        values.update(zip(op.results, copy.results, strict=True))
+    return values
+
+
+def replace(op: ir.OpView, value: ir.Value) -> None:
+    op.result.replace_all_uses_with(value)
+    op.operation.erase()
+
+
+def users(value: ir.Value) -> list[tuple[ir.OpView, int]]:
+    """The ops that use `value`, each with the operand's position."""
+    return [(use.owner.opview, use.operand_number) for use in value.uses]
+
+
+def clean_up(module: ir.Module) -> None:
+    """Drops dead ops and merges equal ones."""
+    PassManager.parse("builtin.module(canonicalize{region-simplify=disabled},cse)").run(module.operation)

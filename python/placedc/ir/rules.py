@@ -1,0 +1,218 @@
+"""One SBP rule per op. Inference and boxing read these, and name no op themselves."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from mlir import ir
+
+from placedc import dtypes
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, whole
+from placedc.ir.table import OpTable
+from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.layout import Shape
+
+rule: OpTable[Callable[[ir.OpView], Factors]] = OpTable()
+
+PARTIALS = ("sum", "max", "min")
+UNSPLITTABLE: Dim = ()
+
+
+def factors_of(op: ir.OpView) -> Factors:
+    return rule[op](op)
+
+
+def _passes_partials(count: int = 1) -> tuple[Linear, ...]:
+    return tuple(Linear(combiner, tuple(range(count))) for combiner in PARTIALS)
+
+
+def _with_dim(dims: Dims, dim: int, *new: Dim) -> Dims:
+    return (*dims[:dim], *new, *dims[dim + 1 :])
+
+
+@rule(placed.ConstantOp, placed.IotaOp)
+def generated(op: ir.OpView) -> Factors:
+    """Each rank slices what it needs, and the slice folds into its consumer."""
+    return Factors((), (UNSPLITTABLE,) * len(shape_of(op.result)))
+
+
+@rule(placed.ElementwiseOp)
+def elementwise(op: placed.ElementwiseOp) -> Factors:
+    dims, fn = each("d", shape_of(op.result)), op.fn.value
+    scalars = [_constant_in(operand) for operand in op.inputs]
+    linear = []
+    if fn in ("add", "sub", "neg"):
+        linear = [tuple(range(len(op.inputs)))]
+    elif fn == "mul":  # a run-time factor could be infinite, and a rank's zero would then give NaN
+        linear = [(1 - i,) for i, scalar in enumerate(scalars) if math.isfinite(scalar)]
+    elif fn == "div" and dtypes.is_float(dtype_of(op.result)) and math.isfinite(scalars[1]) and scalars[1]:
+        linear = [(0,)]
+    return Factors((dims,) * len(op.inputs), dims, tuple(Linear("sum", operands) for operands in linear))
+
+
+def _constant_in(value: ir.Value) -> float:
+    """The one number that fills `value`, or NaN if there is none."""
+    op = producer(value)
+    if isinstance(op, placed.BroadcastOp | placed.BoxingOp):
+        return _constant_in(op.input)
+    if not isinstance(op, placed.ConstantOp):
+        return math.nan
+    with np.errstate(over="ignore"):
+        return float(np.array(op.value.value).astype(dtype_of(value)))
+
+
+@rule(placed.CheckOp)
+def check(op: placed.CheckOp) -> Factors:
+    return Factors((each("d", shape_of(op.condition)),), ())
+
+
+@rule(placed.ReduceOp)
+def reduce(op: placed.ReduceOp) -> Factors:
+    shape, combiner, reduced = shape_of(op.input), op.combiner.value, list(op.dims)
+    kept, summed = each("d", shape), each("r", shape, combiner)
+    if combiner not in PARTIALS:
+        summed = (UNSPLITTABLE,) * len(shape)
+    operand = tuple((summed if dim in reduced else kept)[dim] for dim in range(len(shape)))
+    result = tuple(kept[dim] for dim in range(len(shape)) if dim not in reduced)
+    return Factors((operand,), result, (Linear(combiner, (0,)),) if combiner in PARTIALS else ())
+
+
+@rule(placed.ScanOp, placed.SortOp)
+def along_last_dimension(op: ir.OpView) -> Factors:
+    dims = (*each("d", shape_of(op.input)[:-1]), UNSPLITTABLE)
+    return Factors((dims,), dims)
+
+
+@rule(placed.MatmulOp)
+def matmul(op: placed.MatmulOp) -> Factors:
+    lhs, rhs = shape_of(op.lhs), shape_of(op.rhs)
+    batch, m = each("b", rhs[:-2]), each("m", lhs[len(rhs) - 2 : -1])
+    k, n = each("k", lhs[-1:], "sum"), each("n", rhs[-1:])
+    return Factors((batch + m + k, batch + k + n), batch + m + n)
+
+
+@rule(placed.AttentionOp)
+def attention(op: placed.AttentionOp) -> Factors:
+    batch, queries, heads, _ = shape_of(op.query)
+    _, _, groups, width = shape_of(op.value)
+    b, t, g, r, e = each("d", (batch, queries, groups, heads // max(groups, 1), width))
+    s = d = UNSPLITTABLE
+    operands = (b, t, g + r, d), (b, s, g, d), (b, s, g, e), (b, g + r, t, s)
+    return Factors(operands[: len(op.operands)], (b, t, g + r, e))
+
+
+def _indexed(op: ir.OpView, combiner: str | None) -> tuple[Dims, Dims, Dims, Dims]:
+    """The batch, looked-up, picking and remaining dimensions of a gather or a scatter."""
+    shape, start = shape_of(op.input), op.batch.value
+    stop = start + len(op.indices)
+    looked_up = each("v", shape[start:stop], combiner, contiguous=True)
+    return each("b", shape[:start]), looked_up, each("i", shape_of(op.indices[0])[start:]), each("r", shape[stop:])
+
+
+@rule(placed.GatherOp)
+def gather(op: placed.GatherOp) -> Factors:
+    """A rank that lacks the row gives zeros, so splitting a looked-up dimension leaves a partial sum."""
+    batch, looked_up, picks, rest = _indexed(op, "sum")
+    return Factors((batch + looked_up + rest, *[batch + picks] * len(op.indices)), batch + picks + rest)
+
+
+@rule(placed.ScatterOp)
+def scatter(op: placed.ScatterOp) -> Factors:
+    """A rank that lacks the row drops the update."""
+    batch, looked_up, picks, rest = _indexed(op, None)
+    picks = (UNSPLITTABLE,) * len(picks)
+    target = batch + looked_up + rest
+    return Factors((target, batch + picks + rest, *[batch + picks] * len(op.indices)), target)
+
+
+@rule(placed.ToGlobalOp)
+def identity(op: ir.OpView) -> Factors:
+    dims = each("d", shape_of(op.result))
+    return Factors((dims,), dims, _passes_partials())
+
+
+@rule(placed.TransposeOp)
+def transpose(op: placed.TransposeOp) -> Factors:
+    dims = each("d", shape_of(op.input))
+    return Factors((dims,), tuple(dims[dim] for dim in op.order), _passes_partials())
+
+
+@rule(placed.BroadcastOp)
+def broadcast(op: placed.BroadcastOp) -> Factors:
+    """Partials stop here, as they do at `windows`: they are cheaper to combine before they grow."""
+    dims = each("d", shape_of(op.result))
+    return Factors((tuple(dims[dim] for dim in op.dims),), dims)
+
+
+@rule(placed.WindowsOp)
+def windows(op: placed.WindowsOp) -> Factors:
+    dims, dim = each("d", shape_of(op.input)), op.dim.value
+    return Factors((_with_dim(dims, dim, UNSPLITTABLE),), _with_dim(dims, dim, UNSPLITTABLE, UNSPLITTABLE))
+
+
+@rule(placed.SliceOp)
+def slice_(op: placed.SliceOp) -> Factors:
+    """One of several equal blocks, such as the Q of a fused QKV, can be split if all the blocks are split alike."""
+    dims, dim = each("d", shape_of(op.result)), op.dim.value
+    size, block = shape_of(op.input)[dim], shape_of(op.result)[dim]
+    if op.step.value == 1 and block and size % block == 0 and op.start.value % block == 0:
+        return Factors((_with_dim(dims, dim, (whole("blocks", size // block), *dims[dim])),), dims, _passes_partials())
+    dims = _with_dim(dims, dim, UNSPLITTABLE)
+    return Factors((dims,), dims, _passes_partials())
+
+
+@rule(placed.ConcatOp)
+def concat(op: placed.ConcatOp) -> Factors:
+    dims, dim, count = each("d", shape_of(op.inputs[0])), op.dim.value, len(op.inputs)
+    if len({shape_of(part) for part in op.inputs}) == 1:
+        result = _with_dim(dims, dim, (whole("blocks", count), *dims[dim]))
+    else:
+        result = dims = _with_dim(dims, dim, UNSPLITTABLE)
+    return Factors((dims,) * count, result, _passes_partials(count))
+
+
+@rule(placed.ReshapeOp)
+def reshape(op: placed.ReshapeOp) -> Factors:
+    before, after = shape_of(op.input), shape_of(op.result)
+    if not size_of(op.result):
+        return Factors(((UNSPLITTABLE,) * len(before),), (UNSPLITTABLE,) * len(after))
+    operand, result = _common_factors(before, after)
+    return Factors((operand,), result, _passes_partials())
+
+
+class _Walk:
+    """A shape whose dimensions are used up from the most significant end, factor by factor."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.left = list(shape)
+        self.dims: list[Dim] = [()] * len(shape)
+        self.position = 0
+        self.used = 1
+
+    @property
+    def size(self) -> int:
+        """What is left of the current dimension, or 0 at the end."""
+        return self.left[self.position] if self.position < len(self.left) else 0
+
+    def take(self, factor: Factor) -> None:
+        self.dims[self.position] += (factor,)
+        self.left[self.position] //= factor.size
+        self.used *= factor.size
+        self.position += self.size == 1
+
+
+def _common_factors(before: Shape, after: Shape) -> tuple[Dims, Dims]:
+    a, b = _Walk(before), _Walk(after)
+    count = 0
+    while a.size or b.size:
+        name, common = f"f{count}", math.gcd(a.size, b.size)
+        count += 1
+        if a.used == b.used and a.size and b.size and (common > 1 or a.size == b.size):
+            a.take(Factor(name, common))
+            b.take(Factor(name, common))
+        else:  # a size of 1 that only one side has, or sizes that share nothing: skip until the sides meet again
+            behind = min((walk for walk in (a, b) if walk.size), key=lambda walk: (walk.used, walk.size))
+            behind.take(whole(name, behind.size))
+    return tuple(a.dims), tuple(b.dims)

@@ -1,0 +1,139 @@
+"""Give every value a placement.
+
+Before:  %g = to_global %x {placement = #q};  %y = matmul %g, %w
+After:   %x is on the default placement; %g, %w and %y are on #q
+
+An op goes where its operands are, and follows a `to_global` rather than the default. What depends on no input
+(weights, constants, random values) is made wherever it is used.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.dialect import placed
+from placedc.ir.functions import argument_ports, body_ops, functions, terminator, update_type
+from placedc.ir.rewrite import before, copy_op, users
+from placedc.ir.source import SourceError, source_of
+from placedc.ir.types import layout_from, placement_from, set_where, to_attribute, where_of
+from placedc.layout import Placement
+from placedc.passes.options import Options
+
+
+class Home(NamedTuple):
+    placement: Placement
+    cause: ir.OpView | None = None  # the op that chose it, if it is not the default
+
+    @property
+    def is_shard(self) -> bool:
+        return isinstance(self.cause, placed.ToLocalOp)
+
+
+def assign_placements(module: ir.Module, options: Options) -> None:
+    states: dict[str, Placement] = {}
+    for function in functions(module):
+        _place_forwards(function, options.placement)
+        _place_backwards(function, options.placement)
+        for argument, port in zip(function.arguments, argument_ports(function), strict=True):
+            if where_of(argument) is None:
+                wanted = (_wanted_by(op, position) for op, position in reversed(users(argument)))
+                set_where(argument, states.setdefault(port.name, next(filter(None, wanted), options.placement)))
+        _move_strays(function)
+        update_type(function)
+
+
+def _place_forwards(function: func.FuncOp, default: Placement) -> None:
+    ports = zip(function.arguments, argument_ports(function), strict=True)
+    homes = {argument: Home(default) for argument, port in ports if port.role == "input"}
+    for op in body_ops(function):
+        known = [homes[operand] for operand in op.operands if operand in homes]
+        home = _requested(op, known, default) or _common(op, known)
+        if home:
+            homes.update(dict.fromkeys(op.results, home))
+    for value, home in homes.items():
+        set_where(value, home.placement)
+
+
+def _requested(op: ir.OpView, known: list[Home], default: Placement) -> Home | None:
+    if isinstance(op, placed.FromLocalOp):
+        return Home(layout_from(op.layout).placement, op)
+    if isinstance(op, placed.ToLocalOp):
+        return Home(_alone(layout_from(op.layout).placement, op.rank.value), op)
+    if not isinstance(op, placed.ToGlobalOp):
+        return None
+    if known and known[0].is_shard:
+        raise SourceError(op.location, "pc.to_global was given a shard from inside pc.local_map")
+    if op.placement is not None:
+        return Home(placement_from(op.placement), op)
+    home = known[0] if known else Home(default)
+    return home if op.device is None else Home(replace(home.placement, device=op.device.value), op)
+
+
+def _common(op: ir.OpView, known: list[Home]) -> Home | None:
+    chosen = next((home for home in known if home.cause), known[0] if known else None)
+    for other in known:
+        assert chosen
+        if other.is_shard != chosen.is_shard:
+            shard, whole = (other, chosen) if other.is_shard else (chosen, other)
+            raise SourceError(
+                op.location,
+                f"this op mixes a global value on {whole.placement} with a shard on {shard.placement} "
+                "from inside pc.local_map",
+                "Pass the global value to the mapped function as an argument.",
+            )
+        if other.cause and chosen.cause and other.placement != chosen.placement:
+            raise SourceError(
+                op.location,
+                f"this op has operands on different placements: {chosen.placement} and {other.placement}",
+                f"They were set at {source_of(chosen.cause.location)} and {source_of(other.cause.location)}. "
+                f'Move one: pc.to_global(value, "{chosen.placement}").',
+            )
+    return chosen
+
+
+def _place_backwards(function: func.FuncOp, default: Placement) -> None:
+    for op in reversed(body_ops(function)):
+        if not op.results or where_of(op.result) is not None:
+            continue
+        uses: dict[Placement | None, list[tuple[ir.OpView, int]]] = defaultdict(list)
+        for user, position in users(op.result):
+            # An SBP in the options is meant for the default mesh, if all that the model does with the weight is move it.
+            moves_annotated = "sbp" in op.attributes and isinstance(user, placed.ToGlobalOp)
+            uses[default if moves_annotated else _wanted_by(user, position)].append((user, position))
+        first, *others = list(filter(None, uses)) or [default]
+        set_where(op.result, first)
+        for placement in others:
+            with before(op):
+                copy = copy_op(op, list(op.operands)).result
+            set_where(copy, placement)
+            for user, position in uses[placement]:
+                user.operands[position] = copy
+
+
+def _wanted_by(op: ir.OpView, position: int) -> Placement | None:
+    """Where an op would have an operand; None if it can take it anywhere."""
+    if isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
+        mesh = layout_from(op.layout).placement
+        return mesh if isinstance(op, placed.ToLocalOp) else _alone(mesh, mesh.ranks[position])
+    where = where_of(op.result) if op.results else None
+    assert where is None or isinstance(where, Placement)
+    return where
+
+
+def _move_strays(function: func.FuncOp) -> None:
+    """Leaves `to_global` as the only op that is not where its operands are."""
+    for op in [*body_ops(function), terminator(function)]:
+        for position, operand in enumerate(op.operands):
+            wanted = _wanted_by(op, position)
+            if wanted and wanted != where_of(operand) and not isinstance(op, placed.ToGlobalOp):
+                with before(op):
+                    moved = placed.ToGlobalOp(operand.type, operand, placement=to_attribute(wanted)).result
+                set_where(moved, wanted)
+                op.operands[position] = moved
+
+
+def _alone(mesh: Placement, rank: int) -> Placement:
+    return Placement(mesh.device, (1,), (rank,))

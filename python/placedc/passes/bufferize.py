@@ -1,0 +1,92 @@
+"""Decide which values share memory, and copy where they cannot.
+
+Before:  %new = kernel scatter (%cache, ...);  return %x, %new
+After:   %new = kernel scatter (%cache, ...);  %copy = kernel rows (%x) {placed.result = 0};  return %copy, %new
+
+A scatter works in place, so its operand is copied unless it may be overwritten. A result is written straight to its
+place by the kernel marked `placed.result`; the next value of a state is, if the old one is no longer needed. Only
+memory that stays as it is until the peers have read it may be sent.
+"""
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.kernels import copy_kernel
+from placedc.ir.memory import RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.rewrite import before
+from placedc.ir.types import integer, size_of
+from placedc.passes.options import Options
+
+
+def bufferize(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        updated = {port.name for port in result_ports(function) if port.role == "state"}
+        arguments = zip(argument_ports(function), function.arguments, strict=True)
+        states = {port.name: argument for port, argument in arguments if port.role == "state" and port.name in updated}
+        _protect_sent(function, set(states.values()))
+        _protect_scattered(function, set(states.values()))
+        _place_results(function, states)
+
+
+def _is_temporary(storage: ir.Value) -> bool:
+    op = producer(storage)
+    return isinstance(op, placed.KernelOp) and RESULT not in op.attributes
+
+
+def _protect_sent(function: func.FuncOp, states: set[ir.Value]) -> None:
+    for op in body_ops(function):
+        if isinstance(op, placed.ExchangeOp):
+            copies: dict[ir.Value, ir.Value] = {}
+            for position, piece in enumerate(op.pieces):
+                storage, _ = storage_of(piece)
+                if storage in states or isinstance(producer(storage), placed.ExchangeOp):
+                    with before(op):
+                        op.operands[position] = copies[piece] = copies[piece] if piece in copies else copy_kernel(piece)
+
+
+def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
+    ops = body_ops(function)
+    # Before scatters share memory: each one's result counts as new.
+    last = last_uses(function, through_scatters=False)
+    sent = {storage_of(x, False)[0] for op in ops if isinstance(op, placed.ExchangeOp) for x in op.pieces}
+    for time, op in enumerate(ops):
+        if is_scatter(op):
+            target, *others = op.inputs
+            version, _ = storage_of(target, False)
+            is_ours = (_is_temporary(version) or version in states) and size_of(version) == size_of(target)
+            is_needed = (
+                last[version] > time or version in sent or any(storage_of(x, False)[0] == version for x in others)
+            )
+            if is_needed or not is_ours:
+                with before(op):
+                    op.operands[0] = copy_kernel(target)
+
+
+def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
+    end, last = terminator(function), last_uses(function)
+    times = {op: time for time, op in enumerate(body_ops(function))}
+    waiting = []
+    for number, port in enumerate(result_ports(function)):
+        value = end.operands[number]
+        storage, _ = storage_of(value)
+        state = states.get(port.name) if port.role == "state" else None
+        is_whole = size_of(storage) == size_of(value)
+        if state is not None and storage == state:
+            continue
+        is_free = state is None or (_is_temporary(storage) and last[state] < times[storage.owner.opview])
+        if not (is_whole and _is_temporary(storage) and is_free):
+            # States change last, and from copies if need be: other results may still be read from them.
+            if state is None or storage in states.values():
+                with ir.InsertionPoint(end), value.location:
+                    storage = end.operands[number] = copy_kernel(value)
+            if state is not None:
+                waiting.append(number)
+                continue
+        storage.owner.attributes[RESULT] = integer(number)
+    for number in waiting:
+        with ir.InsertionPoint(end), end.operands[number].location:
+            end.operands[number] = copy_kernel(end.operands[number])
+        end.operands[number].owner.attributes[RESULT] = integer(number)

@@ -1,0 +1,193 @@
+"""Group ops into kernels, each of which stores one value.
+
+Before:  %m = packed_matmul %x, %w;  %b = broadcast %bias;  %s = add %m, %b;  %y = tanh %s
+After:   %y = kernel matmul (%x, %w, %bias) { ... }
+
+Ops are visited last to first, and each knows at which positions, in which loops, its users read it. From that the index
+algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
+it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
+that reads it once and in order, as its epilogue.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir import build
+from placedc.ir.access import dense_source, is_view, reads
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.kernels import new_kernel
+from placedc.ir.rewrite import before, clean_up
+from placedc.ir.types import shape_of, size_of
+from placedc.passes.options import Options
+
+# A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
+MAX_EVALUATIONS = 3.5
+# Bounds the code of one kernel, and the depth to which its generator recurses.
+MAX_DEPTH = 48
+MAX_READS = 64
+
+MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
+OWN_LOOPS = {placed.AttentionOp: "attention", placed.ScanOp: "scan", placed.SortOp: "sort", placed.ScatterOp: "scatter"}
+IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
+
+
+@dataclass(eq=False)
+class Group:
+    """A kernel in the making."""
+
+    root: ir.OpView
+    offset: Index  # of the element of the result that is being computed
+    kind: str = "rows"
+    ops: list[ir.OpView] = field(default_factory=list)  # last first
+    reduces: bool = False
+
+
+@dataclass(frozen=True)
+class Use:
+    group: Group
+    position: Position
+    loops: tuple[Variable, ...]  # around the read, outermost first
+    pinned: int = 0  # how many of the loops the read cannot be hoisted out of
+    share: float = 1.0
+    is_indirect: bool = False  # behind a condition or an index that comes from data
+    views_only: bool = False
+    depth: int = field(default=0, compare=False)
+
+    @property
+    def level(self) -> int:
+        variables = {variable for index in self.position for variable in index.variables}
+        return max([self.pinned, *(level for level, loop in enumerate(self.loops, 1) if loop in variables)])
+
+    @property
+    def evaluations(self) -> float:
+        return self.share * math.prod(loop.extent for loop in self.loops[: self.level])
+
+
+def fuse(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.CheckOp):
+                with before(op):
+                    op.operands[0] = build.reduce("min", op.condition, range(len(shape_of(op.condition))))
+        _Fuser(function).run()
+    clean_up(module)
+
+
+def _is_free(op: ir.OpView | None) -> bool:
+    return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
+
+
+class _Fuser:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.function = function
+        self.uses: dict[ir.Value, dict[Use, None]] = defaultdict(dict)
+        self.stored: set[ir.Value] = set(terminator(function).operands)
+        self.groups: list[Group] = []
+        self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
+
+    def run(self) -> None:
+        for op in reversed(body_ops(self.function)):
+            if isinstance(op, IN_MEMORY):
+                self.stored.update(op.operands)
+            else:
+                self._visit(op)
+        self._rewrite()
+
+    def _visit(self, op: ir.OpView) -> None:
+        uses = list(self.uses.pop(op.result, ()))
+        if uses and not (
+            self._fits_in(uses) and (_is_free(op) or (op.result not in self.stored and self._pays(op, uses)))
+        ):
+            self.stored.add(op.result)
+        elif op.result not in self.stored or not isinstance(op, placed.ConcatOp):
+            for use in uses:
+                self._inline(op, use)
+        if op.result in self.stored:
+            self._store(op)
+
+    def _fits_in(self, uses: list[Use]) -> bool:
+        per_group: dict[Group, int] = defaultdict(int)
+        for use in uses:
+            per_group[use.group] += 1
+        return max(per_group.values()) <= MAX_READS and max(use.depth for use in uses) < MAX_DEPTH
+
+    def _pays(self, op: ir.OpView, uses: list[Use]) -> bool:
+        first, group = uses[0], uses[0].group
+        if type(op) in OWN_LOOPS or any(use.group is not group or use.views_only for use in uses):
+            return False
+        repeats = sum(use.evaluations for use in uses) / size_of(op.result)
+        if isinstance(op, MATMULS):
+            in_order = len(uses) == 1 and flatten(first.position, shape_of(op.result)) == group.offset
+            is_whole = size_of(op.result) == size_of(group.root.result)
+            return in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
+        if isinstance(op, placed.ReduceOp):
+            return repeats <= 1 and group.kind == "rows" and not any(use.is_indirect for use in uses)
+        return repeats <= MAX_EVALUATIONS
+
+    def _store(self, op: ir.OpView) -> None:
+        if size_of(op.result) and (found := dense_source(op.result, self.stored.__contains__)):
+            source, start = found
+            # A part of a view is no reason to store the whole of it.
+            if size_of(source) == size_of(op.result) or not _is_free(build.producer(source)):
+                self.stored.add(source)
+                self.aliases.append((op, source, start))
+                return
+        shape = shape_of(op.result)
+        rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
+        group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
+        self.groups.append(group)
+        position = unflatten(group.offset, shape) if size_of(op.result) else (Index(),) * len(shape)
+        self._inline(op, Use(group, position, (rows, columns)))
+
+    def _inline(self, op: ir.OpView, use: Use) -> None:
+        group = use.group
+        if not group.ops or group.ops[-1] != op:
+            group.ops.append(op)
+        if isinstance(op, MATMULS):
+            group.kind = "matmul"
+            self.stored.update(op.operands)
+        elif type(op) in OWN_LOOPS:
+            group.kind = OWN_LOOPS[type(op)]
+            self._read_whole(op, group)
+        else:
+            group.reduces |= isinstance(op, placed.ReduceOp)
+            self._read(op, use)
+
+    def _read(self, op: ir.OpView, use: Use) -> None:
+        level = use.level
+        is_indirect = isinstance(op, placed.ConcatOp | placed.GatherOp | placed.DynamicSliceOp)
+        for operand, position, loops, share in reads(op, use.position):
+            inner = replace(use, position=position, share=use.share * share, depth=use.depth + 1)
+            if loops:
+                inner = replace(inner, loops=use.loops[:level] + loops)
+            if is_indirect:
+                inner = replace(inner, pinned=level, is_indirect=True)
+            # Equal reads are one read, whatever loops lie inside the level at which it is made.
+            self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
+
+    def _read_whole(self, op: ir.OpView, group: Group) -> None:
+        for position, operand in enumerate(op.operands):
+            if isinstance(op, placed.ScatterOp) and position == 0:
+                self.stored.add(operand)
+            else:
+                loops = tuple(map(Variable, shape_of(operand)))
+                self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=True)] = None
+
+    def _rewrite(self) -> None:
+        """Builds all kernels from the old ops first, and only then points everything at the new values."""
+        new: list[tuple[ir.Value, ir.Value]] = []
+        for group in self.groups:
+            anchor = next((op for op in group.ops if isinstance(op, MATMULS)), group.root)
+            with before(group.root), anchor.location:
+                new.append((group.root.result, new_kernel(group.kind, group.ops[::-1])))
+        for op, source, start in self.aliases:
+            with before(op):
+                new.append((op.result, placed.AliasOp(op.result.type, source, start).result))
+        for old, value in new:
+            old.replace_all_uses_with(value)

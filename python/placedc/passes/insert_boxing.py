@@ -1,0 +1,60 @@
+"""Make every change of layout explicit.
+
+Before:  %y = matmul ... [P];  exp %y {placed.needs = [B]}
+After:   %y = matmul ... [P];  %b = boxing %y [P] to [B];  exp %b
+
+Equal boxings of one value are shared, and each starts from the version of the value that is cheapest to start from,
+so that chains of `to_global` collapse.
+"""
+
+from mlir import ir
+
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions, terminator, update_type
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.types import dtype_of, layout_from, layout_of, shape_of, tensor_type
+from placedc.layout import Layout
+from placedc.layout.routes import moved_elements
+from placedc.passes.infer_sbp import NEEDS, before_broadcast
+from placedc.passes.options import Options
+
+
+def insert_boxing(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        boxer = _Boxer()
+        for op in [*body_ops(function), terminator(function)]:
+            if NEEDS not in op.attributes:
+                continue
+            needs = [layout_from(attribute) for attribute in op.attributes[NEEDS]]
+            del op.attributes[NEEDS]
+            for position, layout in enumerate(needs):
+                # The return has no line of its own in the user's source.
+                with before(op), op.location if op.results else op.operands[position].location:
+                    op.operands[position] = boxer.box(op.operands[position], layout)
+            if isinstance(op, placed.ToGlobalOp):
+                replace(op, op.input)
+        update_type(function)
+    clean_up(module)
+
+
+class _Boxer:
+    def __init__(self) -> None:
+        # Values that are equal but for their layout share one dictionary.
+        self._versions: dict[ir.Value, dict[Layout, ir.Value]] = {}
+
+    def box(self, value: ir.Value, layout: Layout) -> ir.Value:
+        versions = self._versions.setdefault(value, {layout_of(value): value})
+        if layout not in versions:
+            versions[layout] = self._make(versions, value, layout)
+            self._versions[versions[layout]] = versions
+        return versions[layout]
+
+    def _make(self, versions: dict[Layout, ir.Value], value: ir.Value, layout: Layout) -> ir.Value:
+        shape, op = shape_of(value), producer(value)
+        result = tensor_type(shape, dtype_of(value), layout)
+        if isinstance(op, placed.BroadcastOp) and not layout.combiner:
+            smaller = Layout(layout.placement, tuple(before_broadcast(op, sbp) for sbp in layout.sbp))
+            return copy_op(op, [self.box(op.input, smaller)], [result]).result
+        source = min(versions, key=lambda known: moved_elements(shape, known, layout))
+        return placed.BoxingOp(result, versions[source]).result

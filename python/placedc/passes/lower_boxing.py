@@ -1,0 +1,158 @@
+"""The part of `partition` that turns a boxing into slices, exchanges, sums and concatenations."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.ir import build
+from placedc.ir.dialect import placed
+from placedc.ir.types import integers, shape_of, tensor_type
+from placedc.layout import Layout, Shape, Split, Worker, broadcast
+from placedc.layout.routes import route
+from placedc.layout.transfer import Box, Transfer
+
+MAX_STEPS = 2  # of a route; each has an exchange id of its own
+
+
+class Boxing(NamedTuple):
+    shape: Shape
+    source: Layout
+    target: Layout
+
+    @property
+    def only_slices(self) -> bool:
+        """Whether each rank just cuts its shard further, with the same ops on every rank."""
+        if self.source.placement != self.target.placement:
+            return False
+        sliced = set()
+        for old, new in zip(self.source.sbp, self.target.sbp, strict=True):
+            if old == broadcast and isinstance(new, Split):
+                sliced.add(new.dim)
+            elif old != new or (isinstance(old, Split) and old.dim in sliced):
+                return False
+        return True
+
+    def recipe(self, worker: Worker) -> Hashable:
+        """Equal for workers that can share the ops of this boxing, given equal shard shapes."""
+        if self.only_slices:
+            cuts = self.target.cuts(self.shape, worker.rank) if worker in self.target.placement else ()
+            return tuple(len(cut.kept) for cut in cuts)
+        return tuple(_parts(transfer).get(worker, _IDLE).recipe for transfer in route(*self))
+
+
+class Part(NamedTuple):
+    """One worker's part in a transfer."""
+
+    sent: tuple[Box, ...]
+    grid: tuple[tuple[int, ...], ...] | None
+    pieces_per_cell: tuple[int, ...]
+    received: tuple[Shape, ...]
+    is_local: bool
+    targets: tuple[Worker, ...]
+    sources: tuple[Worker, ...]
+
+    @property
+    def recipe(self) -> Hashable:
+        return self[:-2]
+
+
+_IDLE = Part((), None, (), (), True, (), ())
+
+
+@lru_cache(maxsize=256)
+def _parts(transfer: Transfer) -> dict[Worker, Part]:
+    workers = {*transfer.source.placement.workers, *transfer.assemblies}
+    sent: dict[Worker, list[tuple[Box, Worker]]] = {worker: [] for worker in workers}
+    for piece, worker in transfer.moves():
+        sent[piece.owner].append((piece.box, worker))
+    parts = {}
+    for worker in workers:
+        grid, cells = transfer.assemblies.get(worker, (None, ()))
+        pieces = [piece for cell in cells for piece in cell]
+        targets, sources = tuple(target for _, target in sent[worker]), tuple(piece.owner for piece in pieces)
+        received = tuple(tuple(map(len, piece.box)) for piece in pieces)
+        boxes, is_local = tuple(box for box, _ in sent[worker]), {*targets, *sources} <= {worker}
+        parts[worker] = Part(boxes, grid, tuple(map(len, cells)), received, is_local, targets, sources)
+    return parts
+
+
+def per_worker(values: Sequence[int]) -> ir.Value:
+    if len(set(values)) == 1:
+        return build.constant(values[0], dtypes.INT64)
+    return placed.PerWorkerOp(tensor_type((), dtypes.INT64), list(values)).result
+
+
+def lower_boxing(
+    boxing: Boxing,
+    shard: ir.Value | None,
+    dtype: DType,
+    workers: Sequence[Worker],
+    number_of: Callable[[Worker], int],
+    first_id: int,
+) -> ir.Value | None:
+    """The new shard of a class of `workers`, from the old one. Either is None outside its placement."""
+    if boxing.only_slices:
+        return None if shard is None else _slice_further(boxing, shard, workers)
+    for step, transfer in enumerate(route(*boxing)):
+        parts = [_parts(transfer).get(worker, _IDLE) for worker in workers]
+        part, rank = parts[0], workers[0].rank
+        pieces = []
+        if shard is not None:
+            shard = build.reshape(shard, transfer.source.local_shape(transfer.shape, rank))
+            pieces = [_cut(shard, box) for box in part.sent]
+        if not part.is_local:
+            targets = _peers([part.targets for part in parts], number_of)
+            sources = _peers([part.sources for part in parts], number_of)
+            types = [tensor_type(shape, dtype) for shape in part.received]
+            pieces = list(placed.ExchangeOp(types, pieces, first_id + step, targets, sources).received)
+        shard = None if part.grid is None else _assemble(transfer, part, iter(pieces), dtype)
+    return None if shard is None else build.reshape(shard, boxing.target.local_shape(boxing.shape, workers[0].rank))
+
+
+def _peers(lists: list[tuple[Worker, ...]], number_of: Callable[[Worker], int]) -> ir.Attribute:
+    return ir.ArrayAttr.get([integers(map(number_of, peers)) for peers in zip(*lists, strict=True)])
+
+
+def _cut(shard: ir.Value, box: Box) -> ir.Value:
+    for dim, part in enumerate(box):
+        shard = build.slice_(shard, dim, part)
+    return shard
+
+
+def _assemble(transfer: Transfer, part: Part, pieces: Iterator[ir.Value], dtype: DType) -> ir.Value:
+    grid, counts = part.grid, iter(part.pieces_per_cell)
+    assert grid is not None
+    if not math.prod(map(len, grid)):
+        return build.full([sum(line) for line in grid], 0, dtype)
+
+    def block(sizes: tuple[int, ...]) -> ir.Value:
+        dim = len(sizes)
+        if dim < len(grid):
+            return build.concat([block((*sizes, size)) for size in grid[dim]], dim)
+        terms = [next(pieces) for _ in range(next(counts))]
+        if not terms:
+            return build.full(sizes, dtypes.identity(transfer.target.combiner or "sum", dtype), dtype)
+        fn = build.COMBINERS[transfer.source.combiner or "sum"]
+        return reduce(lambda total, term: build.elementwise(fn, total, term), terms)
+
+    return block(())
+
+
+def _slice_further(boxing: Boxing, shard: ir.Value, workers: Sequence[Worker]) -> ir.Value:
+    cuts = zip(*(boxing.target.cuts(boxing.shape, worker.rank) for worker in workers), strict=True)
+    pairs = zip(boxing.source.sbp, boxing.target.sbp, strict=True)
+    is_new = [old != new for old, new in pairs if isinstance(new, Split)]
+    for each_workers, new in zip(cuts, is_new, strict=True):
+        dim, outer, period, kept = each_workers[0]
+        if new and len(kept) < period:
+            shape = shape_of(shard)
+            start = per_worker([cut.kept.start for cut in each_workers])
+            shard = build.reshape(shard, build.resized(shape, dim, outer, period))
+            shard = build.dynamic_slice(shard, dim + 1, start, len(kept))
+            shard = build.reshape(shard, build.resized(shape, dim, outer * len(kept)))
+    return shard

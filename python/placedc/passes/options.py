@@ -1,0 +1,12 @@
+"""What a pass may need to know beyond the IR."""
+
+from dataclasses import dataclass
+
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.layout import Placement
+
+
+@dataclass(frozen=True)
+class Options:
+    placement: Placement  # of whatever has no other
+    cpu: CpuTarget

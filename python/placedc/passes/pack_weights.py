@@ -1,0 +1,88 @@
+"""Give each CPU matmul its right operand in panels as wide as a register tile.
+
+Before:  %w = parameter "w" : tensor<96x64>;  matmul %x, (transpose %w)
+After:   %w = parameter "w" {packing = ...} : tensor<2x64x48>;  packed_matmul %x, %w
+
+A weight is stored packed, once, and its other users read it through views that undo the packing. Any other operand
+is packed by views, which `fold-constants` moves to load time if it can.
+"""
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.ir import build
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
+from placedc.layout import Shape
+from placedc.passes.options import Options
+from placedc.plan.packing import Packing
+
+Stored = tuple[str, Shape]  # a weight's key and the shape of a shard
+
+
+def pack_weights(module: ir.Module, options: Options) -> None:
+    ops = [op for function in functions(module) if device_of(function) == "cpu" for op in body_ops(function)]
+    matmuls = [(op, _as_packing(op.rhs, options.cpu)) for op in ops if isinstance(op, placed.MatmulOp)]
+    parameters = [op for op in ops if isinstance(op, placed.ParameterOp)]
+    packings: dict[Stored, Packing] = {}
+    for _, found in matmuls:
+        if found:
+            packings.setdefault(_stored(found[0]), found[1])
+    packed = {op: _store_packed(op, packings[_stored(op)]) for op in parameters if _stored(op) in packings}
+    for op, found in matmuls:
+        with before(op):
+            is_stored = found and packings[_stored(found[0])] == found[1]
+            panels = packed[found[0]] if found and is_stored else _pack(op.rhs, _panel_width(op.rhs, options.cpu))
+            # The kernel reads each element of the left operand many times, so it is widened once.
+            lhs = build.cast(op.lhs, dtypes.accumulator(dtype_of(op.lhs)))
+            replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels).result)
+    clean_up(module)
+
+
+def _stored(op: placed.ParameterOp) -> Stored:
+    return op.key.value, shape_of(op.result)
+
+
+def _panel_width(rhs: ir.Value, target: CpuTarget) -> int:
+    return target.panel_width(shape_of(rhs)[-1], dtypes.accumulator(dtype_of(rhs)))
+
+
+def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, Packing] | None:
+    """If `rhs` is a weight that is at most reshaped, transposed and reshaped: the weight, and its packing."""
+
+    def through_reshape(value: ir.Value) -> ir.Value:
+        op = producer(value)
+        return op.input if isinstance(op, placed.ReshapeOp) else value
+
+    value = through_reshape(rhs)
+    order = tuple(range(len(shape_of(value))))
+    if isinstance(op := producer(value), placed.TransposeOp):
+        value, order = op.input, tuple(op.order)
+    weight = producer(through_reshape(value))
+    if len(shape_of(rhs)) != 2 or not isinstance(weight, placed.ParameterOp):
+        return None
+    return weight, Packing(_panel_width(rhs, target), shape_of(rhs)[-1], shape_of(value), order)
+
+
+def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
+    with before(op):
+        stored = copy_op(op, [], [tensor_type(packing.shape, dtype_of(op.result))])
+        stored.packing = integers(packing.to_integers())
+        count, rows, width = packing.shape
+        matrix = build.reshape(build.transpose(stored.result, (1, 0, 2)), (rows, count * width))
+        transposed = build.reshape(build.slice_(matrix, 1, range(packing.columns)), packing.transposed)
+        unpacked = build.reshape(build.transpose(transposed, packing.inverse_order), shape_of(op.result))
+    op.result.replace_all_uses_with(unpacked)
+    return stored.result
+
+
+def _pack(rhs: ir.Value, width: int) -> ir.Value:
+    *batch, rows, columns = shape_of(rhs)
+    dim = len(batch)
+    padded = build.pad(rhs, dim + 1, 0, -columns % width)
+    panels = build.reshape(padded, (*batch, rows, -(-columns // width), width))
+    return build.transpose(panels, (*range(dim), dim + 1, dim, dim + 2))

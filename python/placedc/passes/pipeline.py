@@ -1,0 +1,34 @@
+"""The passes in order. Each takes a module to a module that verifies, prints and parses again."""
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from placedc.passes.assign_placements import assign_placements
+from placedc.passes.bufferize import bufferize
+from placedc.passes.fold_constants import fold_constants
+from placedc.passes.fuse import fuse
+from placedc.passes.infer_sbp import infer_sbp
+from placedc.passes.insert_boxing import insert_boxing
+from placedc.passes.options import Options
+from placedc.passes.pack_weights import pack_weights
+from placedc.passes.partition import partition
+from placedc.passes.plan_memory import plan_memory
+from placedc.passes.refine_splits import refine_splits
+from placedc.passes.simplify import simplify
+
+Pass = Callable[[ir.Module, Options], None]
+
+# On the whole program, with global shapes.
+GLOBAL_PASSES: tuple[Pass, ...] = (assign_placements, refine_splits, infer_sbp, insert_boxing)
+# On what each worker runs, with the shapes of its shards.
+LOCAL_PASSES: tuple[Pass, ...] = (partition, simplify, pack_weights, fold_constants, fuse, bufferize, plan_memory)
+
+
+def name_of(step: Pass) -> str:
+    return step.__name__.replace("_", "-")
+
+
+def run_pass(step: Pass, module: ir.Module, options: Options) -> None:
+    step(module, options)
+    module.operation.verify()

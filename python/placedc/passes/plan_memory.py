@@ -1,0 +1,102 @@
+"""Give every temporary a fixed offset in its worker's arena.
+
+Before:  %a = kernel ...;  %b = kernel (%a);  %c = kernel (%b)
+After:   %a {placed.offset = 0};  %b {placed.offset = 4096};  %c {placed.offset = 0}
+
+Peers read a sent piece where it lies, so it stays until the first exchange by which all of them are done with it. That
+exchange `reclaims` the earlier one: it waits for those peers, which by then they rarely make it do.
+"""
+
+import bisect
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.arrays import round_up
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, entry_of, functions
+from placedc.ir.memory import ARENA, OFFSET, RECLAIMS, RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.types import bytes_of, integer, integers
+from placedc.passes.options import Options
+
+
+class Lifetime(NamedTuple):
+    first: int
+    last: int
+    size: int
+
+
+def plan_memory(module: ir.Module, options: Options) -> None:
+    done_by = _retirements(module)
+    for function in functions(module):
+        ops = body_ops(function)
+        last = last_uses(function)
+        _keep_sent(ops, last, done_by[entry_of(function)])
+        kernels = [
+            (op, Lifetime(time, last[op.result], round_up(bytes_of(op.result))))
+            for time, op in enumerate(ops)
+            if isinstance(op, placed.KernelOp) and RESULT not in op.attributes and not is_scatter(op)
+        ]
+        offsets, size = _allocate([lifetime for _, lifetime in kernels])
+        for (op, _), offset in zip(kernels, offsets, strict=True):
+            op.attributes[OFFSET] = integer(offset)
+        function.attributes[ARENA] = integer(size)
+
+
+def _exchanges(ops: list[ir.OpView]) -> list[tuple[int, placed.ExchangeOp]]:
+    return [(time, op) for time, op in enumerate(ops) if isinstance(op, placed.ExchangeOp)]
+
+
+def _retirements(module: ir.Module) -> dict[str | None, dict[int, float]]:
+    """For each entry and exchange, the id of the exchange before which every receiver is done with what it got."""
+    done_by: dict[str | None, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    function: func.FuncOp
+    for function in functions(module):
+        last, exchanges = last_uses(function), _exchanges(body_ops(function))
+        times, ids = [time for time, _ in exchanges], [*(op.id.value for _, op in exchanges), math.inf]
+        entry = done_by[entry_of(function)]
+        for _, op in exchanges:
+            for piece in op.received:
+                entry[op.id.value] = max(entry[op.id.value], ids[bisect.bisect_right(times, last[piece])])
+    return done_by
+
+
+def _keep_sent(ops: list[ir.OpView], last: dict[ir.Value, int], done_by: dict[int, float]) -> None:
+    exchanges = _exchanges(ops)
+    ids = [op.id.value for _, op in exchanges]
+    reclaims: dict[int, list[int]] = defaultdict(list)
+    for _, op in exchanges:
+        if op.pieces:
+            later = bisect.bisect_left(ids, done_by[op.id.value])
+            reclaims[later].append(op.id.value)
+            for piece in op.pieces:
+                storage, _ = storage_of(piece)
+                last[storage] = max(last[storage], exchanges[later][0] if later < len(ids) else len(ops))
+    for position, (_, op) in enumerate(exchanges):
+        if reclaims[position]:
+            op.attributes[RECLAIMS] = integers(reclaims[position])
+
+
+def _allocate(lifetimes: list[Lifetime]) -> tuple[list[int], int]:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    neighbours: list[list[int]] = [[] for _ in lifetimes]
+    live: list[int] = []
+    for number, lifetime in enumerate(lifetimes):
+        live = [other for other in live if lifetimes[other].last >= lifetime.first]
+        for other in live:
+            neighbours[other].append(number)
+        neighbours[number] += live
+        live.append(number)
+    offsets: dict[int, int] = {}
+    for number in sorted(range(len(lifetimes)), key=lambda number: -lifetimes[number].size):
+        offset = 0
+        for start, size in sorted((offsets[n], lifetimes[n].size) for n in neighbours[number] if n in offsets):
+            if offset + lifetimes[number].size <= start:
+                break
+            offset = max(offset, start + size)
+        offsets[number] = offset
+    size = max((offsets[number] + lifetime.size for number, lifetime in enumerate(lifetimes)), default=0)
+    return [offsets[number] for number in range(len(lifetimes))], size

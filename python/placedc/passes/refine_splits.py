@@ -1,0 +1,110 @@
+"""Choose the outer and the unit of the splits that the user gave to weights.
+
+Before:  parameter "qkv" {sbp = [S(1)]} : tensor<768x2304>, later sliced in three and reshaped to 12 heads of 64
+After:   parameter "qkv" {sbp = [S(1, outer=3, unit=64)]}
+
+The split is followed through every op that it reaches. Where it fits none of an op's factors, it is made coarser
+until it does, and followed again.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.factors import Dims, Factors, choices_near, exact_choice, split_of
+from placedc.ir.functions import argument_ports, body_ops, functions, set_argument_ports
+from placedc.ir.rewrite import users
+from placedc.ir.rules import factors_of, rule
+from placedc.ir.types import sbp_from, shape_of, to_attribute
+from placedc.layout import Sbp, Split
+from placedc.passes.options import Options
+
+
+class Reach(NamedTuple):
+    """How far a split gets."""
+
+    splits: dict[ir.Value, Split]
+    blocked: int  # the number of ops that would have to gather it
+
+
+def refine_splits(module: ir.Module, options: Options) -> None:
+    follower = _Follower()
+    for function in functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.ParameterOp) and op.sbp is not None:
+                op.sbp = to_attribute(follower.refine(op.result, sbp_from(op.sbp)))
+        ports = [
+            replace(port, sbp=follower.refine(argument, port.sbp)) if port.role == "state" and port.sbp else port
+            for argument, port in zip(function.arguments, argument_ports(function), strict=True)
+        ]
+        set_argument_ports(function, ports)
+
+
+class _Follower:
+    def __init__(self) -> None:
+        self._factors = cache(factors_of)
+        self._settled: dict[tuple[ir.Value, int], Split] = {}
+
+    def refine(self, value: ir.Value, axes: tuple[Sbp, ...]) -> tuple[Sbp, ...]:
+        dims = [sbp.dim for sbp in axes if isinstance(sbp, Split)]
+        # Only a plain S(d) is open. Two axes on one dimension stay as given: the second cuts what the first leaves.
+        return tuple(
+            self._settle(value, sbp)
+            if isinstance(sbp, Split) and sbp == Split(sbp.dim) and dims.count(sbp.dim) == 1
+            else sbp
+            for sbp in axes
+        )
+
+    def _settle(self, value: ir.Value, split: Split) -> Split:
+        if (value, split.dim) not in self._settled:
+            for other, found in self._follow(value, split).splits.items():
+                self._settled.setdefault((other, found.dim), found)
+        return self._settled[value, split.dim]
+
+    def _follow(self, start: ir.Value, seed: Split) -> Reach:
+        splits, pending, blocked = {start: seed}, [start], 0
+        while pending:
+            value = pending.pop()
+            split = splits[value]
+            for op, factors, dims in self._neighbours(value):
+                if choice := exact_choice(dims, split):
+                    for other, other_dims in zip(
+                        [*op.operands, *op.results], [*factors.operands, factors.result], strict=False
+                    ):
+                        if other not in splits and (found := split_of(other_dims, choice)):
+                            splits[other] = found
+                            pending.append(other)
+                elif coarser := list(_coarser(seed, split, dims, shape_of(value))):
+                    return self._best(start, coarser)
+                else:
+                    blocked += 1
+        return Reach(splits, blocked)
+
+    def _best(self, start: ir.Value, seeds: list[Split]) -> Reach:
+        reaches = []
+        for seed in seeds:
+            reaches.append(self._follow(start, seed))
+            if not reaches[-1].blocked:
+                break
+        return min(reaches, key=lambda reach: reach.blocked)
+
+    def _neighbours(self, value: ir.Value) -> Iterator[tuple[ir.OpView, Factors, Dims]]:
+        if (source := producer(value)) in rule:
+            yield source, self._factors(source), self._factors(source).result
+        for op, position in users(value):
+            if op in rule:
+                yield op, self._factors(op), self._factors(op).operands[position]
+
+
+def _coarser(seed: Split, split: Split, dims: Dims, shape: tuple[int, ...]) -> Iterator[Split]:
+    """The seeds that would make `split` fit one of the factors of its dimension, and still leave something to share."""
+    for choice in choices_near(dims, split):
+        fitting = split_of(dims, choice)
+        assert fitting
+        if shape[split.dim] > fitting.outer * fitting.unit:
+            yield Split(seed.dim, seed.outer * fitting.outer // split.outer, seed.unit * fitting.unit // split.unit)

@@ -1,0 +1,71 @@
+"""Remove empty tensors, and move transposes out of the way of elementwise ops.
+
+Before:  %a = transpose %x [0, 3, 1, 2];  %b = exp %a;  %c = transpose %b [0, 2, 3, 1]
+After:   %c = exp %x
+
+The first spares the code generators every question about sizes of zero. The second keeps the activations of a
+convolutional network channels-last from end to end, although PyTorch describes them as channels-first.
+"""
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.ir import build
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.passes.options import Options
+
+
+def simplify(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.CheckOp):
+                if not size_of(op.condition):
+                    op.operation.erase()
+            elif not isinstance(op, placed.ExchangeOp):
+                with before(op):
+                    simpler = _simpler(op)
+                if simpler is not None:
+                    replace(op, simpler)
+    clean_up(module)
+
+
+def _simpler(op: ir.OpView) -> ir.Value | None:
+    if not all(map(size_of, [op.result, *op.operands])):
+        return _without_empties(op)
+    if isinstance(op, placed.TransposeOp):
+        return build.transpose(op.input, list(op.order))
+    if isinstance(op, placed.ReshapeOp):
+        return build.reshape(op.input, shape_of(op.result))
+    return _sink_transposes(op) if isinstance(op, placed.ElementwiseOp) else None
+
+
+def _without_empties(op: ir.OpView) -> ir.Value:
+    shape, dtype = shape_of(op.result), dtype_of(op.result)
+    if size_of(op.result):
+        if isinstance(op, placed.ConcatOp):
+            return build.concat(list(op.inputs), op.dim.value)
+        if isinstance(op, placed.ScatterOp):
+            return op.input
+        if isinstance(op, placed.ReduceOp):
+            return build.full(shape, dtypes.identity(op.combiner.value, dtype), dtype)
+        if isinstance(op, placed.AttentionOp) and size_of(op.value):  # no depth: every score is zero
+            query, key = (build.full((*shape_of(x)[:-1], 1), 0, dtype) for x in (op.query, op.key))
+            return build.attention(query, key, op.value, op.mask, 1.0)
+    return build.full(shape, 0, dtype)
+
+
+def _sink_transposes(op: placed.ElementwiseOp) -> ir.Value | None:
+    sources = [producer(operand) for operand in op.inputs]
+    orders = {tuple(source.order) for source in sources if isinstance(source, placed.TransposeOp)}
+    if len(orders) != 1 or not all(isinstance(source, placed.TransposeOp | placed.BroadcastOp) for source in sources):
+        return None
+    (order,) = orders
+    inverse = [order.index(dim) for dim in range(len(order))]
+    operands = [build.transpose(operand, inverse) for operand in op.inputs]
+    return build.transpose(
+        copy_op(op, operands, [tensor_type(shape_of(operands[0]), dtype_of(op.result))]).result, order
+    )

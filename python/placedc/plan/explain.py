@@ -1,0 +1,94 @@
+"""A plan as text: its entries, layouts, boxing and memory."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+
+from placedc.layout import broadcast
+from placedc.plan.footprint import footprints
+from placedc.plan.manifest import Entry, Manifest, PlacedTensor
+from placedc.plan.program import Run
+from placedc.plan.signature import RANDOM_STATE
+
+
+def explain(manifest: Manifest) -> str:
+    cpu = manifest.cpu
+    sections = [
+        [f"Workers: {', '.join(manifest.worker_names)}", f"Needs: {' '.join([cpu.architecture, *cpu.features])}"],
+        *(_entry(manifest, entry) for entry in manifest.entries),
+        _weights(manifest),
+        _memory(manifest),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024 or unit == "GiB":
+            break
+        size /= 1024
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def tensor_text(shape: Sequence[int], dtype_name: str) -> str:
+    return f"{dtype_name}[{', '.join(map(str, shape))}]"
+
+
+def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return (
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells
+    )
+
+
+def _described(tensor: PlacedTensor) -> tuple[str, str]:
+    return tensor_text(tensor.shape, tensor.dtype_name), str(tensor.layout)
+
+
+def _any_layer(name: str) -> str:
+    """Repeated layers share a line."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+
+
+def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
+    kernels = max((sum(isinstance(step, Run) for step in program.steps) for program in entry.programs), default=0)
+    yield f"Entry {entry.name}: up to {kernels} kernels a rank"
+    ports = [*entry.arguments, *(result for result in entry.results if result[0] == "output")]
+    yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
+    boxings = [boxing for boxing in manifest.boxings if boxing.entry == entry.name]
+    if not boxings:
+        yield "  No boxing: nothing moves between ranks."
+        return
+    yield f"\n  Boxing: {len(boxings)} a call, moving {size_text(sum(boxing.bytes for boxing in boxings))}"
+    alike = Counter(
+        (
+            b.kind,
+            b.tensor,
+            f"{b.before} -> {b.after}",
+            size_text(b.bytes),
+            PurePath(b.source).name,
+            _any_layer(b.module),
+        )
+        for b in boxings
+    )
+    yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _weights(manifest: Manifest) -> Iterator[str]:
+    stored = [shard.tensor for shard in manifest.shards if shard.tensor.name not in manifest.states]
+    tensors = [tensor for tensor in dict.fromkeys([*stored, *manifest.states.values()]) if tensor.name != RANDOM_STATE]
+    shared = [tensor for tensor in tensors if any(sbp != broadcast for sbp in tensor.layout.sbp)]
+    yield f"Weights: {len(shared)} split or partial, {len(tensors) - len(shared)} whole on each of their ranks"
+    alike = Counter((_any_layer(tensor.name), *_described(tensor)) for tensor in shared)
+    yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _memory(manifest: Manifest) -> Iterator[str]:
+    yield "Memory"
+    rows = [
+        (worker, *map(size_text, (used.weights, used.folded, used.ports, used.working, used.total)))
+        for worker, used in footprints(manifest).items()
+    ]
+    yield from table([("worker", "weights", "folded", "in and out", "working", "peak"), *rows])

@@ -1,0 +1,122 @@
+"""The plan file: a header, a JSON index that holds the manifest, and aligned blobs. docs/plan-format.md has the details."""
+
+import mmap
+import os
+import secrets
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from placedc.arrays import round_up
+from placedc.errors import PlanError
+from placedc.plan.manifest import Manifest
+
+MAGIC = b"PLACEDC\0"
+VERSION = 1
+_HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
+
+PathLike = str | os.PathLike[str]
+Blobs = list[np.ndarray | None]
+
+
+class _Blob(NamedTuple):
+    size: int
+    checksum: int  # of the bytes and the zeros that pad them
+
+
+class _Index(msgspec.Struct):
+    manifest: Manifest
+    blobs: list[_Blob | None]
+
+
+def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> None:
+    index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
+    index = index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
+    try:
+        with replacing(path) as file:
+            file.write(_HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index)
+            for blob in blobs:
+                if blob is not None:
+                    file.write(blob.data)
+                    file.write(_padding(blob))
+    except OSError as error:
+        raise PlanError(f"cannot write the plan {path}: {error.strerror}") from error
+
+
+def read_plan(path: PathLike) -> tuple[Manifest, Blobs]:
+    """The blobs are read-only views of the mapped file."""
+    data = _map(path)
+    _, version, size, checksum = _HEADER.unpack_from(data.data)
+    if version != VERSION:
+        raise PlanError(
+            f"{path} has format version {version}, and this placedc reads version {VERSION}: upgrade placedc"
+        )
+    text = _verified(path, data, _HEADER.size, size, checksum)
+    try:
+        index = msgspec.json.decode(text.data, type=_Index)
+    except msgspec.DecodeError as error:
+        raise PlanError(f"{path} has a malformed manifest: {error}") from None
+    blobs, offset = Blobs(), _HEADER.size + size
+    for blob in index.blobs:
+        blobs.append(blob and _verified(path, data, offset, round_up(blob.size), blob.checksum)[: blob.size])
+        offset += round_up(blob.size) if blob else 0
+    if offset != len(data):
+        raise PlanError(f"{path} is damaged: it has {len(data) - offset} bytes after its end")
+    return index.manifest, blobs
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on disk. Whoever has the old one open keeps it."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():  # a device or a pipe is written to, never replaced
+        with target.open("wb") as file:
+            yield file
+        return
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with temporary.open("xb") as file:
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _padding(blob: np.ndarray) -> bytes:
+    return bytes(round_up(blob.nbytes) - blob.nbytes)
+
+
+def _describe(blob: np.ndarray) -> _Blob:
+    digest = xxhash.xxh3_64(blob.data)
+    digest.update(_padding(blob))
+    return _Blob(blob.nbytes, digest.intdigest())
+
+
+def _map(path: PathLike) -> np.ndarray:
+    try:
+        with open(path, "rb") as file:
+            header = file.read(_HEADER.size)
+            if len(header) < _HEADER.size or not header.startswith(MAGIC):
+                raise PlanError(f"{path} is not a placedc plan")
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise PlanError(f"cannot read the plan {path}: {error.strerror}") from error
+
+
+def _verified(path: PathLike, data: np.ndarray, offset: int, size: int, checksum: int) -> np.ndarray:
+    if offset + size > len(data):
+        raise PlanError(f"{path} is cut short: it has {len(data)} bytes, and needs at least {offset + size}")
+    part = data[offset : offset + size]
+    if xxhash.xxh3_64_intdigest(part.data) != checksum:
+        raise PlanError(f"{path} is damaged: the checksum of bytes {offset} to {offset + size} does not match")
+    return part

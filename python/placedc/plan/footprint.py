@@ -1,0 +1,45 @@
+"""The memory that each worker of a plan needs."""
+
+from dataclasses import dataclass
+
+from placedc.layout import Worker
+from placedc.plan.manifest import Manifest
+from placedc.plan.program import Run
+from placedc.plan.signature import RANDOM_STATE
+
+
+@dataclass
+class Footprint:
+    weights: int = 0  # parameters and state
+    folded: int = 0  # what is computed from them at load, and the padding of panels
+    ports: int = 0  # inputs and outputs
+    working: int = 0  # the arena, and one thread's scratch memory
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.folded + self.ports + self.working
+
+
+def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
+    result = {worker: Footprint() for worker in manifest.workers}
+    used: dict[Worker, set[int]] = {worker: set() for worker in manifest.workers}
+    for program in (program for entry in manifest.entries for program in entry.programs):
+        parts = [program, program.init] if program.init else [program]
+        kernels = [manifest.cpu.kernels[step.kernel] for part in parts for step in part.steps if isinstance(step, Run)]
+        working = max(part.arena for part in parts) + max((kernel.scratch for kernel in kernels), default=0)
+        for position, number in enumerate(program.workers):
+            worker = manifest.workers[number]
+            footprint = result[worker]
+            footprint.working = max(footprint.working, working)
+            footprint.ports += sum(slot.size for slot in program.arguments + program.results if slot.role != "state")
+            footprint.folded += sum(slot.size for slot in program.init.results) if program.init else 0
+            used[worker].update(shards[position] for part in parts for shards in part.parameters)
+    for worker, numbers in used.items():
+        for shard in (manifest.shards[number] for number in numbers):
+            size = shard.tensor.local_bytes(shard.rank)
+            result[worker].weights += size
+            result[worker].folded += shard.stored_bytes - size
+    for key, state in manifest.states.items():
+        for worker in state.layout.placement.workers if key != RANDOM_STATE else ():
+            result[worker].weights += state.local_bytes(worker.rank)
+    return result

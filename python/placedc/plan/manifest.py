@@ -1,0 +1,100 @@
+"""Everything in a plan but its code and the values of its weights."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
+from placedc.plan.packing import Packing
+from placedc.plan.program import CpuKernel, Program, Role
+
+
+class PlacedTensor(Struct, frozen=True, dict=True):
+    name: str
+    shape: Shape
+    dtype_name: str
+    placement: str
+    sbp: str
+
+    @staticmethod
+    def of(name: str, shape: Shape, dtype: DType, layout: Layout) -> "PlacedTensor":
+        return PlacedTensor(name, shape, dtype.name, str(layout.placement), sbp_text(layout.sbp))
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.BY_NAME[self.dtype_name]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(placement(self.placement), as_sbp(self.sbp))
+
+    def local_shape(self, rank: int) -> Shape:
+        return self.layout.local_shape(self.shape, rank)
+
+    def local_bytes(self, rank: int) -> int:
+        return math.prod(self.local_shape(rank)) * self.dtype.itemsize
+
+
+class Shard(Struct, frozen=True):
+    """A stored part of the weight `tensor.name`: what `rank` holds, and every rank that holds the same."""
+
+    tensor: PlacedTensor
+    rank: int
+    packing: Packing | None
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.packing.shape if self.packing else self.tensor.local_shape(self.rank)
+
+    @property
+    def stored_bytes(self) -> int:
+        return math.prod(self.stored_shape) * self.tensor.dtype.itemsize
+
+
+class Entry(Struct):
+    name: str
+    signature: dict[str, Any]  # see Signature
+    arguments: list[tuple[Role, PlacedTensor]]
+    results: list[tuple[Role, PlacedTensor]]
+    programs: list[Program]
+
+
+class Boxing(Struct, frozen=True):
+    """A change of layout that moves data."""
+
+    kind: str  # all-reduce, all-gather, reduce-scatter, all-to-all, or transfer between placements
+    bytes: int  # moved between ranks in each call
+    source: str  # file:line
+    entry: str
+    module: str
+    tensor: str
+    before: str
+    after: str
+
+
+class CpuCode(Struct):
+    architecture: str
+    features: list[str]
+    kernels: list[CpuKernel]
+
+
+class Manifest(Struct, dict=True):
+    worker_names: list[str]
+    cpu: CpuCode
+    entries: list[Entry]
+    # By key, the names that a weight has in the module's state_dict: several if it is tied, none if it is the plan's own.
+    weights: dict[str, list[str]]
+    shards: list[Shard]  # in the order in which the workers use them
+    boxings: list[Boxing]
+
+    @cached_property
+    def workers(self) -> list[Worker]:
+        return [placement(name).workers[0] for name in self.worker_names]
+
+    @cached_property
+    def states(self) -> dict[str, PlacedTensor]:
+        return {tensor.name: tensor for entry in self.entries for role, tensor in entry.arguments if role == "state"}

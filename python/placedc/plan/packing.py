@@ -1,0 +1,53 @@
+"""How a matmul's weight is stored in panels, and how that is undone."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from placedc.layout import Shape
+
+
+class Packing(NamedTuple):
+    """The shard is seen as `view`, transposed by `order`, seen as a matrix of `columns`, and cut into panels.
+
+    A panel is [rows, width], and the last is padded with zeros.
+    """
+
+    width: int
+    columns: int
+    view: Shape
+    order: tuple[int, ...]
+
+    @staticmethod
+    def from_integers(values: Sequence[int]) -> "Packing":
+        width, columns, *rest = values
+        return Packing(width, columns, tuple(rest[: len(rest) // 2]), tuple(rest[len(rest) // 2 :]))
+
+    def to_integers(self) -> list[int]:
+        return [self.width, self.columns, *self.view, *self.order]
+
+    @property
+    def shape(self) -> Shape:
+        """[panels, rows, width]"""
+        return -(-self.columns // self.width), math.prod(self.view) // self.columns, self.width
+
+    @property
+    def transposed(self) -> Shape:
+        return tuple(self.view[dim] for dim in self.order)
+
+    @property
+    def inverse_order(self) -> list[int]:
+        return [self.order.index(dim) for dim in range(len(self.order))]
+
+    def pack(self, shard: np.ndarray, panels: np.ndarray) -> None:
+        """Fills `panels`, which must start out as zeros."""
+        matrix = shard.reshape(self.view).transpose(self.order).reshape(-1, self.columns)
+        for number, panel in enumerate(panels):
+            columns = matrix[:, number * self.width : (number + 1) * self.width]
+            panel[:, : columns.shape[1]] = columns
+
+    def unpack(self, panels: np.ndarray, shape: Shape) -> np.ndarray:
+        matrix = panels.transpose(1, 0, 2).reshape(self.shape[1], -1)[:, : self.columns]
+        return matrix.reshape(self.transposed).transpose(self.inverse_order).reshape(shape)

@@ -1,0 +1,82 @@
+"""A compiled program."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from placedc.layout import Layout
+from placedc.plan.explain import explain
+from placedc.plan.file import PathLike, read_plan, write_plan
+from placedc.plan.footprint import Footprint, footprints
+from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
+from placedc.plan.program import Role
+from placedc.plan.weights import Stored, storage_order
+
+
+class Plan:
+    """Native kernels, weights, and for each rank a fixed schedule over fixed memory. `pc.load` runs it."""
+
+    def __init__(self, manifest: Manifest, code: bytes, stored: Stored) -> None:
+        self.manifest, self.code, self.stored = manifest, code, stored
+
+    @staticmethod
+    def open(path: PathLike) -> "Plan":
+        """Reads and verifies a plan, without running any of it."""
+        manifest, (code, *blobs) = read_plan(path)
+        by_number = dict(zip(storage_order(manifest.shards), blobs, strict=True))
+        stored = [by_number[number] for number in range(len(blobs))]
+        return Plan(manifest, b"" if code is None else code.tobytes(), stored)
+
+    def save(self, path: PathLike, weights: bool = True) -> None:
+        """Writes the plan atomically. Without `weights`, those of the module's state_dict must be given at load."""
+        names = self.manifest.weights
+        pairs = zip(self.manifest.shards, self.stored, strict=True)
+        kept = [memory if weights or not names[shard.tensor.name] else None for shard, memory in pairs]
+        order = storage_order(self.manifest.shards)
+        write_plan(path, self.manifest, [np.frombuffer(self.code, np.uint8), *(kept[n] for n in order)])
+
+    def explain(self) -> str:
+        return explain(self.manifest)
+
+    @property
+    def boxings(self) -> list[Boxing]:
+        return list(self.manifest.boxings)
+
+    @property
+    def weight_bytes(self) -> dict[int, int]:
+        """By rank, the weights that it uses."""
+        return self._by_rank(lambda footprint: footprint.weights)
+
+    @property
+    def peak_bytes(self) -> dict[int, int]:
+        """By rank, all the memory that it needs."""
+        return self._by_rank(lambda footprint: footprint.total)
+
+    @property
+    def input_layouts(self) -> dict[str, Layout]:
+        """By name; with several entries, by `entry.name`."""
+        return self._layouts("input", lambda entry: entry.arguments)
+
+    @property
+    def output_layouts(self) -> dict[str, Layout]:
+        return self._layouts("output", lambda entry: entry.results)
+
+    def __repr__(self) -> str:
+        entries = ", ".join(entry.name for entry in self.manifest.entries)
+        return f"<Plan {entries} on {', '.join(self.manifest.worker_names)}>"
+
+    def _by_rank(self, size: Callable[[Footprint], int]) -> dict[int, int]:
+        sizes: Counter[int] = Counter()
+        for worker, footprint in footprints(self.manifest).items():
+            sizes[worker.rank] += size(footprint)
+        return dict(sorted(sizes.items()))
+
+    def _layouts(self, wanted: Role, ports: Callable[[Entry], list[tuple[Role, PlacedTensor]]]) -> dict[str, Layout]:
+        entries = self.manifest.entries
+        return {
+            f"{entry.name}.{tensor.name}" if len(entries) > 1 else tensor.name: tensor.layout
+            for entry in entries
+            for role, tensor in ports(entry)
+            if role == wanted
+        }

@@ -1,0 +1,101 @@
+"""One entry point of a loaded plan: from the caller's values to a run of the schedule, and back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from placedc import arrays
+from placedc.errors import InputError
+from placedc.plan.explain import tensor_text
+from placedc.plan.manifest import Entry
+from placedc.plan.signature import Signature
+from placedc.runtime.global_tensor import GlobalTensor
+from placedc.runtime.machine import Machine
+from placedc.runtime.ports import Port
+
+Value = np.ndarray | GlobalTensor
+
+
+class LoadedEntry:
+    def __init__(self, entry: Entry, machine: Machine, states: Mapping[str, Port]) -> None:
+        self.name, self.signature = entry.name, Signature.from_json(entry.signature)
+        arguments, results = (
+            {(role, x.name): states[x.name] if role == "state" else Port(x, is_written) for role, x in tensors}
+            for tensors, is_written in ((entry.arguments, False), (entry.results, True))
+        )
+        self.inputs = [arguments["input", name] for name in self.signature.input_names]
+        self._outputs = [port for (role, _), port in results.items() if role == "output"]
+        # Each input that the model mutates, by position, and the port of its new value.
+        self._mutated = {n: results["input", x.name] for n, x in enumerate(self.inputs) if ("input", x.name) in results}
+        self._large = [port for port in (*self.inputs, *self._outputs) if port.is_large]
+        # A step that is cut short would leave the state half written.
+        self._may_cancel = not any(role == "state" for role, _ in results)
+        self._schedule = machine.link(entry, arguments, results)
+
+    def __str__(self) -> str:
+        inputs = (f"{port.name}: {tensor_text(port.shape, port.dtype.name)}" for port in self.inputs)
+        return f"{self.name}({', '.join(inputs)})"
+
+    def accept(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Value]]:
+        """The call's tensors as they were given, and as arrays. Raises InputError if they do not fit."""
+        leaves = self.signature.flatten(args, kwargs)
+        return leaves, [port.accept(leaf) for port, leaf in zip(self.inputs, leaves)]  # noqa: B905
+
+    def call(self, leaves: list[Any], values: list[Value], sharded: bool) -> Any:
+        if self._mutated:
+            self._require_mutable(values)
+        if self._large:
+            outputs = self._run_in_place(values, sharded)
+        else:
+            for port, value in zip(self.inputs, values):  # noqa: B905
+                port.write(value)
+            self._schedule.run(InputError, self._may_cancel)
+            outputs = [port.read_shards() if sharded else port.read() for port in self._outputs]
+        for position, port in self._mutated.items():
+            _overwrite(leaves[position], values[position], port.read())
+        for leaf in leaves:
+            if type(leaf) is not np.ndarray and not sharded and arrays.is_torch_tensor(leaf):
+                return self.signature.unflatten([arrays.numpy_to_torch(output) for output in outputs])
+        return self.signature.unflatten(outputs)
+
+    def _run_in_place(self, values: list[Value], sharded: bool) -> list[Any]:
+        """Kernels read large inputs where they are, and write large outputs straight into the arrays that we return."""
+        fresh = {x: arrays.empty(x.shape, x.dtype) for x in self._outputs if x.is_large and not sharded}
+        try:
+            for port, value in zip(self.inputs, values, strict=True):
+                if port.is_large and isinstance(value, np.ndarray):
+                    port.borrow(value, fill=True)
+                else:
+                    port.write(value)
+            for port, whole in fresh.items():
+                port.borrow(whole, fill=False)
+            self._schedule.run(InputError, self._may_cancel)
+            return [port.read_shards() if sharded else port.read(fresh.get(port)) for port in self._outputs]
+        finally:
+            for port in self._large:
+                port.release()
+
+    def _require_mutable(self, values: list[Value]) -> None:
+        for position in self._mutated:
+            name, value = self.inputs[position].name, values[position]
+            if isinstance(value, np.ndarray) and not value.flags.writeable:
+                raise InputError(f"the model changes `{name}` in place, but it is read-only")
+            for port, other in zip(self.inputs, values, strict=True):
+                if port.name != name and _overlap(value, other):
+                    raise InputError(
+                        f"the model changes `{name}` in place, so it cannot share memory with `{port.name}`"
+                    )
+
+
+def _overlap(a: Value, b: Value) -> bool:
+    return np.shares_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
+
+
+def _overwrite(given: Any, accepted: Value, new: np.ndarray) -> None:
+    if arrays.is_torch_tensor(given):
+        given.detach().copy_(arrays.numpy_to_torch(new))
+    elif isinstance(accepted, GlobalTensor):
+        accepted.copy_(new)
+    else:
+        accepted[...] = new

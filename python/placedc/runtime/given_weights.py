@@ -1,0 +1,50 @@
+"""Weights that the user gives in place of the plan's own."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors
+
+from placedc.arrays import as_array
+from placedc.errors import PlanError
+from placedc.plan.file import PathLike
+from placedc.plan.manifest import Manifest
+from placedc.runtime.global_tensor import without_loss
+
+Weights = Mapping[str, object] | PathLike
+
+
+def read_weights(given: Weights, manifest: Manifest) -> dict[str, np.ndarray]:
+    """By key, every weight of the module's state_dict. Names that the plan does not know are ignored."""
+    if isinstance(given, str | os.PathLike):
+        given = read_safetensors(given, PlanError)
+    if not isinstance(given, Mapping):
+        raise PlanError(f"weights must be a mapping or the path of a safetensors file, not a {type(given).__name__}")
+    wanted = {key: names for key, names in manifest.weights.items() if names}
+    if missing := [names[0] for names in wanted.values() if not any(name in given for name in names)]:
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}")
+    tensors = {shard.tensor.name: shard.tensor for shard in manifest.shards}
+    weights = {}
+    for key, names in wanted.items():
+        (name, array), *tied = ((name, as_array(given[name])) for name in names if name in given)
+        tensor = tensors[key]
+        if array.shape != tensor.shape:
+            raise PlanError(
+                f"the weight {name} has the shape {list(array.shape)}, and the plan needs {list(tensor.shape)}"
+            )
+        for other, values in tied:
+            if values.shape != array.shape or not ((values == array) | (values != values) & (array != array)).all():
+                raise PlanError(f"{name} and {other} are one tied weight in the plan, but were given different values")
+        is_ready = array.dtype == tensor.dtype
+        weights[key] = array if is_ready else without_loss(array, tensor.dtype, f"the weight {name}", PlanError)
+    return weights
+
+
+def read_safetensors(path: PathLike, error: type[Exception]) -> dict[str, np.ndarray]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as cause:
+        raise error(f"cannot read {path} as safetensors: {cause}") from None
