@@ -99,7 +99,7 @@ def split_of(dims: Dims, choice: Choice) -> Split | None:
 
 
 def choices_near(dims: Dims, split: Split) -> Iterator[Choice]:
-    """For each factor of the split dimension, the choice whose outer and unit are the least multiples of the split's."""
+    """For each factor of the split dimension, the finest choice whose outer and unit are multiples of the split's."""
     for factor in dims[split.dim]:
         above, below = _around(dims[split.dim], factor)
         if factor.splittable and factor.size and above and below:

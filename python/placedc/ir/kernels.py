@@ -42,8 +42,8 @@ def stored_value(kernel: placed.KernelOp) -> ir.Value:
     return body_of(kernel).operations[-1].value
 
 
-def find_op(kernel: placed.KernelOp, *classes: type) -> ir.OpView | None:
-    return next((op for op in body_of(kernel).operations if isinstance(op, classes)), None)
+def find_op(kernel: placed.KernelOp, *classes: type) -> ir.OpView:
+    return next(op for op in body_of(kernel).operations if isinstance(op, classes))
 
 
 def _empty_kernel(kind: str, inputs: Sequence[ir.Value], result: ir.Type) -> tuple[placed.KernelOp, ir.Block]:

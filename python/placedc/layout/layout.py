@@ -15,7 +15,7 @@ Runs = tuple[range, ...]  # ascending positions along one dimension
 
 
 class Cut(NamedTuple):
-    """One split, as one rank sees it: of dimension `dim`, seen as `outer` x `period`, it keeps `kept` of each period."""
+    """One rank's part in one split: `dim` is seen as `outer` x `period`, and the rank has `kept` of each period."""
 
     dim: int
     outer: int

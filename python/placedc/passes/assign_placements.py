@@ -100,7 +100,7 @@ def _place_backwards(function: func.FuncOp, default: Placement) -> None:
             continue
         uses: dict[Placement | None, list[tuple[ir.OpView, int]]] = defaultdict(list)
         for user, position in users(op.result):
-            # An SBP in the options is meant for the default mesh, if all that the model does with the weight is move it.
+            # An SBP in the options is meant for the default mesh, also where the model moves the weight.
             moves_annotated = "sbp" in op.attributes and isinstance(user, placed.ToGlobalOp)
             uses[default if moves_annotated else _wanted_by(user, position)].append((user, position))
         first, *others = list(filter(None, uses)) or [default]

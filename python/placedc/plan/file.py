@@ -1,4 +1,4 @@
-"""The plan file: a header, a JSON index that holds the manifest, and aligned blobs. docs/plan-format.md has the details."""
+"""The plan file: a header, a JSON index that holds the manifest, and aligned blobs. See docs/plan-format.md."""
 
 import mmap
 import os
@@ -54,9 +54,7 @@ def read_plan(path: PathLike) -> tuple[Manifest, Blobs]:
     data = _map(path)
     _, version, size, checksum = _HEADER.unpack_from(data.data)
     if version != VERSION:
-        raise PlanError(
-            f"{path} has format version {version}, and this placedc reads version {VERSION}: upgrade placedc"
-        )
+        raise PlanError(f"{path} has format version {version}, but this placedc reads only {VERSION}: upgrade it")
     text = _verified(path, data, _HEADER.size, size, checksum)
     try:
         index = msgspec.json.decode(text.data, type=_Index)

@@ -86,7 +86,7 @@ class Manifest(Struct, dict=True):
     worker_names: list[str]
     cpu: CpuCode
     entries: list[Entry]
-    # By key, the names that a weight has in the module's state_dict: several if it is tied, none if it is the plan's own.
+    # By key, a weight's names in the module's state_dict: several if it is tied, none if it is the plan's own.
     weights: dict[str, list[str]]
     shards: list[Shard]  # in the order in which the workers use them
     boxings: list[Boxing]

@@ -12,14 +12,14 @@ from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import Entry, Manifest
 from placedc.plan.plan import Plan
-from placedc.plan.program import Program, Slot, Space
+from placedc.plan.program import Program, Role, Slot, Space
 from placedc.plan.weights import Stored
 from placedc.runtime.linker import Binding, Schedule, useful_threads
 from placedc.runtime.memory import Cell
 from placedc.runtime.native import Executor
 from placedc.runtime.ports import Port
 
-Ports = Mapping[tuple[str, str], Port]  # by role and name
+Ports = Mapping[tuple[Role, str], Port]
 
 
 class Machine:

@@ -19,7 +19,7 @@ IN_PLACE_BYTES = 32 * 1024
 
 class Part(NamedTuple):
     rank: int
-    index: tuple[Any, ...]  # in the whole array
+    region: tuple[Any, ...]  # in the whole array
     own: np.ndarray
     cell: Cell
 

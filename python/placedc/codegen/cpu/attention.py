@@ -102,7 +102,8 @@ class _Attention:
         nest, vectors = self.nest, -(-count // self.lanes)
         self.is_loaded[Index()] = elements.number(0, dtypes.BOOL)
         with nest.loop(self.block_queries, stop=self.height, step=self.tile_rows) as top:
-            with nest.only_if(self._read_mask(top, start, count)):
+            is_open = self._read_mask(top, start, count)
+            with nest.only_if(is_open):
                 with nest.only_if(~self.is_loaded[Index()]):
                     self._load_keys(start, count)
                     self._load_values(start, count)
@@ -185,7 +186,7 @@ class _Attention:
         depth: int,
         vectors: int,
     ) -> None:
-        """Adds left x right to a tile's rows of `sums`. Each is a buffer, its first row if it has one, and its stride."""
+        """Adds left x right to a tile of `sums`. Each is a buffer, its first row if it has one, and its stride."""
         (target, target_top, target_stride), (lhs, lhs_top, lhs_stride), (rhs, rhs_stride) = sums, left, right
 
         def columns(first: Index, count: int) -> None:

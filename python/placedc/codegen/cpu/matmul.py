@@ -44,7 +44,6 @@ class _Matmul:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, target = frame, frame.nest, frame.target
         self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
-        assert op is not None
         self.lhs, self.rhs = frame.emitter.buffers[op.lhs], frame.emitter.buffers[op.rhs]
         *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
         self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
@@ -98,7 +97,7 @@ class _Matmul:
                 self._epilogue(batch * self.rows + row, height, panel, sums)
 
     def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
-        """Where the next block of weights starts. Past the last panel lie the next matmul's: they are stored in order."""
+        """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
         nest, panel_size = self.nest, self.depth * self.width
         next_layer = weights + (first - panel) * panel_size + self.block_depth * self.width
         next_group = weights + panel_size - layer * (self.block_depth * self.width)
