@@ -269,6 +269,7 @@ def test_stock_layers(make, shape):
         (lambda x: torch.normal(x, 3.0), 1, 3),
         (lambda x: x.clone().normal_(2, 0.5), 2, 0.5),
         (lambda x: x.clone().exponential_(2), 0.5, 0.5),
+        (lambda x: x.int().geometric_(0.5), 2, 2**0.5),
         (lambda x: torch.randint(-2, 3, x.shape, dtype=torch.int8), 0, 2**0.5),
         (lambda x: torch.randint_like(x, 5), 2, 2**0.5),
         (lambda x: torch.bernoulli(x * 0.2), 0.2, 0.4),

@@ -61,6 +61,11 @@ def exponential(call: Call, x: Value, rate: float) -> Value:
     return _exponential(call, call.shape) / rate
 
 
+@lowers(aten.geometric)
+def geometric(call: Call, x: Value, probability: float) -> Value:
+    return apply("ceil", _exponential(call, call.shape) / -math.log1p(-probability))
+
+
 def _integers(call: Call, low: int, high: int) -> Value:
     if low >= high:
         raise Unsupported(f"the range from {low} to {high} is empty")
