@@ -1,0 +1,1 @@
+"""The commands `placedc` and `placedc-opt`, one subcommand a file."""

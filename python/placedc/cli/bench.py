@@ -1,0 +1,67 @@
+"""Time a plan's calls."""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import placedc
+from placedc import dtypes
+from placedc.cli.loading import add_load_arguments, entries_named, entry_for_file, load
+from placedc.errors import InputError
+from placedc.plan.manifest import PlacedTensor
+
+MIN_CALLS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan")
+    parser.add_argument("inputs", nargs="?", help="a file of inputs (default: random floats, and ones for the rest)")
+    parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each entry (default: 2)")
+    add_load_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.seconds < float("inf"):
+        raise InputError(f"--seconds must be a positive number, not {arguments.seconds}")
+    plan = placedc.Plan.open(arguments.plan)
+    if arguments.inputs:
+        calls = [entry_for_file(plan, arguments.entry, arguments.inputs)]
+    else:
+        calls = [(entry, [_made_up(x) for x in entry.inputs]) for entry in entries_named(plan, arguments.entry)]
+    with load(plan, arguments) as run:
+        for entry, inputs in calls:
+            args, kwargs = entry.signature.nest(inputs)
+            try:
+                times = _time(run.entries[entry.name], args, kwargs, arguments.seconds)
+            except InputError as error:
+                if arguments.inputs:
+                    raise
+                raise InputError(f"{error}\nThe inputs were made up: give a file of real ones.") from None
+            least, median, slow = (_duration(seconds) for seconds in np.percentile(times, (0, 50, 95)))
+            print(f"{entry.name}: median {median}, fastest {least}, 95th percentile {slow}, over {len(times)} calls")
+    return 0
+
+
+def _made_up(tensor: PlacedTensor) -> np.ndarray:
+    """Ones leave masks open, so no work is skipped."""
+    if dtypes.is_float(tensor.dtype):
+        return np.random.default_rng(0).standard_normal(tensor.shape).astype(tensor.dtype)
+    return np.ones(tensor.shape, tensor.dtype)
+
+
+def _time(
+    call: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], seconds: float
+) -> list[float]:
+    call(*args, **kwargs)  # the first call brings the memory in
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(times) < MIN_CALLS:
+        call(*args, **kwargs)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

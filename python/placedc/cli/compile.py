@@ -1,0 +1,42 @@
+"""Compile an exported program to a plan."""
+
+import argparse
+
+import placedc
+from placedc.cli.tensor_files import require_output
+from placedc.errors import CompileError
+from placedc.layout import as_sbp
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .pt2 file from torch.export.save")
+    parser.add_argument("-o", "--output", required=True, metavar="PLAN")
+    parser.add_argument("--placement", default="cpu:0", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
+    parser.add_argument("--sbp", action="append", default=[], metavar="GLOB=SBP", help="such as '*.fc1.weight=S(0)'")
+    parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
+    parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
+    parser.add_argument("--dump-ir", metavar="FOLDER", help="write the IR after every pass")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    require_output(arguments.output, arguments.model)
+    plan = placedc.compile(
+        arguments.model,
+        placement=placedc.placement(arguments.placement),
+        sbp=_globs(arguments.sbp),
+        cpu=arguments.cpu,
+        dump_ir=arguments.dump_ir,
+    )
+    plan.save(arguments.output, weights=not arguments.no_weights)
+    return 0
+
+
+def _globs(options: list[str]) -> dict[str, object]:
+    globs: dict[str, object] = {}
+    for option in options:
+        glob, equals, text = (part.strip() for part in option.partition("="))
+        if not equals:
+            raise CompileError(f"--sbp takes GLOB=SBP, such as '*.weight=S(0)', not {option!r}")
+        if globs.setdefault(glob, as_sbp(text)) != as_sbp(text):
+            raise CompileError(f"--sbp gives {glob!r} two different SBPs")
+    return globs

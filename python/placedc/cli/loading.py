@@ -1,0 +1,58 @@
+"""What the commands that run a plan share: its options, and calls with flat lists of tensors."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import placedc
+from placedc.cli.tensor_files import match_inputs, read_tensors
+from placedc.errors import InputError
+from placedc.plan.manifest import Entry, PlacedTensor
+from placedc.plan.signature import Signature
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--entry", metavar="NAME", help="which entry to call, if the plan has several")
+    parser.add_argument("--weights", metavar="FILE", help="a .safetensors file to use in place of the plan's weights")
+    parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
+    parser.add_argument("--seed", type=int, metavar="N", help="makes random values repeat")
+
+
+def load(plan: placedc.Plan, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:
+    return placedc.load(plan, weights=arguments.weights, threads=arguments.threads, seed=arguments.seed, **options)
+
+
+class FlatEntry:
+    def __init__(self, entry: Entry) -> None:
+        self.name, self.signature = entry.name, Signature.from_json(entry.signature)
+        tensors = {tensor.name: tensor for role, tensor in entry.arguments if role == "input"}
+        self.inputs: list[PlacedTensor] = [tensors[name] for name in self.signature.input_names]
+
+    def call(self, run: placedc.Runner, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        args, kwargs = self.signature.nest(inputs)
+        outputs: list[np.ndarray] = []
+        self.signature.output.collect(run.entries[self.name](*args, **kwargs), "", outputs)
+        return dict(zip(self.signature.output_names, outputs, strict=True))
+
+
+def entries_named(plan: placedc.Plan, name: str | None) -> list[FlatEntry]:
+    """All of them, if no name is given."""
+    entries = [FlatEntry(entry) for entry in plan.manifest.entries if name in (None, entry.name)]
+    if not entries:
+        raise InputError(f"the plan has no entry {name!r}, only {', '.join(e.name for e in plan.manifest.entries)}")
+    return entries
+
+
+def entry_for_file(plan: placedc.Plan, name: str | None, path: str) -> tuple[FlatEntry, list[np.ndarray]]:
+    """The entry that the tensors in a file are for, and its inputs."""
+    tensors, entries = read_tensors(path), entries_named(plan, name)
+    if len(entries) > 1:
+        shapes = sorted(array.shape for array in tensors.values())
+        fitting = [entry for entry in entries if sorted(tensor.shape for tensor in entry.inputs) == shapes]
+        if len(fitting) != 1:
+            names = ", ".join(entry.name for entry in entries)
+            raise InputError(f"the shapes in {path} fit {len(fitting)} of the entries {names}: choose one with --entry")
+        entries = fitting
+    return entries[0], match_inputs(tensors, entries[0].inputs, path)

@@ -1,0 +1,87 @@
+"""Compare a plan's outputs with those of PyTorch running the exported program."""
+
+import argparse
+import math
+from typing import Any
+
+import numpy as np
+
+import placedc
+from placedc import dtypes
+from placedc.arrays import as_array, is_torch_tensor
+from placedc.cli.loading import FlatEntry, add_load_arguments, entries_named, entry_for_file, load
+from placedc.errors import InputError
+from placedc.plan.signature import RANDOM_STATE
+
+# Of the error over the largest value. A 16-bit result is rounded at other places than PyTorch rounds it.
+TOLERANCES = {dtypes.FLOAT64: 1e-9, dtypes.FLOAT32: 1e-4, dtypes.FLOAT16: 1e-2, dtypes.BFLOAT16: 5e-2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="the .pt2 file that the plan was compiled from")
+    parser.add_argument("plan")
+    parser.add_argument("inputs", nargs="?", help="a file of inputs (default: the example inputs in the .pt2 file)")
+    parser.add_argument(
+        "--tolerance", type=float, help="of the error over the largest value (default: 1e-4 in float32)"
+    )
+    add_load_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from placedc.frontend.export import load_program
+
+    plan = placedc.Plan.open(arguments.plan)
+    if RANDOM_STATE in plan.manifest.states:
+        raise InputError("the plan draws random values, which differ from PyTorch's: export the model in eval mode")
+    program = load_program(arguments.model)
+    if arguments.inputs:
+        entry, inputs = entry_for_file(plan, arguments.entry, arguments.inputs)
+    elif program.example_inputs is None:
+        raise InputError(f"{arguments.model} holds no example inputs: give a file of inputs")
+    else:
+        entry = entries_named(plan, arguments.entry)[0]
+        inputs = [as_array(leaf) for leaf in entry.signature.flatten(*program.example_inputs)]
+    with load(plan, arguments) as run:
+        outputs = entry.call(run, [array.copy() for array in inputs])
+    expected = _run_in_torch(program, entry, inputs)
+    if len(expected) != len(outputs):
+        raise InputError(
+            f"the program has {len(expected)} outputs and the plan {len(outputs)}: they are different models"
+        )
+
+    failures = 0
+    for (name, got), wanted in zip(outputs.items(), expected, strict=True):
+        error = relative_error(got, wanted)
+        tolerance = TOLERANCES.get(wanted.dtype, 0) if arguments.tolerance is None else arguments.tolerance
+        failures += not error <= tolerance
+        verdict = "ok" if error <= tolerance else "MISMATCH"
+        print(f"{name}: {verdict}, error {error:.1e} of the largest value (tolerance {tolerance:g})")
+    return int(failures > 0)
+
+
+def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
+    """Infinite if the shapes, the dtypes, or the places of infinities and NaNs differ."""
+    if got.shape != wanted.shape or got.dtype != wanted.dtype:
+        return math.inf
+    if not dtypes.is_float(wanted.dtype):
+        return 0.0 if np.array_equal(got, wanted) else math.inf
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return math.inf
+    return np.abs(got[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1)
+
+
+def _run_in_torch(program: Any, entry: FlatEntry, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from placedc.frontend.tensors import from_numpy
+
+    args, kwargs = entry.signature.nest([from_numpy(array) for array in inputs])
+    try:
+        with torch.no_grad():
+            outputs = program.module()(*args, **kwargs)
+    except Exception as error:  # whatever the user's program raises
+        raise InputError(f"PyTorch cannot run the program on the plan's inputs: {error}") from None
+    return [as_array(leaf) for leaf in pytree.tree_leaves(outputs) if is_torch_tensor(leaf)]
