@@ -7,6 +7,7 @@ from pathlib import Path
 SCRIPT = Path(__file__).parents[2] / "scripts" / "opinfo.py"
 # One of each kind of lowering.
 OPS = [
+    "addmv",
     "argmax",
     "constant_pad_nd",
     "cumsum",

@@ -30,12 +30,13 @@ class Emitter:
     def __init__(self, nest: Nest, buffers: dict[ir.Value, Buffer], width: int) -> None:
         self.nest, self.buffers = nest, buffers
         self.width = width  # lanes in a vector
-        self.supplied: dict[ir.Value, Register] = {}  # values that the kernel's generator computes
+        # Values that the kernel's generator computes. They are emitted on demand, since their users may be hoisted.
+        self.supplied: dict[ir.Value, Callable[[], Register]] = {}
 
     def at(self, value: ir.Value, position: Position) -> Register:
         """A vector if the value differs between the lanes of `position`, and else a scalar."""
         if value in self.supplied:
-            return self.supplied[value]
+            return self.nest.cached(value, position, self.supplied[value])
         if value in self.buffers:
             return self.nest.cached(value, position, lambda: self.buffers[value][flatten(position, shape_of(value))])
         op = value.owner.opview

@@ -152,8 +152,8 @@ class _Matmul:
             row = nest.bind(nest.compute(top + line), self.batches * self.rows)
 
             def store(column: Index) -> None:
-                product = elements.rounded(self.sums[sums + line * self.width + column], dtype_of(self.op.result))
-                emitter.supplied[self.op.result] = product
+                place, product = sums + line * self.width + column, self.op.result
+                emitter.supplied[product] = lambda: elements.rounded(self.sums[place], dtype_of(product))
                 offset = row * self.columns + start + column
                 self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
