@@ -223,21 +223,32 @@ LogicalResult BoxingOp::verify() {
   return expectResult(*this, shapeOf(getInput()));
 }
 
+static LogicalResult expectShards(Operation *op, ValueRange shards, Value whole, LayoutAttr layout) {
+  for (Value shard : shards)
+    if (rankOf(shard) != rankOf(whole) || elementOf(shard) != elementOf(whole))
+      return op->emitOpError("needs shards with the dimensions and the element type of the whole");
+  return layout.verifyEncoding(shapeOf(whole), elementOf(whole), [&] { return op->emitOpError(); });
+}
+
 LogicalResult ToLocalOp::verify() {
   if (!llvm::is_contained(getLayout().getPlacement().getRanks(), getRank()))
     return emitOpError("needs a rank of its layout");
-  return getLayout().verifyEncoding(shapeOf(getInput()), elementOf(getInput()), [&] { return emitOpError(); });
+  return expectShards(*this, getResult(), getInput(), getLayout());
 }
 
 LogicalResult FromLocalOp::verify() {
   if (getShards().size() != getLayout().getPlacement().getRanks().size())
     return emitOpError("needs one shard for each rank");
-  return getLayout().verifyEncoding(shapeOf(getResult()), elementOf(getResult()), [&] { return emitOpError(); });
+  return expectShards(*this, getShards(), getResult(), getLayout());
 }
 
 // ---- Ops of partitioned programs
 
-LogicalResult DynamicSliceOp::verify() { return expectResized(*this, getInput(), getDim()); }
+LogicalResult DynamicSliceOp::verify() {
+  if (failed(expectResized(*this, getInput(), getDim())))
+    return failure();
+  return require(*this, shapeOf(getResult())[getDim()] <= shapeOf(getInput())[getDim()], "reads outside its input");
+}
 
 LogicalResult ExchangeOp::verify() {
   return require(*this, getTargets().size() == getPieces().size() && getSources().size() == getReceived().size(),

@@ -19,7 +19,7 @@ from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, s
 from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator, update_type
 from placedc.ir.rewrite import users
 from placedc.ir.rules import factors_of
-from placedc.ir.source import SourceError, location
+from placedc.ir.source import SourceError
 from placedc.ir.types import dtype_of, layout_from, sbp_from, set_where, shape_of, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
 from placedc.layout.routes import moved_on_axis
@@ -59,7 +59,7 @@ class _Inference:
     def run(self) -> None:
         ops, arguments = body_ops(self.function), list(self.function.arguments)
         for argument, port in zip(arguments, argument_ports(self.function), strict=True):
-            self._start(argument, port.sbp, location(port.name, None), port.name if port.role == "state" else None)
+            self._start(argument, port.sbp, argument.location, port.name if port.role == "state" else None)
         for op in ops:
             self._forwards(op)
         for op in reversed(ops):

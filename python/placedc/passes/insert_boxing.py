@@ -12,7 +12,7 @@ from mlir import ir
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator, update_type
-from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, layout_from, layout_of, shape_of, tensor_type
 from placedc.layout import Layout
 from placedc.layout.routes import moved_elements
@@ -28,6 +28,8 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
                 continue
             needs = [layout_from(attribute) for attribute in op.attributes[NEEDS]]
             del op.attributes[NEEDS]
+            if isinstance(op, placed.ToGlobalOp) and _is_passed_over(op):
+                needs = []
             for position, layout in enumerate(needs):
                 # The return has no line of its own in the user's source.
                 with before(op), op.location if op.results else op.operands[position].location:
@@ -36,6 +38,12 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
                 replace(op, op.input)
         update_type(function)
     clean_up(module)
+
+
+def _is_passed_over(op: placed.ToGlobalOp) -> bool:
+    """Whether all users need one other layout, which they can just as well get from the operand."""
+    wanted = [layout_from(user.attributes[NEEDS][position]) for user, position in users(op.result)]
+    return len(set(wanted)) <= 1 and layout_of(op.result) not in wanted
 
 
 class _Boxer:

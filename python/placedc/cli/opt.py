@@ -1,0 +1,134 @@
+"""`placedc-opt`: runs passes on a .mlir file, and prints the result."""
+
+import argparse
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.cli.diagnostics import Diagnostic, diagnostics_of, mismatches
+from placedc.codegen.cpu.backend import generate_module
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.codegen.kernel_key import kernel_key
+from placedc.errors import CompileError, PlacedError
+from placedc.ir.dialect import new_context, placed
+from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.source import SourceError
+from placedc.layout import placement
+from placedc.passes.options import Options
+from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, name_of, run_pass
+
+PASSES = (*GLOBAL_PASSES, *LOCAL_PASSES)
+SEPARATOR = "// -----"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        options = Options(placement(arguments.placement), CpuTarget.named(arguments.cpu))
+        text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text(encoding="utf-8")
+    except (PlacedError, OSError, UnicodeError) as error:
+        print(f"placedc-opt: error: {error}", file=sys.stderr)
+        return 1
+
+    outputs, errors = [], []
+    for part in _parts(text) if arguments.split_input_file else [text]:
+        found: list[Diagnostic] = []
+        with new_context(), ir.Location.unknown():
+            try:
+                outputs.append(_transform(part, arguments, options))
+            except (ir.MLIRError, PlacedError) as error:
+                found = diagnostics_of(error)
+        errors += mismatches(part, found) if arguments.verify_diagnostics else found
+    print(*outputs, sep=f"{SEPARATOR}\n", end="")
+    for diagnostic in errors:
+        print(diagnostic.format(arguments.file), file=sys.stderr)
+    return 1 if errors else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="placedc-opt", description=__doc__, allow_abbrev=False)
+    parser.add_argument("file", nargs="?", default="-", help="by default, the standard input")
+    parser.add_argument("--placement", default="cpu:0", help="of whatever has no other (default: cpu:0)")
+    parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
+    parser.add_argument("--locations", action="store_true", help="print each op's source location")
+    parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{SEPARATOR}` apart")
+    parser.add_argument(
+        "--verify-diagnostics", action="store_true", help="succeed if the errors match the expected-error comments"
+    )
+
+    group = parser.add_argument_group("passes", "They run in the order in which they are given.")
+    parser.set_defaults(passes=[])
+    for step in PASSES:
+        summary = (inspect.getdoc(inspect.getmodule(step)) or "").partition("\n")[0].replace("%", "%%")
+        group.add_argument(f"--{name_of(step)}", dest="passes", action="append_const", const=[step], help=summary)
+    group.add_argument("--pipeline", dest="passes", action="append_const", const=PASSES, help="All of the above.")
+    group.add_argument(
+        "--resume-after",
+        dest="passes",
+        action="append",
+        type=_passes_after,
+        metavar="PASS",
+        help="The rest of the pipeline, for the dump that was written after PASS or after `import`.",
+    )
+    group.add_argument(
+        "--codegen", action="store_true", help="At the end, print the CPU kernels in the vector dialect."
+    )
+    return parser
+
+
+def _passes_after(name: str) -> Sequence[object]:
+    names = ["import", *map(name_of, PASSES)]
+    if name not in names:
+        raise argparse.ArgumentTypeError(f"there is no pass {name!r}: choose from {', '.join(names)}")
+    return PASSES[names.index(name) :]
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Each is padded with empty lines, so that its line numbers are the file's."""
+    skipped = 0
+    for part in re.split(f"^{SEPARATOR}$", text, flags=re.MULTILINE):
+        yield "\n" * skipped + part
+        skipped += part.count("\n")
+
+
+def _transform(text: str, arguments: argparse.Namespace, options: Options) -> str:
+    module = ir.Module.parse(text)
+    for step in (step for steps in arguments.passes for step in steps):
+        with _attempt(name_of(step), module):
+            run_pass(step, module, options)
+    if arguments.codegen:
+        with _attempt("codegen", module):
+            generated, _ = generate_module(_cpu_kernels(module), options.cpu)
+        return generated.operation.get_asm(enable_debug_info=arguments.locations)
+    return module.operation.get_asm(enable_debug_info=arguments.locations)
+
+
+def _cpu_kernels(module: ir.Module) -> list[placed.KernelOp]:
+    ops = (op for function in functions(module) if device_of(function) == "cpu" for op in body_ops(function))
+    return list({kernel_key(op): op for op in ops if isinstance(op, placed.KernelOp)}.values())
+
+
+@contextmanager
+def _attempt(name: str, module: ir.Module) -> Iterator[None]:
+    """A pass counts on what the passes before it leave, and a file can hold anything."""
+    for function in module.body.operations:
+        if not isinstance(function, func.FuncOp) or len(function.body.blocks) != 1:
+            raise SourceError(function.location, f"{name} takes only functions, of one block each")
+        for op in function.entry_block.operations:
+            if not isinstance(op, func.ReturnOp) and not op.operation.name.startswith("placed."):
+                raise SourceError(op.location, f"{name} takes only placed ops, not {op.operation.name}")
+    try:
+        yield
+    except (ir.MLIRError, PlacedError):
+        raise
+    except Exception as error:
+        raise CompileError(
+            f"{name} failed ({type(error).__name__}: {error}). "
+            "It needs IR as the passes before it leave it: --help lists them in order."
+        ) from error

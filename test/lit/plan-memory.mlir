@@ -1,0 +1,36 @@
+// RUN: placedc-opt --fuse --bufferize --plan-memory --split-input-file %s | FileCheck %s
+
+// CHECK-LABEL: @reuse{{.*}}placed.arena = 2048
+// CHECK: placed.offset = 0
+// CHECK: placed.offset = 1024
+// CHECK: placed.offset = 0
+// CHECK: placed.result = 0
+!t = tensor<256xf32>
+func.func @reuse(%x: !t) -> !t {
+  %0 = placed.scan sum %x : !t -> !t
+  %1 = placed.scan sum %0 : !t -> !t
+  %2 = placed.scan sum %1 : !t -> !t
+  %3 = placed.scan sum %2 : !t -> !t
+  return %3 : !t
+}
+
+// -----
+
+// The first piece stays until the second exchange has waited for its reader.
+// CHECK-LABEL: @sent
+// CHECK: placed.offset = 0
+// CHECK: placed.exchange 0
+// CHECK: placed.offset = 1024
+// CHECK: placed.exchange 1{{.*}}{placed.reclaims = array<i64: 0>}
+// CHECK: placed.offset = 0
+!t = tensor<256xf32>
+#peer = array<i64: 1, 0>
+func.func @sent(%x: !t) -> !t {
+  %0 = placed.scan sum %x : !t -> !t
+  %1 = placed.exchange 0(%0) to [#peer] from [#peer] : (!t) -> !t
+  %2 = placed.scan sum %1 : !t -> !t
+  %3 = placed.exchange 1(%2) to [#peer] from [#peer] : (!t) -> !t
+  %4 = placed.scan sum %3 : !t -> !t
+  %5 = placed.scan sum %4 : !t -> !t
+  return %5 : !t
+}
