@@ -2,9 +2,11 @@
 //
 // Each worker has a team of threads. The only synchronisation is that a thread counts the kernels it has finished,
 // and others wait for that count: its team before a kernel, and other workers before they read what it has sent.
-// The caller is thread 0.
+// The caller is thread 0. Where ranks are processes, there is one team, and the caller also sends and receives.
 #define _GNU_SOURCE
 #include "counter.h"
+#include "mailbox.h"
+#include "operand.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -13,24 +15,18 @@
 
 typedef void Kernel(void *const *buffers, int64_t first_task, int64_t end_task);
 
-/// A base can change between calls, as an output's does.
-typedef struct {
-  char *const *base;
-  int64_t offset;
-} Operand;
-
-enum { RUN, WAIT, CHECK };
+enum { RUN, WAIT, CHECK, TRANSFER };
 
 typedef struct {
   int64_t action;
   int64_t worker; // first, wait until this worker's team has finished...
-  int64_t after;  // ...this many kernels; a check counts as one
+  int64_t after;  // ...this many kernels; a check or a transfer counts as one
   Kernel *kernel;
   int64_t tasks;
   int64_t threads; // the most that are worth using
   const Operand *operands;
   int64_t operand_count; // CHECK has one, a byte that must not be zero
-  int64_t check;         // what a failed CHECK reports
+  int64_t number;        // what a failed CHECK reports, or which of the mailbox's transfers to make
 } Step;
 
 typedef struct {
@@ -44,7 +40,8 @@ typedef struct {
 typedef struct {
   const Program *programs; // by worker
   int64_t worker_count;
-  int64_t span; // more than any program's kernels
+  int64_t span;     // more than any program's kernels
+  Mailbox *mailbox; // NULL if all ranks are in this process
 } Schedule;
 
 typedef struct Pool Pool;
@@ -87,18 +84,18 @@ static void run_kernel(const Step *step, Thread *self, int64_t member, int64_t m
     return;
   void *buffers[step->operand_count + 1];
   for (int64_t i = 0; i < step->operand_count; i++)
-    buffers[i] = *step->operands[i].base + step->operands[i].offset;
+    buffers[i] = address_of(&step->operands[i]);
   buffers[step->operand_count] = self->scratch;
   step->kernel(buffers, step->tasks * member / members, step->tasks * (member + 1) / members);
 }
 
 /// Of several failures the lowest number is reported, whichever rank gets there first.
 static void run_check(const Step *step, Pool *pool) {
-  if ((*step->operands->base)[step->operands->offset])
+  if (*address_of(step->operands))
     return;
   int64_t known = atomic_load(&pool->failed_check);
-  while ((known == DONE || step->check < known) &&
-         !atomic_compare_exchange_weak(&pool->failed_check, &known, step->check)) {
+  while ((known == DONE || step->number < known) &&
+         !atomic_compare_exchange_weak(&pool->failed_check, &known, step->number)) {
   }
 }
 
@@ -108,6 +105,7 @@ static bool run_steps(Thread *self, const struct timespec *patience) {
   const Program *programs = pool->schedule->programs, *program = &programs[self->worker];
   int64_t base = pool->base, member = self - pool->threads - program->first_thread;
   int64_t deadline = patience ? nanoseconds() + patience->tv_nsec : 0;
+  Mailbox *mailbox = member ? NULL : pool->schedule->mailbox;
   for (; self->step < program->step_count; self->step++) {
     const Step *step = &program->steps[self->step];
     if (step->after && !await_team(pool, &programs[step->worker], step->after, patience))
@@ -116,11 +114,16 @@ static bool run_steps(Thread *self, const struct timespec *patience) {
       continue;
     if (patience && step->threads > 1 && nanoseconds() > deadline)
       return false;
+    bool cancelled = atomic_load_explicit(&pool->cancelled, memory_order_relaxed);
     if (step->action == CHECK)
       run_check(step, pool);
-    else if (!atomic_load_explicit(&pool->cancelled, memory_order_relaxed))
+    else if (step->action == RUN && !cancelled)
       run_kernel(step, self, member, program->thread_count);
+    else if (mailbox && !cancelled && !mailbox_transfer(mailbox, step->number, deadline))
+      return false;
     counter_set(&self->progress, base + ++self->finished);
+    if (mailbox && !cancelled)
+      mailbox_advance(mailbox);
   }
   counter_set(&self->progress, base + program->kernel_count + 1);
   return true;
@@ -174,7 +177,7 @@ Pool *placed_open(int64_t thread_count, bool spin, char *scratch, int64_t scratc
   return NULL;
 }
 
-/// Goes on with a call that is PENDING. With `cancel`, its remaining kernels are skipped.
+/// Goes on with a call that is PENDING. With `cancel`, its remaining kernels and transfers are skipped.
 int64_t placed_resume(Pool *pool, bool cancel) {
   const Schedule *schedule = pool->schedule;
   if (!schedule)
@@ -198,6 +201,8 @@ int64_t placed_run(Pool *pool, const Schedule *schedule) {
   atomic_store_explicit(&pool->failed_check, DONE, memory_order_relaxed);
   atomic_store_explicit(&pool->cancelled, false, memory_order_relaxed);
   pool->threads->worker = -1;
+  if (schedule->mailbox)
+    mailbox_reset(schedule->mailbox);
   for (int64_t worker = 0; worker < schedule->worker_count; worker++) {
     const Program *program = &schedule->programs[worker];
     for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++) {

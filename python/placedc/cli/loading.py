@@ -20,7 +20,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="makes random values repeat")
 
 
-def load(plan: placedc.Plan, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:
+def load(plan: placedc.Plan | str, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:
     return placedc.load(plan, weights=arguments.weights, threads=arguments.threads, seed=arguments.seed, **options)
 
 

@@ -1,5 +1,6 @@
 """The plan file: a header, a JSON index that holds the manifest, and aligned blobs. See docs/plan-format.md."""
 
+import itertools
 import mmap
 import os
 import secrets
@@ -22,7 +23,6 @@ VERSION = 1
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
 
 PathLike = str | os.PathLike[str]
-Blobs = list[np.ndarray | None]
 
 
 class _Blob(NamedTuple):
@@ -36,8 +36,7 @@ class _Index(msgspec.Struct):
 
 
 def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> None:
-    index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
-    index = index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
+    index = _index(manifest, blobs)
     try:
         with replacing(path) as file:
             file.write(_HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index)
@@ -49,29 +48,51 @@ def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | 
         raise PlanError(f"cannot write the plan {path}: {error.strerror}") from error
 
 
-def read_plan(path: PathLike) -> tuple[Manifest, Blobs]:
-    """The blobs are read-only views of the mapped file."""
-    data = _map(path)
-    _, version, size, checksum = _HEADER.unpack_from(data.data)
-    if version != VERSION:
-        raise PlanError(f"{path} has format version {version}, but this placedc reads only {VERSION}: upgrade it")
-    text = _verified(path, data, _HEADER.size, size, checksum)
-    try:
-        index = msgspec.json.decode(text.data, type=_Index)
-    except msgspec.DecodeError as error:
-        raise PlanError(f"{path} has a malformed manifest: {error}") from None
-    blobs, offset = Blobs(), _HEADER.size + size
-    for blob in index.blobs:
-        blobs.append(blob and _verified(path, data, offset, round_up(blob.size), blob.checksum)[: blob.size])
-        offset += round_up(blob.size) if blob else 0
-    if offset != len(data):
-        raise PlanError(f"{path} is damaged: it has {len(data) - offset} bytes after its end")
-    return index.manifest, blobs
+def fingerprint(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> str:
+    """What `PlanFile.fingerprint` would be if these were written."""
+    return xxhash.xxh3_64_hexdigest(_index(manifest, blobs))
+
+
+class PlanFile:
+    """A mapped file with a sound index. No page of a blob is touched until the blob is asked for."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path, self._data = path, _map(path)
+        _, version, size, checksum = _HEADER.unpack_from(self._data.data)
+        if version != VERSION:
+            raise PlanError(f"{path} has format version {version}, but this placedc reads only {VERSION}: upgrade it")
+        try:
+            index = msgspec.json.decode(self._verified(_HEADER.size, size, checksum).data, type=_Index)
+        except msgspec.DecodeError as error:
+            raise PlanError(f"{path} has a malformed manifest: {error}") from None
+        self.manifest, self._blobs = index.manifest, index.blobs
+        self.fingerprint = f"{checksum:016x}"  # the index has the checksums of all the rest
+        sizes = (round_up(blob.size) if blob else 0 for blob in index.blobs)
+        *self._offsets, end = itertools.accumulate(sizes, initial=_HEADER.size + size)
+        self._require_bytes(end)
+        if end != len(self._data):
+            raise PlanError(f"{path} is damaged: it has {len(self._data) - end} bytes after its end")
+
+    def blob(self, number: int) -> np.ndarray | None:
+        """A verified, read-only view of the file."""
+        blob = self._blobs[number]
+        return blob and self._verified(self._offsets[number], round_up(blob.size), blob.checksum)[: blob.size]
+
+    def _require_bytes(self, size: int) -> None:
+        if size > len(self._data):
+            raise PlanError(f"{self._path} is cut short: it has {len(self._data)} bytes, and needs at least {size}")
+
+    def _verified(self, offset: int, size: int, checksum: int) -> np.ndarray:
+        self._require_bytes(end := offset + size)
+        part = self._data[offset:end]
+        if xxhash.xxh3_64_intdigest(part.data) != checksum:
+            raise PlanError(f"{self._path} is damaged: the checksum of bytes {offset} to {end} does not match")
+        return part
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on disk. Whoever has the old one open keeps it."""
+    """A file that takes the place of `path` once it is whole and on disk. Whoever has the old one open keeps it."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():  # a device or a pipe is written to, never replaced
         with target.open("wb") as file:
@@ -88,6 +109,11 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
+    index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
+    return index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
 
 
 def _padding(blob: np.ndarray) -> bytes:
@@ -109,12 +135,3 @@ def _map(path: PathLike) -> np.ndarray:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
         raise PlanError(f"cannot read the plan {path}: {error.strerror}") from error
-
-
-def _verified(path: PathLike, data: np.ndarray, offset: int, size: int, checksum: int) -> np.ndarray:
-    if offset + size > len(data):
-        raise PlanError(f"{path} is cut short: it has {len(data)} bytes, and needs at least {offset + size}")
-    part = data[offset : offset + size]
-    if xxhash.xxh3_64_intdigest(part.data) != checksum:
-        raise PlanError(f"{path} is damaged: the checksum of bytes {offset} to {offset + size} does not match")
-    return part

@@ -1,13 +1,13 @@
 """A compiled program."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from placedc.layout import Layout
 from placedc.plan.explain import explain
-from placedc.plan.file import PathLike, read_plan, write_plan
+from placedc.plan.file import PathLike, PlanFile, fingerprint, write_plan
 from placedc.plan.footprint import Footprint, footprints
 from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
 from placedc.plan.program import Role
@@ -17,24 +17,42 @@ from placedc.plan.weights import Stored, storage_order
 class Plan:
     """Native kernels, weights, and for each rank a fixed schedule over fixed memory. `pc.load` runs it."""
 
-    def __init__(self, manifest: Manifest, code: bytes, stored: Stored) -> None:
+    def __init__(self, manifest: Manifest, code: bytes, stored: Stored, images: Sequence[bytes] = ()) -> None:
         self.manifest, self.code, self.stored = manifest, code, stored
+        self.images = list(images)  # the cubins and the PTX
 
     @staticmethod
     def open(path: PathLike) -> "Plan":
         """Reads and verifies a plan, without running any of it."""
-        manifest, (code, *blobs) = read_plan(path)
-        by_number = dict(zip(storage_order(manifest.shards), blobs, strict=True))
-        stored = [by_number[number] for number in range(len(blobs))]
-        return Plan(manifest, b"" if code is None else code.tobytes(), stored)
+        file = PlanFile(path)
+        return Plan.read(file, range(len(file.manifest.shards)))
+
+    @staticmethod
+    def read(file: PlanFile, shards: Iterable[int]) -> "Plan":
+        """The code and these shards. The others are neither read nor verified."""
+        cuda, wanted = file.manifest.cuda, set(shards)
+        stored: Stored = [None] * len(file.manifest.shards)
+        for position, number in enumerate(storage_order(file.manifest.shards), 1):
+            stored[number] = file.blob(position) if number in wanted else None
+        blobs = [file.blob(0), *(file.blob(1 + len(stored) + number) for number in range(cuda.images if cuda else 0))]
+        code, *images = (b"" if blob is None else blob.tobytes() for blob in blobs)
+        return Plan(file.manifest, code, stored, images)
 
     def save(self, path: PathLike, weights: bool = True) -> None:
         """Writes the plan atomically. Without `weights`, those of the module's state_dict must be given at load."""
+        write_plan(path, self.manifest, self._blobs(weights))
+
+    def fingerprint(self) -> str:
+        """A checksum of everything in the plan."""
+        return fingerprint(self.manifest, self._blobs(weights=True))
+
+    def _blobs(self, weights: bool) -> Stored:
         names = self.manifest.weights
         pairs = zip(self.manifest.shards, self.stored, strict=True)
         kept = [memory if weights or not names[shard.tensor.name] else None for shard, memory in pairs]
         order = storage_order(self.manifest.shards)
-        write_plan(path, self.manifest, [np.frombuffer(self.code, np.uint8), *(kept[n] for n in order)])
+        code, *images = (np.frombuffer(blob, np.uint8) for blob in (self.code, *self.images))
+        return [code, *(kept[n] for n in order), *images]
 
     def explain(self) -> str:
         return explain(self.manifest)

@@ -21,7 +21,10 @@ class LoadedEntry:
     def __init__(self, entry: Entry, machine: Machine, states: Mapping[str, Port]) -> None:
         self.name, self.signature = entry.name, Signature.from_json(entry.signature)
         arguments, results = (
-            {(role, x.name): states[x.name] if role == "state" else Port(x, is_written) for role, x in tensors}
+            {
+                (role, x.name): states[x.name] if role == "state" else machine.world.port(x, is_written)
+                for role, x in tensors
+            }
             for tensors, is_written in ((entry.arguments, False), (entry.results, True))
         )
         self.inputs = [arguments["input", name] for name in self.signature.input_names]
@@ -40,17 +43,23 @@ class LoadedEntry:
     def accept(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Value]]:
         """The call's tensors as they were given, and as arrays. Raises InputError if they do not fit."""
         leaves = self.signature.flatten(args, kwargs)
-        return leaves, [port.accept(leaf) for port, leaf in zip(self.inputs, leaves)]  # noqa: B905
-
-    def call(self, leaves: list[Any], values: list[Value], sharded: bool) -> Any:
+        values = [port.accept(leaf) for port, leaf in zip(self.inputs, leaves)]  # noqa: B905
         if self._mutated:
             self._require_mutable(values)
+        return leaves, values
+
+    def misplaced(self, values: list[Value]) -> dict[int, GlobalTensor]:
+        """By position, the GlobalTensors that are not in the layout in which the plan expects them."""
+        pairs = enumerate(zip(self.inputs, values, strict=True))
+        return {n: x for n, (port, x) in pairs if isinstance(x, GlobalTensor) and x.layout != port.layout}
+
+    def call(self, leaves: list[Any], values: list[Value], sharded: bool) -> Any:
         if self._large:
             outputs = self._run_in_place(values, sharded)
         else:
             for port, value in zip(self.inputs, values):  # noqa: B905
                 port.write(value)
-            self._schedule.run(InputError, self._may_cancel)
+            self._schedule.run(self._may_cancel)
             outputs = [port.read_shards() if sharded else port.read() for port in self._outputs]
         for position, port in self._mutated.items():
             _overwrite(leaves[position], values[position], port.read())
@@ -70,7 +79,7 @@ class LoadedEntry:
                     port.write(value)
             for port, whole in fresh.items():
                 port.borrow(whole, fill=False)
-            self._schedule.run(InputError, self._may_cancel)
+            self._schedule.run(self._may_cancel)
             return [port.read_shards() if sharded else port.read(fresh.get(port)) for port in self._outputs]
         finally:
             for port in self._large:
@@ -95,7 +104,7 @@ def _overlap(a: Value, b: Value) -> bool:
 def _overwrite(given: Any, accepted: Value, new: np.ndarray) -> None:
     if arrays.is_torch_tensor(given):
         given.detach().copy_(arrays.numpy_to_torch(new))
-    elif isinstance(accepted, GlobalTensor):
-        accepted.copy_(new)
+    elif isinstance(given, GlobalTensor):
+        given.copy_(new)
     else:
-        accepted[...] = new
+        np.asarray(accepted)[...] = new

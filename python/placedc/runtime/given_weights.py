@@ -1,7 +1,7 @@
 """Weights that the user gives in place of the plan's own."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import safetensors
@@ -15,13 +15,13 @@ from placedc.runtime.global_tensor import without_loss
 Weights = Mapping[str, object] | PathLike
 
 
-def read_weights(given: Weights, manifest: Manifest) -> dict[str, np.ndarray]:
-    """By key, every weight of the module's state_dict. Names that the plan does not know are ignored."""
+def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> dict[str, np.ndarray]:
+    """By key, those of these weights that are in the module's state_dict. Other names are ignored."""
+    wanted = {key: names for key, names in manifest.weights.items() if names and key in keys}
     if isinstance(given, str | os.PathLike):
-        given = read_safetensors(given, PlanError)
+        given = read_safetensors(given, PlanError, {name for names in wanted.values() for name in names})
     if not isinstance(given, Mapping):
         raise PlanError(f"weights must be a mapping or the path of a safetensors file, not a {type(given).__name__}")
-    wanted = {key: names for key, names in manifest.weights.items() if names}
     if missing := [names[0] for names in wanted.values() if not any(name in given for name in names)]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}")
@@ -42,9 +42,11 @@ def read_weights(given: Weights, manifest: Manifest) -> dict[str, np.ndarray]:
     return weights
 
 
-def read_safetensors(path: PathLike, error: type[Exception]) -> dict[str, np.ndarray]:
+def read_safetensors(
+    path: PathLike, error: type[Exception], only: Collection[str] | None = None
+) -> dict[str, np.ndarray]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return {name: file.get_tensor(name) for name in file.keys() if only is None or name in only}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as cause:
         raise error(f"cannot read {path} as safetensors: {cause}") from None

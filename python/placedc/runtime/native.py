@@ -2,14 +2,16 @@
 
 import ctypes
 import os
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_bool, c_int64, c_void_p
+from typing import Any
 
 from placedc.arrays import reserve, round_up
 from placedc.errors import PlanError
 from placedc.plan.cpu_features import host_architecture, host_features
 from placedc.plan.manifest import CpuCode
 
-RUN, WAIT, CHECK = range(3)
+RUN, WAIT, CHECK, TRANSFER = range(4)
 DONE, PENDING = -1, -2
 
 
@@ -27,7 +29,7 @@ class Step(ctypes.Structure):
         ("threads", c_int64),
         ("operands", POINTER(Operand)),
         ("operand_count", c_int64),
-        ("check", c_int64),
+        ("number", c_int64),
     )
 
 
@@ -42,7 +44,12 @@ class Program(ctypes.Structure):
 
 
 class Schedule(ctypes.Structure):
-    _fields_ = (("programs", POINTER(Program)), ("worker_count", c_int64), ("span", c_int64))
+    _fields_ = (("programs", POINTER(Program)), ("worker_count", c_int64), ("span", c_int64), ("mailbox", c_void_p))
+
+
+def array(element: Any, items: Sequence[Any]) -> Any:
+    """ctypes keeps alive whatever a structure that it has built points to."""
+    return (element * len(items))(*items)
 
 
 class Executor:
@@ -74,11 +81,16 @@ class Executor:
             self.close()
             raise PlanError(f"the system would not start {threads} threads")
 
-    def run(self, schedule: int, may_cancel: bool) -> int:
-        """Runs the Schedule at this address. Returns DONE, or the number of the check that failed."""
+    def run(self, schedule: int, may_cancel: bool, watch: Callable[[], None] | None = None) -> int:
+        """Runs the Schedule at this address. Returns DONE, or the number of the check that failed.
+
+        `watch` is called about ten times a second during a long run, and can end it by raising.
+        """
         try:
             status = self._run(self._pool, schedule)
             while status == PENDING:
+                if watch:
+                    watch()
                 status = self._resume(self._pool, False)
         except BaseException:
             self._finish(may_cancel)

@@ -1,6 +1,7 @@
 """The shards of one input, output or state, and how values get into and out of them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,15 +26,15 @@ class Part(NamedTuple):
 
 
 class Port:
-    """Ranks that only read can share a replica; ranks that write each have their own."""
+    """Ranks that only read can share a replica; ranks that write each have their own. `ranks` are this process's."""
 
-    def __init__(self, tensor: PlacedTensor, is_written: bool) -> None:
+    def __init__(self, tensor: PlacedTensor, is_written: bool, ranks: Sequence[int]) -> None:
         self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
         self.layout = layout = tensor.layout
         self.cells: dict[int, Cell] = {}
         distinct: dict[object, Part] = {}
         self._all: list[Part] = []
-        for rank in layout.placement.ranks:
+        for rank in ranks:
             contents = layout.term(rank), layout.runs(self.shape, rank)
             if is_written or contents not in distinct:
                 own = arrays.reserve(tensor.local_bytes(rank)).view(self.dtype).reshape(tensor.local_shape(rank))
@@ -59,6 +60,8 @@ class Port:
 
     def _convert(self, value: object) -> np.ndarray | GlobalTensor:
         if isinstance(value, GlobalTensor):
+            if value.layout == self.layout and (missing := set(self.cells) - set(value.local_ranks)):
+                raise InputError(f"`{self.name}` lacks the shard of rank {min(missing)}")
             return value
         if not (arrays.is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic)):
             kinds = "a NumPy array, a torch tensor or a GlobalTensor"
@@ -99,6 +102,10 @@ class Port:
             return self._only.copy()
         if self._is_partial:
             return join_shards({rank: cell.array for rank, cell in self.cells.items()}, self.layout, self.shape)
+        return self._assemble(borrowed)
+
+    def _assemble(self, borrowed: np.ndarray | None) -> np.ndarray:
+        """The whole array, with this process's parts in it."""
         whole = np.empty(self.shape, self.dtype) if borrowed is None else borrowed
         for _, index, own, cell in self._distinct:
             if cell.array is own:
@@ -106,4 +113,5 @@ class Port:
         return whole
 
     def read_shards(self) -> GlobalTensor:
-        return GlobalTensor({rank: cell.array.copy() for rank, cell in self.cells.items()}, self.layout, self.shape)
+        shards = {rank: cell.array.copy() for rank, cell in self.cells.items()}
+        return GlobalTensor(shards, self.layout, self.shape, self.dtype)

@@ -1,10 +1,12 @@
 """`pc.load`, and the runner that it gives."""
 
 import functools
+import numbers
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,48 +18,82 @@ from placedc.plan.signature import RANDOM_STATE
 from placedc.plan.weights import Stored, restore_weight, store_shards
 from placedc.runtime.entry import LoadedEntry, Value
 from placedc.runtime.given_weights import Weights, read_weights
+from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
-from placedc.runtime.native import available_cores
-from placedc.runtime.ports import Port
+from placedc.runtime.world import World
+
+TIMEOUT = 600.0  # seconds
+Call = tuple[LoadedEntry, list[Any], list[Value]]  # with its tensors as they were given, and as accepted
 
 
 def load(
-    plan: Plan | PathLike, *, weights: Weights | None = None, threads: int | None = None, seed: int | None = None
+    plan: Plan | PathLike,
+    *,
+    weights: Weights | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+    comm: object = None,
+    timeout: float = TIMEOUT,
 ) -> "Runner":
     """Makes a plan ready to be called.
 
-    `weights` is a state_dict or a safetensors file to use in place of the plan's own. `threads` counts all ranks; by
-    default there is one for each core that the process may use. `seed` makes random values repeat.
+    `weights` is a state_dict or a safetensors file to use in place of the plan's own. `threads` counts all ranks in
+    this process; by default there is one for each core that it may use. `seed` makes random values repeat.
+
+    With an mpi4py communicator as `comm`, each process runs one rank, and all must make the same calls. One that keeps
+    the others waiting for `timeout` seconds ends the job with a RankError.
     """
+    if not isinstance(timeout, numbers.Real) or not timeout > 0:
+        raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
+    if comm is None:
+        world = World()
+    else:
+        from placedc.runtime.mpi.world import MpiWorld
+
+        world = MpiWorld(comm, float(timeout))
+    try:
+        with world.operation():
+            world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
+            opened, default_threads = world.open(plan), world.default_threads()
+            return Runner(opened, weights, operator.index(threads or default_threads), seed, world)
+    except BaseException as error:
+        world.leave(error)
+        raise
+
+
+def _require_counts(threads: object, seed: object) -> None:
     for name, value, least in (("threads", threads, 1), ("seed", seed, 0)):
         if value is not None and (not isinstance(value, int | np.integer) or value < least):
             raise InputError(f"`{name}` must be a whole number of {least} or more, not {value!r}")
-    opened = plan if isinstance(plan, Plan) else Plan.open(plan)
-    return Runner(opened, weights, operator.index(threads or available_cores()), seed)
 
 
 class Runner:
     """A loaded plan. Calls from several threads take turns."""
 
-    def __init__(self, plan: Plan, weights: Weights | None, threads: int, seed: int | None) -> None:
-        self._manifest = manifest = plan.manifest
+    def __init__(self, plan: Plan, weights: Weights | None, threads: int, seed: int | None, world: World) -> None:
+        self._manifest, self._world = plan.manifest, world
         self._lock = threading.Lock()
-        self._machine = Machine(plan, threads)
+        self._close: weakref.finalize[Any, Any] | None = None
+        try:
+            world.together("loads", lambda: self._link(plan, weights, threads))
+            self._machine.set_weights(self._stored)
+            self._restore_states(self._states)
+            if RANDOM_STATE in self._states:
+                start = np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)
+                self._states[RANDOM_STATE].write(np.array(world.first(start.item()), np.int64))
+        except BaseException:
+            if self._close:
+                self._close()
+            raise
+
+    def _link(self, plan: Plan, weights: Weights | None, threads: int) -> None:
+        self._machine = Machine(plan, threads, self._world)
         # Threads may still be at work when the interpreter exits, and the process is about to end anyway.
         self._close = weakref.finalize(self, self._machine.executor.close)
         self._close.atexit = False
-        try:
-            self._stored = self._with_weights(plan.stored, weights)
-            self._states = {key: Port(tensor, is_written=True) for key, tensor in manifest.states.items()}
-            self._entries = [LoadedEntry(entry, self._machine, self._states) for entry in manifest.entries]
-            self._machine.set_weights(self._stored)
-            self._restore_states(self._states)
-        except BaseException:
-            self._close()
-            raise
-        if RANDOM_STATE in self._states:
-            start = np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)
-            self._states[RANDOM_STATE].write(start.reshape(()))
+        self._stored = self._with_weights(plan.stored, weights)
+        self._states = {key: self._world.port(tensor, is_written=True) for key, tensor in self._manifest.states.items()}
+        self._entries = [LoadedEntry(entry, self._machine, self._states) for entry in self._manifest.entries]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Whole values in the module's structure: torch tensors if the call had any, and else NumPy arrays."""
@@ -66,6 +102,13 @@ class Runner:
     def sharded(self, *args: Any, **kwargs: Any) -> Any:
         """The same call, giving GlobalTensors in the plan's output layouts."""
         return self._call(self._entries, args, kwargs, True)
+
+    def gather(self, tensor: GlobalTensor) -> np.ndarray:
+        """The tensor's whole value, also where its shards are in other processes."""
+        if not isinstance(tensor, GlobalTensor):
+            raise InputError(f"only a GlobalTensor can be gathered, not a {type(tensor).__name__}")
+        with self._turn():
+            return self._world.complete(tensor).numpy()
 
     @property
     def entries(self) -> dict[str, Callable[..., Any]]:
@@ -77,41 +120,46 @@ class Runner:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the whole weights and buffers, under the module's own names."""
-        with self._own_lock():
-            self._require_open()
+        with self._turn():
+            self._world.together("reads the state_dict", lambda: None)
             named = {key: names for key, names in self._manifest.weights.items() if names}
             values = {
-                key: self._states[key].read() if key in self._states else self._stored_value(key) for key in named
+                key: self._states[key].read() if key in self._states else self._whole_weight(key) for key in named
             }
         return {name: values[key] for key, names in named.items() for name in names}
 
     def load_state_dict(self, weights: Weights) -> None:
         """Replaces all the weights and buffers. If they do not fit, nothing changes."""
-        with self._own_lock():
-            self._require_open()
-            stored = self._with_weights(self._stored, weights)
+        with self._turn():
+            stored = self._world.together("loads a state_dict", lambda: self._with_weights(self._stored, weights))
             try:
                 self._machine.set_weights(stored)
-            except BaseException:
-                self._machine.set_weights(self._stored)
+            except BaseException as error:
+                # Other processes can only go back with us from a failure that they have seen too.
+                if isinstance(error, InputError) or not self._world.has_peers:
+                    self._machine.set_weights(self._stored)
                 raise
             self._stored = stored
             self._restore_states(key for key in self._states if self._manifest.weights[key])
 
     def close(self) -> None:
         """Ends the threads and frees the memory."""
-        if self._close.alive and not self._machine.executor.is_inherited:
-            with self._lock:
-                if self._close.alive:
-                    self._close()
-                    self._entries, self._states, self._stored = [], {}, []
-                    self._machine.free()
+        self._shut_down(None)
 
     def __enter__(self) -> "Runner":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._shut_down(error)
+
+    def _shut_down(self, error: BaseException | None) -> None:
+        if not self._machine.executor.is_inherited:
+            with self._lock:
+                if self._close and self._close.alive:
+                    self._close()
+                    self._entries, self._states, self._stored = [], {}, []
+                    self._machine.free()
+                    self._world.leave(error)
 
     def _call_entry(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._call([entry for entry in self._entries if entry.name == name], args, kwargs, False)
@@ -119,10 +167,36 @@ class Runner:
     def _call(self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool) -> Any:
         with self._own_lock():
             self._require_open()
+            if self._world.has_peers:
+                return self._call_in_step(entries, args, kwargs, sharded)
             if len(entries) == 1:
                 return entries[0].call(*entries[0].accept(args, kwargs), sharded)
             entry, leaves, values = _fitting(entries, args, kwargs)
             return entry.call(leaves, values, sharded)
+
+    def _call_in_step(
+        self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool
+    ) -> Any:
+        """No process starts before all have accepted their arguments, and mean to make the same call."""
+
+        def describe(call: Call) -> str:
+            entry, _, values = call
+            layouts = (f"`{entry.inputs[n].name}` in {x.layout}" for n, x in entry.misplaced(values).items())
+            return ", ".join([entry.name, *layouts])
+
+        with self._world.operation():
+            purpose = "makes a sharded call of" if sharded else "calls"
+            entry, leaves, values = self._world.together(purpose, lambda: _fitting(entries, args, kwargs), describe)
+            for position, tensor in entry.misplaced(values).items():
+                values[position] = self._world.complete(tensor)
+            return entry.call(leaves, values, sharded)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._own_lock():
+            self._require_open()
+            with self._world.operation():
+                yield
 
     def _own_lock(self) -> threading.Lock:
         """Asked before locking, because a forked child may have inherited the lock while it was held."""
@@ -135,25 +209,27 @@ class Runner:
             raise PlanError("this runner is closed")
 
     def _with_weights(self, stored: Stored, weights: Weights | None) -> Stored:
-        shards = self._manifest.shards
+        shards = {number: self._manifest.shards[number] for number in self._machine.held_shards}
         if weights is not None:
-            given = store_shards(shards, read_weights(weights, self._manifest))
-            stored = [old if new is None else new for old, new in zip(stored, given, strict=True)]
-        if lacking := [shard.tensor.name for shard, memory in zip(shards, stored, strict=True) if memory is None]:
+            values = read_weights(weights, self._manifest, {shard.tensor.name for shard in shards.values()})
+            given = dict(zip(shards, store_shards(list(shards.values()), values), strict=True))
+            stored = [old if given.get(number) is None else given[number] for number, old in enumerate(stored)]
+        if lacking := [shard.tensor.name for number, shard in shards.items() if stored[number] is None]:
             raise PlanError(f"the plan has no values for its weights, such as {lacking[0]}: give them as `weights`")
         return stored
 
-    def _stored_value(self, key: str) -> np.ndarray:
-        return restore_weight(key, self._manifest.shards, self._stored)
+    def _whole_weight(self, key: str) -> np.ndarray:
+        return restore_weight(key, self._manifest.shards, self._world.whole_weight(key, self._manifest, self._stored))
 
     def _restore_states(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self._states[key].write(self._stored_value(key))
+            if self._states[key].cells:
+                self._states[key].write(restore_weight(key, self._manifest.shards, self._stored))
 
 
-def _fitting(
-    entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[LoadedEntry, list[Any], list[Value]]:
+def _fitting(entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    if len(entries) == 1:
+        return entries[0], *entries[0].accept(args, kwargs)
     fitting, refusals = [], []
     for entry in entries:
         try:

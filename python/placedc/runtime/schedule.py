@@ -1,0 +1,85 @@
+"""Turns the programs of this process's CPU workers into the executor's tables. A subclass links the exchanges."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from placedc.errors import InputError
+from placedc.plan.program import Check, CpuKernel, Place, Program, Run, Space
+from placedc.runtime import native
+from placedc.runtime.memory import Cell
+
+
+@dataclass
+class Binding:
+    """One worker's program, and the memory that its places stand for."""
+
+    program: Program
+    position: int  # of the worker in the program's class
+    cells: Mapping[Space, Sequence[Cell]]
+    received: list[native.Operand] = field(default_factory=list)  # where each received piece lies
+
+    def operand(self, place: Place) -> native.Operand:
+        if place.space == "received":
+            piece = self.received[place.number]
+            return native.Operand(piece.base, piece.offset + place.offset)
+        return native.Operand(self.cells[place.space][place.number].address, place.offset)
+
+
+@dataclass(frozen=True)
+class Processors:
+    """What runs the programs."""
+
+    teams: Sequence[range]  # each worker's threads; none if another process has the worker
+    kernels: Sequence[CpuKernel]
+    executor: native.Executor
+
+
+def useful_threads(program: Program, kernels: Sequence[CpuKernel]) -> int:
+    return max((kernels[step.kernel].threads for step in program.steps if isinstance(step, Run)), default=1)
+
+
+def places_of(step: Run | Check) -> list[Place]:
+    return step.operands if isinstance(step, Run) else [step.condition]
+
+
+class Schedule(ABC):
+    def __init__(self, bindings: Mapping[int, Binding], processors: Processors) -> None:
+        self._bindings, self._processors, self._executor = bindings, processors, processors.executor
+        self._check_messages: list[str] = []
+        programs = [self._program(worker, team) for worker, team in enumerate(processors.teams)]
+        span = max((program.kernel_count for program in programs), default=0) + 1
+        self._table = native.Schedule(native.array(native.Program, programs), len(programs), span)
+        self._address = ctypes.addressof(self._table)
+
+    def run(self, may_cancel: bool = False) -> None:
+        """Raises InputError if one of the program's checks fails."""
+        status = self._executor.run(self._address, may_cancel)
+        if status != native.DONE:
+            raise InputError(self._check_messages[status])
+
+    @abstractmethod
+    def _steps(self, worker: int, binding: Binding) -> list[native.Step]: ...
+
+    def _program(self, worker: int, team: range) -> native.Program:
+        if worker not in self._bindings:
+            return native.Program()
+        binding = self._bindings[worker]
+        steps = self._steps(worker, binding)
+        counted = sum(step.action != native.WAIT for step in steps)
+        threads = min(len(team), useful_threads(binding.program, self._processors.kernels))
+        return native.Program(native.array(native.Step, steps), len(steps), counted, team.start, threads)
+
+    def _computation(self, worker: int, binding: Binding, step: Run | Check, after: int) -> native.Step:
+        operands = [binding.operand(place) for place in places_of(step)]
+        linked = native.Step(worker=worker, after=after, operands=native.array(native.Operand, operands))
+        linked.operand_count = len(operands)
+        if isinstance(step, Run):
+            kernel = self._processors.kernels[step.kernel]
+            linked.action, linked.kernel = native.RUN, self._executor.kernels[step.kernel]
+            linked.tasks, linked.threads = kernel.tasks, kernel.threads
+        else:
+            linked.action, linked.number = native.CHECK, len(self._check_messages)
+            self._check_messages.append(step.message)
+        return linked
