@@ -143,14 +143,14 @@ class _Inference:
             return True
         trial = [*chosen[:axis], option, *chosen[axis + 1 :]]
         placement = _placement([*op.results, *op.operands][0])
-        values = zip([*op.operands, *op.results], _layouts(placement, trial), strict=False)
+        values = zip([*op.operands, *op.results], layouts_of(placement, trial), strict=False)
         return all(factors.compatible(option, other) for other in trial) and all(
             layout.fits(shape_of(value)) and len({sbp for sbp in layout.sbp if isinstance(sbp, Partial)}) < 2
             for value, layout in values
         )
 
     def _adopt(self, op: ir.OpView, factors: Factors, chosen: list[Signature]) -> None:
-        *self.needs[op], result = _layouts(_placement([*op.results, *op.operands][0]), chosen)
+        *self.needs[op], result = layouts_of(_placement([*op.results, *op.operands][0]), chosen)
         self.signatures[op] = factors, chosen
         self.layouts.update(dict.fromkeys(op.results, result))
 
@@ -227,7 +227,7 @@ def _candidates(factors: Factors, have: list[Sbp]) -> list[Signature]:
     return [*dict.fromkeys(splits), factors.replicated(), *partials]
 
 
-def _layouts(placement: Placement, signatures: list[Signature]) -> list[Layout]:
+def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[Layout]:
     """The operands' layouts and then the result's, from a signature for each mesh axis."""
     per_axis = [(*signature.operands, signature.result) for signature in signatures]
     return [Layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
