@@ -15,6 +15,7 @@ from placedc.runtime.runner import Runner, load
 if TYPE_CHECKING:
     from placedc.driver.compile import compile
     from placedc.frontend.annotations import local_map, to_global
+    from placedc.frontend.stages import set_stage
 
 __all__ = [
     "CompileError",
@@ -36,6 +37,7 @@ __all__ = [
     "local_map",
     "partial_sum",
     "placement",
+    "set_stage",
     "split",
     "to_global",
 ]
@@ -43,6 +45,7 @@ __all__ = [
 _COMPILER_NAMES = {
     "compile": "placedc.driver.compile",
     "local_map": "placedc.frontend.annotations",
+    "set_stage": "placedc.frontend.stages",
     "to_global": "placedc.frontend.annotations",
 }
 

@@ -11,9 +11,13 @@ from placedc.layout import as_sbp
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .pt2 file from torch.export.save")
     parser.add_argument("-o", "--output", required=True, metavar="PLAN")
-    parser.add_argument("--placement", default="cpu:0", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
+    parser.add_argument("--placement", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
     parser.add_argument("--sbp", action="append", default=[], metavar="GLOB=SBP", help="such as '*.fc1.weight=S(0)'")
+    parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each pipeline stage, in order")
+    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
+    parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
     parser.add_argument("--dump-ir", metavar="FOLDER", help="write the IR after every pass")
 
@@ -22,9 +26,13 @@ def main(arguments: argparse.Namespace) -> int:
     require_output(arguments.output, arguments.model)
     plan = placedc.compile(
         arguments.model,
-        placement=placedc.placement(arguments.placement),
+        placement=arguments.placement,
+        stages=arguments.stage,
+        microbatches=arguments.microbatches,
+        memory_limit=arguments.memory_limit,
         sbp=_globs(arguments.sbp),
         cpu=arguments.cpu,
+        gpu=arguments.gpu,
         dump_ir=arguments.dump_ir,
     )
     plan.save(arguments.output, weights=not arguments.no_weights)

@@ -13,13 +13,13 @@ from mlir.dialects import func
 
 from placedc.cli.diagnostics import Diagnostic, diagnostics_of, mismatches
 from placedc.codegen.cpu.backend import generate_module
-from placedc.codegen.cpu.target import CpuTarget
+from placedc.codegen.cuda import backend as cuda_backend
 from placedc.codegen.kernel_key import kernel_key
+from placedc.driver.arguments import pass_options
 from placedc.errors import CompileError, PlacedError
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.source import SourceError
-from placedc.layout import placement
 from placedc.passes.options import Options
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, name_of, run_pass
 
@@ -30,7 +30,9 @@ SEPARATOR = "// -----"
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        options = Options(placement(arguments.placement), CpuTarget.named(arguments.cpu))
+        options = pass_options(
+            arguments.placement, arguments.cpu, arguments.stage, arguments.microbatches, arguments.memory_limit
+        )
         text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text(encoding="utf-8")
     except (PlacedError, OSError, UnicodeError) as error:
         print(f"placedc-opt: error: {error}", file=sys.stderr)
@@ -54,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="placedc-opt", description=__doc__, allow_abbrev=False)
     parser.add_argument("file", nargs="?", default="-", help="by default, the standard input")
-    parser.add_argument("--placement", default="cpu:0", help="of whatever has no other (default: cpu:0)")
+    parser.add_argument("--placement", help="of whatever has no other (default: cpu:0)")
+    parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each stage to cut")
+    parser.add_argument("--microbatches", type=int, default=1, metavar="N")
+    parser.add_argument("--memory-limit", metavar="SIZE")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--locations", action="store_true", help="print each op's source location")
     parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{SEPARATOR}` apart")
@@ -78,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     group.add_argument(
         "--codegen", action="store_true", help="At the end, print the CPU kernels in the vector dialect."
+    )
+    group.add_argument(
+        "--codegen-cuda", action="store_true", help="At the end, print the CUDA kernels in the gpu dialect."
     )
     return parser
 
@@ -104,13 +112,17 @@ def _transform(text: str, arguments: argparse.Namespace, options: Options) -> st
             run_pass(step, module, options)
     if arguments.codegen:
         with _attempt("codegen", module):
-            generated, _ = generate_module(_cpu_kernels(module), options.cpu)
+            generated, _ = generate_module(_kernels(module, "cpu"), options.cpu)
+        return generated.operation.get_asm(enable_debug_info=arguments.locations)
+    if arguments.codegen_cuda:
+        with _attempt("codegen", module):
+            generated, _ = cuda_backend.generate_module(_kernels(module, "cuda"))
         return generated.operation.get_asm(enable_debug_info=arguments.locations)
     return module.operation.get_asm(enable_debug_info=arguments.locations)
 
 
-def _cpu_kernels(module: ir.Module) -> list[placed.KernelOp]:
-    ops = (op for function in functions(module) if device_of(function) == "cpu" for op in body_ops(function))
+def _kernels(module: ir.Module, device: str) -> list[placed.KernelOp]:
+    ops = (op for function in functions(module) if device_of(function) == device for op in body_ops(function))
     return list({kernel_key(op): op for op in ops if isinstance(op, placed.KernelOp)}.values())
 
 

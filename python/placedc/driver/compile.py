@@ -6,24 +6,25 @@ from typing import Any
 
 from mlir import ir
 
-from placedc import layout
-from placedc.codegen.cpu.backend import compile_kernels
-from placedc.codegen.cpu.target import CpuTarget
+from placedc.codegen.cpu import backend as cpu_backend
+from placedc.codegen.cuda import backend as cuda_backend
+from placedc.codegen.cuda.target import GpuTarget
+from placedc.driver.arguments import Where, entry_examples, pass_options
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
 from placedc.driver.shards import ShardTable
 from placedc.errors import CompileError
 from placedc.frontend.importer import import_model
+from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
-from placedc.passes.options import Options
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
+from placedc.plan.explain import size_text
+from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CpuCode, Manifest
 from placedc.plan.plan import Plan
 from placedc.plan.weights import store_shards
-
-Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def compile(
@@ -31,24 +32,36 @@ def compile(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    placement: layout.Placement | str = "cpu:0",
+    placement: Where | None = None,
     sbp: Mapping[str, object] | None = None,
+    stages: Sequence[Where] | None = None,
+    stage_of: StageOf = None,
+    microbatches: int = 1,
+    memory_limit: float | str | None = None,
     cpu: str = "native",
+    gpu: str | Sequence[str] | None = None,
     entries: Mapping[str, tuple[Any, Mapping[str, Any] | None]] | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Plan:
     """Compiles an nn.Module, an ExportedProgram or a .pt2 file for the shapes of `args` and `kwargs`.
 
-    `placement` is where whatever has no other placement lives. `sbp` maps globs over the names of parameters, buffers
-    and inputs to their SBPs, and the rest are inferred. `cpu` is "native" or an LLVM name such as "x86-64-v3".
+    `placement` is where whatever has no other placement lives: by default the first stage, or cpu:0.
+    `sbp` maps globs over the names of parameters, buffers and inputs to their SBPs, and the rest are inferred.
+    `stages` has a placement for each pipeline stage. `stage_of` maps module globs to stage ids, or is a function from
+    an FX node to one; without it the compiler picks the cuts. `microbatches` cuts dimension 0 of the inputs.
+    `memory_limit` is for each rank: bytes, or text such as "2GiB".
+    `cpu` is "native" or an LLVM name such as "x86-64-v3".
+    `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
     `entries` maps names to (args, kwargs), for several shapes over one set of weights. `dump_ir` is a folder for the IR
     after every pass. `progress` shows a bar on long compiles; by default, only on a terminal.
     """
-    options = Options(layout.placement(placement), CpuTarget.named(cpu))
+    options = pass_options(placement, cpu, stages, microbatches, memory_limit)
+    claims = StageClaims(options.stages, stage_of)
+    gpus = GpuTarget.named(gpu)
     if not isinstance(sbp, Mapping | None):
         raise CompileError(f"`sbp` must map globs to SBPs, as in {{'*.weight': 'S(0)'}}, not be {sbp!r}")
-    examples = _examples(args, kwargs, entries)
+    examples = entry_examples(args, kwargs, entries)
     steps = len(GLOBAL_PASSES) + len(LOCAL_PASSES) + 3
     with new_context(), ir.Location.unknown(), Progress(steps, progress, dump_ir) as tracker:
 
@@ -59,7 +72,7 @@ def compile(
                     tracker.dump(module)
 
         with tracker.step("import"):
-            imported = import_model(model, examples, sbp or {})
+            imported = import_model(model, examples, sbp or {}, claims)
             module = imported.module
             tracker.dump(module)
         run_passes(GLOBAL_PASSES)
@@ -67,41 +80,36 @@ def compile(
         run_passes(LOCAL_PASSES)
 
         workers = workers_of(module)
-        if any(worker.device != "cpu" for worker in workers):
-            raise CompileError("only cpu placements can be compiled")
         shards = ShardTable()
         writer = ProgramWriter(module, shards)
         for entry in described:
             entry.programs = writer.programs_of(entry.name)
         with tracker.step("codegen"):
-            kernels, code = compile_kernels(writer.kernels, options.cpu, tracker.dump)
+            devices, cpu_code, code, cuda_code, images = {x.device for x in workers}, None, b"", None, list[bytes]()
+            if "cuda" in devices:
+                cuda_code, images = cuda_backend.compile_kernels(writer.kernels["cuda"], gpus, tracker.dump)
+            if devices != {"cuda"}:
+                kernels, code = cpu_backend.compile_kernels(writer.kernels["cpu"], options.cpu, tracker.dump)
+                cpu_code = CpuCode(options.cpu.architecture, list(options.cpu.features), kernels)
         with tracker.step("weights"):
             manifest = Manifest(
                 worker_names=[str(worker) for worker in workers],
-                cpu=CpuCode(options.cpu.architecture, list(options.cpu.features), kernels),
+                cpu=cpu_code,
+                cuda=cuda_code,
                 entries=described,
                 weights={key: list(weight.names) for key, weight in imported.weights.items()},
                 shards=shards.complete(imported.weights, options.placement),
                 boxings=boxings,
             )
+            _require_fit(manifest, options.memory_limit)
             values = {key: weight.value for key, weight in imported.weights.items() if weight.value is not None}
-            return Plan(manifest, code, store_shards(manifest.shards, values))
+            return Plan(manifest, code, store_shards(manifest.shards, values), images)
 
 
-def _examples(args: Any, kwargs: Mapping[str, Any] | None, entries: Mapping[str, Any] | None) -> dict[str, Example]:
-    if entries is None:
-        return {"main": _example(args, kwargs)}
-    if not isinstance(args, tuple) or args or kwargs:
-        raise CompileError("give either `entries` or `args` and `kwargs`, not both")
-    if not isinstance(entries, Mapping) or not entries:
-        raise CompileError("`entries` must map one or more names to (args, kwargs)")
-    for name, pair in entries.items():
-        if not (name and isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
-            raise CompileError(f"the entry {name!r} must have text for a name, and be a pair (args, kwargs)")
-    return {name: _example(*pair) for name, pair in entries.items()}
-
-
-def _example(args: Any, kwargs: Mapping[str, Any] | None) -> Example:
-    if not isinstance(kwargs, Mapping | None):
-        raise CompileError(f"`kwargs` must be a dict of keyword arguments, not a {type(kwargs).__name__}")
-    return tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+def _require_fit(manifest: Manifest, limit: int | None) -> None:
+    for worker, used in footprints(manifest).items():
+        if limit and used.total > limit:
+            raise CompileError(
+                f"{worker} needs {size_text(used.total)} ({size_text(used.weights)} of weights), "
+                f"which is over the memory limit of {size_text(limit)}"
+            )

@@ -19,9 +19,13 @@ _NOT_USERS = (*_PACKAGES, *_GENERATED, contextlib.__file__, inspect.__file__)
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:
-    modules = list((node.meta.get("nn_module_stack") or {}).values())
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    return _innermost(modules[-1][0] if modules else "", frames)
+    return _innermost(module_path(node), frames)
+
+
+def module_path(node: torch.fx.Node) -> str:
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    return modules[-1][0] if modules else ""
 
 
 def calling_frame() -> list[str]:

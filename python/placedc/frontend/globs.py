@@ -13,10 +13,7 @@ class SbpGlobs:
     def __init__(self, globs: Mapping[str, object], names: Collection[str]) -> None:
         self._globs = globs
         for glob in globs:
-            if not isinstance(glob, str):
-                raise CompileError(f"the keys of `sbp` are globs over names, not {type(glob).__name__}s")
-            if not any(fnmatchcase(name, glob) for name in names):
-                raise CompileError(f"the sbp glob {glob!r} matches no parameter, buffer or input{_hint(glob, names)}")
+            require_match(glob, names, "sbp", "parameter, buffer or input")
 
     def sbp_of(self, names: Sequence[str], shape: Sequence[int]) -> tuple[Sbp, ...] | None:
         """What the globs ask for the one tensor that has these names."""
@@ -43,6 +40,13 @@ class SbpGlobs:
             return fit_sbp(self._globs[glob], shape)
         except LayoutError as error:
             raise LayoutError(f"the sbp glob {glob!r} does not fit `{name}`: {error}") from None
+
+
+def require_match(glob: object, names: Collection[str], option: str, things: str) -> None:
+    if not isinstance(glob, str):
+        raise CompileError(f"the keys of `{option}` are globs over names, not {type(glob).__name__}s")
+    if not any(fnmatchcase(name, glob) for name in names):
+        raise CompileError(f"the {option} glob {glob!r} matches no {things}{_hint(glob, names)}")
 
 
 def _hint(glob: str, names: Collection[str]) -> str:

@@ -1,6 +1,8 @@
 """Lowers the nodes of an FX graph, and collects the ones that cannot be."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +15,11 @@ from placedc.errors import CompileError, LayoutError
 from placedc.frontend.aten import lowering_of
 from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
 from placedc.frontend.frames import node_location
+from placedc.frontend.stages import StageClaims
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value
 from placedc.ir import source
+from placedc.ir.stages import Stage, set_stage
 
 # The result's type already says what these ask for, or they mean nothing here.
 _IGNORED = frozenset(
@@ -44,17 +48,33 @@ class Refusals:
             raise CompileError("\n".join(["the model uses what placedc does not support:", *self._lines]))
 
 
-def lower_graph(graph: torch.fx.Graph, bound: dict[str, Any], random: RandomStream, refusals: Refusals) -> list[Any]:
+def lower_graph(
+    graph: torch.fx.Graph, bound: dict[str, Any], random: RandomStream, refusals: Refusals, claims: StageClaims
+) -> list[Any]:
     """The graph's outputs, given a value for each placeholder. They mean nothing if something was refused."""
     values = dict(bound)
     for node in graph.nodes:
         if node.op == "call_function":
             try:
-                values[node.name] = _lower(node, values, random)
+                with _claimed_by(claims.stage(node)):
+                    values[node.name] = _lower(node, values, random)
             except Unsupported as reason:
                 refusals.add(node, str(reason))
                 values[node.name] = _REFUSED
     return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: values.get(node.name)))
+
+
+@contextmanager
+def _claimed_by(stage: Stage | None) -> Iterator[None]:
+    """Gives the ops that are added meanwhile to a stage."""
+    if stage is None:
+        yield
+        return
+    ops = ir.InsertionPoint.current.block.operations
+    before = len(ops)
+    yield
+    for back in range(1, len(ops) - before + 1):
+        set_stage(ops[-back], stage)
 
 
 def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:

@@ -15,6 +15,7 @@ from placedc.frontend.aten.table import RandomStream
 from placedc.frontend.export import as_model, export, implied_arguments
 from placedc.frontend.globs import SbpGlobs
 from placedc.frontend.graph import Refusals, lower_graph
+from placedc.frontend.stages import StageClaims
 from placedc.frontend.structure import signature_of
 from placedc.frontend.tensors import element_of
 from placedc.frontend.value import Value
@@ -56,7 +57,10 @@ class _Entry:
 
 
 def import_model(
-    model: object, entries: Mapping[str, tuple[tuple[Any, ...], dict[str, Any]]], sbp: Mapping[str, object]
+    model: object,
+    entries: Mapping[str, tuple[tuple[Any, ...], dict[str, Any]]],
+    sbp: Mapping[str, object],
+    claims: StageClaims | None = None,
 ) -> Imported:
     """Needs an MLIR context. `entries` has example arguments by name, and `sbp` an SBP by glob."""
     model, table, exported = as_model(model), WeightTable(), []
@@ -64,6 +68,8 @@ def import_model(
         implied = implied_arguments(model, args, kwargs)
         program = export(model, args, {**kwargs, **implied})
         exported.append(_Entry(name, program, signature_of(program, model, implied), table.add_program(program)))
+    claims = claims or StageClaims()
+    claims.match_globs([entry.program for entry in exported])
     states = {entry.keys[name] for entry in exported for name in entry.written() if name in entry.keys}
     for key in sorted(states):
         table.require_own_memory(key)
@@ -77,7 +83,7 @@ def import_model(
     with ir.InsertionPoint(module.body):
         for entry in exported:
             with source.location(entry.name, None):
-                importer.add_function(entry)
+                importer.add_function(entry, claims)
     importer.refusals.raise_any()
     module.operation.verify()
     return Imported(module, weights, {entry.name: entry.signature for entry in exported})
@@ -90,7 +96,7 @@ class _Importer:
         self.weights, self.states, self.asked, self.globs = weights, states, asked, globs
         self.refusals = Refusals()
 
-    def add_function(self, entry: _Entry) -> None:
+    def add_function(self, entry: _Entry, claims: StageClaims) -> None:
         function = new_function(entry.name, [])
         arguments: dict[Port, Value] = {}
 
@@ -101,7 +107,7 @@ class _Importer:
         with ir.InsertionPoint(function.entry_block):
             bound, ports = self._bind(entry, add_argument)
             random = RandomStream(add_argument(Port("state", RANDOM_STATE), tensor_type((), dtypes.INT64)))
-            values = lower_graph(entry.program.graph, bound, random, self.refusals)
+            values = lower_graph(entry.program.graph, bound, random, self.refusals, claims)
             if self.refusals:
                 return
             results = _results(entry, values, bound, ports)

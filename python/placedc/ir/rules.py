@@ -9,10 +9,10 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, whole
+from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_of
-from placedc.layout import Shape
+from placedc.layout import Broadcast, Sbp, Shape, Split
 
 rule: OpTable[Callable[[ir.OpView], Factors]] = OpTable()
 
@@ -22,6 +22,15 @@ UNSPLITTABLE: Dim = ()
 
 def factors_of(op: ir.OpView) -> Factors:
     return rule[op](op)
+
+
+def before_broadcast(op: placed.BroadcastOp, sbp: Sbp) -> Sbp:
+    """The SBP of a broadcast's operand that gives its result `sbp`."""
+    if not isinstance(sbp, Split):
+        return sbp
+    factors = factors_of(op)
+    choice = exact_choice(factors.result, sbp)
+    return (choice and split_of(factors.operands[0], choice)) or Broadcast()
 
 
 def _passes_partials(count: int = 1) -> tuple[Linear, ...]:

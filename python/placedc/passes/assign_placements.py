@@ -3,11 +3,13 @@
 Before:  %g = to_global %x {placement = #q};  %y = matmul %g, %w
 After:   %x is on the default placement; %g, %w and %y are on #q
 
-An op goes where its operands are, and follows a `to_global` rather than the default. What depends on no input
-(weights, constants, random values) is made wherever it is used.
+An op goes to the stage that claims it, or else where its operands are: it follows a `to_global` first, then the latest
+stage, then the default. What depends on no input (weights, constants, random values) is made wherever it is used. In a
+pipeline, so is what no stage claims and depends only on inputs, such as a mask.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,14 +20,18 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, copy_op, users
 from placedc.ir.source import SourceError, source_of
+from placedc.ir.stages import take_stage
 from placedc.ir.types import layout_from, placement_from, set_where, to_attribute, where_of
 from placedc.layout import Placement
 from placedc.passes.options import Options
 
+Wishes = Callable[[ir.OpView, int], Placement | None]
+
 
 class Home(NamedTuple):
     placement: Placement
-    cause: ir.OpView | None = None  # the op that chose it, if it is not the default
+    cause: ir.OpView | None = None  # the op that chose it, if a `to_global` or a `local_map` did
+    stage: int = -1
 
     @property
     def is_shard(self) -> bool:
@@ -36,20 +42,29 @@ def assign_placements(module: ir.Module, options: Options) -> None:
     states: dict[str, Placement] = {}
     for function in functions(module):
         _place_forwards(function, options.placement)
-        _place_backwards(function, options.placement)
+        wanted_by = _wishes(function, options.placement)
+        _place_backwards(function, options.placement, wanted_by)
+        order = {op: number for number, op in enumerate(body_ops(function))}
         for argument, port in zip(function.arguments, argument_ports(function), strict=True):
             if where_of(argument) is None:
-                wanted = (_wanted_by(op, position) for op, position in reversed(users(argument)))
-                set_where(argument, states.setdefault(port.name, next(filter(None, wanted), options.placement)))
+                uses = sorted(users(argument), key=lambda use: order.get(use[0], len(order)))
+                first = next(filter(None, (_wanted_by(*use) for use in uses)), options.placement)
+                set_where(argument, states.setdefault(port.name, first) if port.role == "state" else first)
         _move_strays(function)
         update_type(function)
 
 
 def _place_forwards(function: func.FuncOp, default: Placement) -> None:
     ports = zip(function.arguments, argument_ports(function), strict=True)
-    homes = {argument: Home(default) for argument, port in ports if port.role == "input"}
-    for op in body_ops(function):
+    from_inputs = {argument for argument, port in ports if port.role == "input"}
+    claims = {op: take_stage(op) for op in body_ops(function)}
+    homes = {} if any(claims.values()) else dict.fromkeys(from_inputs, Home(default))
+    for op, stage in claims.items():
         known = [homes[operand] for operand in op.operands if operand in homes]
+        if not from_inputs.isdisjoint(op.operands):
+            from_inputs.update(op.results)
+            if stage and not any(home.is_shard for home in known):
+                known = [Home(stage.placement, stage=stage.number)]
         home = _requested(op, known, default) or _common(op, known)
         if home:
             homes.update(dict.fromkeys(op.results, home))
@@ -73,7 +88,7 @@ def _requested(op: ir.OpView, known: list[Home], default: Placement) -> Home | N
 
 
 def _common(op: ir.OpView, known: list[Home]) -> Home | None:
-    chosen = next((home for home in known if home.cause), known[0] if known else None)
+    chosen = max(known, key=lambda home: (home.cause is not None, home.stage), default=None)
     for other in known:
         assert chosen
         if other.is_shard != chosen.is_shard:
@@ -94,15 +109,27 @@ def _common(op: ir.OpView, known: list[Home]) -> Home | None:
     return chosen
 
 
-def _place_backwards(function: func.FuncOp, default: Placement) -> None:
+def _wishes(function: func.FuncOp, default: Placement) -> Wishes:
+    """An SBP in the options is meant for the default mesh, also where the model moves what it makes of the weight."""
+    annotated = {x for x, port in zip(function.arguments, argument_ports(function), strict=True) if port.sbp}
+    for op in body_ops(function):
+        if "sbp" in op.attributes or not annotated.isdisjoint(op.operands):
+            annotated.update(op.results)
+
+    def wanted_by(op: ir.OpView, position: int) -> Placement | None:
+        stays = isinstance(op, placed.ToGlobalOp) and op.input in annotated
+        return default if stays else _wanted_by(op, position)
+
+    return wanted_by
+
+
+def _place_backwards(function: func.FuncOp, default: Placement, wanted_by: Wishes) -> None:
     for op in reversed(body_ops(function)):
         if not op.results or where_of(op.result) is not None:
             continue
         uses: dict[Placement | None, list[tuple[ir.OpView, int]]] = defaultdict(list)
         for user, position in users(op.result):
-            # An SBP in the options is meant for the default mesh, also where the model moves the weight.
-            moves_annotated = "sbp" in op.attributes and isinstance(user, placed.ToGlobalOp)
-            uses[default if moves_annotated else _wanted_by(user, position)].append((user, position))
+            uses[wanted_by(user, position)].append((user, position))
         first, *others = list(filter(None, uses)) or [default]
         set_where(op.result, first)
         for placement in others:

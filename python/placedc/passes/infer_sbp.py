@@ -15,10 +15,10 @@ from mlir.dialects import func
 from placedc.errors import LayoutError
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, split_of
+from placedc.ir.factors import Factors, Signature, choices_near, exact_choice
 from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator, update_type
 from placedc.ir.rewrite import users
-from placedc.ir.rules import factors_of
+from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
 from placedc.ir.types import dtype_of, layout_from, sbp_from, set_where, shape_of, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
@@ -199,15 +199,6 @@ class _Inference:
             if value not in self.given:
                 layout = _combined(layout)
             yield kept.get((port.role, port.name), layout)
-
-
-def before_broadcast(op: placed.BroadcastOp, sbp: Sbp) -> Sbp:
-    """The SBP of a broadcast's operand that gives its result `sbp`."""
-    if not isinstance(sbp, Split):
-        return sbp
-    factors = factors_of(op)
-    choice = exact_choice(factors.result, sbp)
-    return (choice and split_of(factors.operands[0], choice)) or broadcast
 
 
 def _candidates(factors: Factors, have: list[Sbp]) -> list[Signature]:

@@ -13,10 +13,11 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
+from placedc.ir.rules import before_broadcast
 from placedc.ir.types import dtype_of, layout_from, layout_of, shape_of, tensor_type
 from placedc.layout import Layout
 from placedc.layout.routes import moved_elements
-from placedc.passes.infer_sbp import NEEDS, before_broadcast
+from placedc.passes.infer_sbp import NEEDS
 from placedc.passes.options import Options
 
 

@@ -10,3 +10,6 @@ from placedc.layout import Placement
 class Options:
     placement: Placement  # of whatever has no other
     cpu: CpuTarget
+    stages: tuple[Placement, ...] = ()
+    microbatches: int = 1
+    memory_limit: int | None = None  # bytes for each rank

@@ -26,9 +26,10 @@ from placedc.ir.functions import (
     set_class,
     terminator,
 )
-from placedc.ir.rewrite import clean_up, copy_op
+from placedc.ir.rewrite import clean_up
+from placedc.ir.shrink import shrunk_copy
 from placedc.ir.source import SourceError
-from placedc.ir.types import dtype_of, integer, layout_of, shape_of, tensor_type, where_of
+from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type, where_of
 from placedc.layout import Layout, Worker
 from placedc.passes.lower_boxing import MAX_STEPS, Boxing, lower_boxing, per_worker
 from placedc.passes.options import Options
@@ -118,9 +119,10 @@ class _Localiser:
         elif isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
             self.shards[op.result] = next(self.shards[operand] for operand in op.operands if self._holds(operand))
         else:
-            copy = copy_op(op, self._operands(op), [self._type(result) for result in op.results])
+            copy = shrunk_copy(op, self._operands(op), [self._type(result) for result in op.results])
             self.shards.update(zip(op.results, copy.results, strict=True))
-            self._adjust(op, copy)
+            if isinstance(op, placed.ParameterOp):
+                _note_weight(op, copy)
 
     def _operands(self, op: ir.OpView) -> list[ir.Value]:
         operands = [self.shards[operand] for operand in op.operands]
@@ -134,12 +136,8 @@ class _Localiser:
                     operands[position] = build.elementwise("sub", operands[position], start)
         return operands
 
-    def _adjust(self, op: ir.OpView, copy: ir.OpView) -> None:
-        if isinstance(op, placed.ParameterOp):
-            copy.attributes[GLOBAL_TYPE] = ir.TypeAttr.get(op.result.type)
-            if op.sbp is not None:
-                del copy.attributes["sbp"]
-        elif isinstance(op, placed.SliceOp):  # where the sliced dimension is split, every block has shrunk alike
-            block, local_block = shape_of(op.result)[op.dim.value], shape_of(copy.result)[op.dim.value]
-            if block != local_block:
-                copy.start = integer(op.start.value // block * local_block)
+
+def _note_weight(op: placed.ParameterOp, shard: placed.ParameterOp) -> None:
+    shard.attributes[GLOBAL_TYPE] = ir.TypeAttr.get(op.result.type)
+    if op.sbp is not None:
+        del shard.attributes["sbp"]

@@ -6,6 +6,7 @@ from mlir import ir
 
 from placedc.passes.assign_placements import assign_placements
 from placedc.passes.bufferize import bufferize
+from placedc.passes.cut_stages import cut_stages
 from placedc.passes.fold_constants import fold_constants
 from placedc.passes.fuse import fuse
 from placedc.passes.infer_sbp import infer_sbp
@@ -15,14 +16,34 @@ from placedc.passes.pack_weights import pack_weights
 from placedc.passes.partition import partition
 from placedc.passes.plan_memory import plan_memory
 from placedc.passes.refine_splits import refine_splits
+from placedc.passes.schedule import schedule
 from placedc.passes.simplify import simplify
+from placedc.passes.split_microbatches import split_microbatches
+from placedc.passes.verify_schedule import verify_schedule
 
 Pass = Callable[[ir.Module, Options], None]
 
 # On the whole program, with global shapes.
-GLOBAL_PASSES: tuple[Pass, ...] = (assign_placements, refine_splits, infer_sbp, insert_boxing)
+GLOBAL_PASSES: tuple[Pass, ...] = (
+    cut_stages,
+    assign_placements,
+    refine_splits,
+    split_microbatches,
+    schedule,
+    infer_sbp,
+    insert_boxing,
+)
 # On what each worker runs, with the shapes of its shards.
-LOCAL_PASSES: tuple[Pass, ...] = (partition, simplify, pack_weights, fold_constants, fuse, bufferize, plan_memory)
+LOCAL_PASSES: tuple[Pass, ...] = (
+    partition,
+    simplify,
+    pack_weights,
+    fold_constants,
+    fuse,
+    bufferize,
+    plan_memory,
+    verify_schedule,
+)
 
 
 def name_of(step: Pass) -> str:

@@ -1,0 +1,64 @@
+"""Checks the arguments of `pc.compile`, and turns them into what the front end and the passes take."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from placedc import layout
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.errors import CompileError
+from placedc.passes.options import Options
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+Where = layout.Placement | str
+
+# Each one is unrolled, so compile time grows with their number.
+MAX_MICROBATCHES = 1024
+_SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?")
+
+
+def pass_options(
+    placement: Where | None,
+    cpu: str,
+    stages: Sequence[Where] | None,
+    microbatches: int,
+    memory_limit: float | str | None,
+) -> Options:
+    if stages is not None and not (isinstance(stages, list | tuple) and stages):
+        raise CompileError(f"`stages` must be a list with a placement for each stage, not {stages!r}")
+    if not isinstance(microbatches, Integral) or not 1 <= microbatches <= MAX_MICROBATCHES:
+        raise CompileError(f"`microbatches` must be a whole number from 1 to {MAX_MICROBATCHES}, not {microbatches!r}")
+    meshes = tuple(map(layout.placement, stages or ()))
+    default = layout.placement(placement if placement is not None else meshes[0] if meshes else "cpu:0")
+    limit = None if memory_limit is None else _bytes(memory_limit)
+    return Options(default, CpuTarget.named(cpu), meshes, int(microbatches), limit)
+
+
+def _bytes(size: float | str) -> int:
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
+        size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not isinstance(size, Real) or not 1 <= size < 2**63:
+        raise CompileError(f"`memory_limit` must be a number of bytes, or text such as '2GiB', not {size!r}")
+    return int(size)
+
+
+def entry_examples(
+    args: Any, kwargs: Mapping[str, Any] | None, entries: Mapping[str, Any] | None
+) -> dict[str, Example]:
+    if entries is None:
+        return {"main": _example(args, kwargs)}
+    if not isinstance(args, tuple) or args or kwargs:
+        raise CompileError("give either `entries` or `args` and `kwargs`, not both")
+    if not isinstance(entries, Mapping) or not entries:
+        raise CompileError("`entries` must map one or more names to (args, kwargs)")
+    for name, pair in entries.items():
+        if not (name and isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
+            raise CompileError(f"the entry {name!r} must have text for a name, and be a pair (args, kwargs)")
+    return {name: _example(*pair) for name, pair in entries.items()}
+
+
+def _example(args: Any, kwargs: Mapping[str, Any] | None) -> Example:
+    if not isinstance(kwargs, Mapping | None):
+        raise CompileError(f"`kwargs` must be a dict of keyword arguments, not a {type(kwargs).__name__}")
+    return tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
