@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := pip install --quiet --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
 
 .PHONY: demo test lint lit pytest bench clean
@@ -23,17 +24,18 @@ lit: $(VENV)/.installed
 pytest: $(VENV)/.installed
 	$(BIN)/pytest --quiet -n auto --maxprocesses 4
 
-bench: $(VENV)/.peers
-	$(BIN)/python benchmarks/against_peers.py
+bench: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python benchmarks/against_peers.py --peer-python $(PEERS)/bin/python
 
 $(VENV)/.installed: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) -e '.[test]'
+	$(BIN)/python -m $(INSTALL) -e '.[test]'
 	touch $@
 
-$(VENV)/.peers: $(VENV)/.installed
-	$(PIP) -e '.[bench]'
+$(PEERS)/.installed: benchmarks/requirements.txt constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m $(INSTALL) -r benchmarks/requirements.txt
 	touch $@
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(PEERS) build

@@ -197,14 +197,15 @@ class _Attention:
                 ]
                 tile = multiply_tile(
                     self.nest,
-                    [[target[place] for place in line] for line in places],
+                    [[self._number(0, self.lanes)] * count] * height,
                     depth,
                     lambda row, k: lhs[(lhs_top + top + row) * lhs_stride + k],
                     lambda k, v: rhs[k * rhs_stride + self._vector(first + v)],
                 )
                 for line, registers in zip(places, tile, strict=True):
                     for place, register in zip(line, registers, strict=True):
-                        target[place] = register
+                        # Added last: a large mask or total would swallow the low bits of every term.
+                        target[place] = target[place] + register
 
             passes = -(-self.tile_rows // self.frame.target.tile_rows(count))
             self._in_runs(self.tile_rows, -(-self.tile_rows // passes), rows)

@@ -157,4 +157,5 @@ class _Matmul:
                 offset = row * self.columns + start + column
                 self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
-            nest.sweep(count, self.lanes, store)
+            # A panel's vectors go through the epilogue side by side, which hides its latency.
+            nest.sweep(count, self.width, store)

@@ -7,12 +7,19 @@ from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import stored_value
 from placedc.ir.types import shape_of, size_of
 
+# Several machine vectors at a time hide the latency of a long chain of arithmetic.
+# They are used unless they cost more instructions, as they do where they straddle views.
+INTERLEAVE = 4
+
 
 def generate_rows(frame: Frame) -> Work:
     value, nest = stored_value(frame.kernel), frame.nest
     if not size_of(value):
         return Work(0, 0)
-    rows, columns, width, cost, has_row_work = choose_walk(value, frame.emitter.width)
+    narrow, wide = (choose_walk(value, frame.emitter.width * count) for count in (1, INTERLEAVE))
+    is_wide = wide.cost * INTERLEAVE <= narrow.cost * 1.25
+    rows, columns, width, cost, has_row_work = wide._replace(cost=narrow.cost) if is_wide else narrow
+    frame.emitter.width = width
 
     def store(offset: Index) -> None:
         frame.result[offset] = frame.emitter.at(value, unflatten(offset, shape_of(value)))

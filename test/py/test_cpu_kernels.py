@@ -1,0 +1,161 @@
+"""The matmul, attention and row generators, at sizes on both sides of every tile and block."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compare import Function, check
+from mlir import ir
+
+import placedc as pc
+from placedc.codegen.cpu.backend import generate_module
+from placedc.codegen.cpu.lower import compile_llvm_ir, to_llvm_ir
+from placedc.codegen.cpu.target import CpuTarget
+from placedc.frontend.importer import import_model
+from placedc.ir.dialect import new_context, placed
+from placedc.ir.functions import body_ops, functions
+from placedc.passes.options import Options
+from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES
+from placedc.plan.cpu_features import host_architecture
+
+
+class ArmShaped(CpuTarget):
+    """NEON's registers, on this machine's instructions."""
+
+    vector_bytes, registers = 16, 32
+
+
+@pytest.fixture(params=["native", "16 registers", "narrow vectors", "small cache"])
+def geometry(request, monkeypatch):
+    native = CpuTarget.named("native")
+    target = {
+        "native": native,
+        "16 registers": dataclasses.replace(native, features=tuple(x for x in native.features if "512" not in x)),
+        "narrow vectors": ArmShaped(native.architecture, native.features),
+        "small cache": dataclasses.replace(native, l2_bytes=32 * 1024),
+    }[request.param]
+    monkeypatch.setattr(CpuTarget, "named", lambda name: target)
+
+
+class Linears(torch.nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(k, n) for _, k, n in shapes)
+
+    def forward(self, inputs, residuals):
+        return [F.gelu(layer(x)) + y for layer, x, y in zip(self.layers, inputs, residuals, strict=True)]
+
+
+def test_matmuls_with_epilogues(geometry):
+    shapes = [(1, 1, 1), (1, 301, 130), (3, 2, 17), (13, 67, 48), (129, 1543, 200), (263, 5, 601), (520, 778, 33)]
+    inputs = [torch.randn(m, k) for m, k, _ in shapes], [torch.randn(m, n) for m, _, n in shapes]
+    check(Linears(shapes), inputs, 1e-5, threads=(1, 2, 5))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [
+        (torch.float64, 1e-12),
+        (torch.float32, 1e-5),
+        (torch.float16, 2e-3),
+        (torch.bfloat16, 1e-2),
+        (torch.int64, 0),
+        (torch.int32, 0),
+    ],
+)
+def test_matmuls_of_run_time_operands(dtype, tolerance):
+    a, b, c = ((torch.randn(shape) * 4).to(dtype) for shape in ((3, 37, 29), (3, 29, 70), (70, 29)))
+    check(lambda a, b, c: (a @ b, a @ c.T, b.mT @ a.mT, c[0] @ c[1]), (a, b, c), tolerance, threads=(1, 3))
+
+
+def test_a_weight_that_is_multiplied_both_ways_and_looked_up_is_stored_once():
+    class Tied(torch.nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids) @ self.weight.T @ self.weight
+
+    plan = check(Tied(101, 37), (torch.randint(101, (4, 5)),), 1e-5)
+    assert len(plan.manifest.shards) == 1
+
+
+def test_attention(geometry):
+    # batch, heads, key heads, queries, keys, depth, width of a value
+    shapes = [(1, 1, 1, 1, 1, 1, 1), (2, 6, 2, 1, 300, 24, 24), (2, 3, 3, 37, 19, 10, 70), (1, 2, 1, 261, 261, 64, 32)]
+    inputs = [
+        (torch.randn(b, h, t, d), torch.randn(b, g, s, d), torch.randn(b, g, s, e), torch.rand(b, 1, t, s) < 0.7)
+        for b, h, g, t, s, d, e in shapes
+    ]
+    inputs[1][3][..., :256] = False  # whole blocks are shut
+    inputs[2][3][0, 0, 5] = False  # a query that may look nowhere
+
+    def attend(*cases):
+        results = []
+        for *operands, mask in cases:
+            options = [{"attn_mask": mask}, {"is_causal": True, "scale": 0.3}]
+            results += [F.scaled_dot_product_attention(*operands, enable_gqa=True, **option) for option in options]
+        return results
+
+    check(attend, inputs, 1e-5, threads=(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5), (torch.bfloat16, 2e-2)]
+)
+def test_attention_with_large_scores_and_an_added_mask(dtype, tolerance):
+    q, k, v = (torch.randn(2, 2, 150, 16).to(dtype) for _ in range(3))
+    bias = (torch.arange(150) * 2.0 + torch.randn(2, 2, 150, 150)).to(dtype)
+    bias[..., 140:] = -torch.inf
+    check(lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias), (q, k, v, bias), tolerance)
+
+
+def test_row_kernels(geometry):
+    def rows(*inputs):
+        return [(F.layer_norm(x + 1, x.shape[-1:]), x.softmax(-1), x.softmax(0), x.tanh().T * 2) for x in inputs]
+
+    check(rows, [torch.randn(shape) for shape in ((1, 4099), (7, 3), (130, 256), (5, 77))], 1e-5, threads=(1, 3))
+
+
+def test_a_long_sum_stays_accurate():
+    x = torch.rand(20_000_003) + 1
+    with pc.load(pc.compile(Function(torch.sum), (x,))) as run:
+        assert abs(run(x).item() / x.double().sum().item() - 1) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("cpu", "multiply_add", "absent"),
+    [
+        ("x86-64-v4", r"vfmadd\d+ps.*zmm", None),
+        ("x86-64-v3", r"vfmadd\d+ps.*ymm", "zmm"),
+        ("neoverse-n1", r"fmla\s+v\d+\.4s", None),
+    ],
+)
+def test_one_generator_serves_each_instruction_set(cpu, multiply_add, absent):
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 128, 0.0, "gelu", batch_first=True).eval()
+    options = Options(pc.placement("cpu:0"), CpuTarget.named(cpu))
+    with new_context(), ir.Location.unknown():
+        module = import_model(layer, {"main": ((torch.randn(2, 24, 64),), {})}, {}).module
+        for step in (*GLOBAL_PASSES, *LOCAL_PASSES):
+            step(module, options)
+        kernels = [op for f in functions(module) for op in body_ops(f) if isinstance(op, placed.KernelOp)]
+        assert {kernel.kind.value for kernel in kernels} == {"rows", "matmul", "attention"}
+        assembly = compile_llvm_ir(to_llvm_ir(generate_module(kernels, options.cpu)[0]), options.cpu, "asm").decode()
+    assert len(re.findall(multiply_add, assembly)) > 100
+    assert not re.search(r"\b(expf|erff|tanhf)\b", assembly)
+    assert absent is None or absent not in assembly
+
+
+def test_the_oldest_cpu_runs_every_float_type():
+    cpu = {"x86_64": "x86-64", "aarch64": "cortex-a53"}[host_architecture()]
+    x = torch.randn(9, 21)
+    check(
+        lambda x: ((x @ x.T).floor(), (x.half() * 3).float(), x.bfloat16().float(), x.exp()),
+        (x.round(),),
+        1e-6,
+        cpu=cpu,
+    )
+
+
+def test_an_unknown_cpu_is_refused():
+    with pytest.raises(pc.CompileError, match="unknown cpu 'pentium9'"):
+        pc.compile(Function(torch.exp), (torch.ones(2),), cpu="pentium9")

@@ -1,0 +1,146 @@
+"""Saving and opening plans, whole or damaged, with their own weights or others."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from compare import assert_matches
+
+import placedc as pc
+
+X = torch.randn(5, 6, generator=torch.Generator().manual_seed(1))
+
+
+def new_model():
+    model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.BatchNorm1d(9), torch.nn.ReLU(), torch.nn.Linear(9, 4))
+    model[1].running_var.uniform_(0.5, 2)
+    return model.eval().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    model = new_model()
+    return model, pc.compile(model, (X,), placement="cpu:0,1", sbp={"0.weight": "S(0)", "3.weight": "S(1)"})
+
+
+@pytest.fixture
+def path(compiled, tmp_path):
+    compiled[1].save(tmp_path / "model.plan")
+    return tmp_path / "model.plan"
+
+
+def test_runs_from_a_source_tree_without_torch_or_mlir(compiled, path):
+    np.save(path.with_name("x.npy"), X.numpy())
+    script = """
+import sys
+sys.modules.update(torch=None, mlir=None, llvm=None)
+sys.meta_path[:] = [finder for finder in sys.meta_path if "placedc" not in type(finder).__module__]
+import numpy, placedc
+with placedc.load("model.plan") as run:
+    numpy.save("y.npy", run(numpy.load("x.npy")))
+"""
+    source = Path(__file__).parents[2] / "python"
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=path.parent, env={**os.environ, "PYTHONPATH": str(source)}, check=True
+    )
+    assert_matches(np.load(path.with_name("y.npy")), compiled[0](X))
+
+
+def test_an_opened_plan_is_the_saved_one(compiled, path):
+    opened = pc.Plan.open(path)
+    assert (opened.explain(), opened.boxings, opened.peak_bytes) == (
+        compiled[1].explain(),
+        compiled[1].boxings,
+        compiled[1].peak_bytes,
+    )
+    opened.save(path.with_name("again.plan"))
+    assert path.with_name("again.plan").read_bytes() == path.read_bytes()
+
+
+def test_any_changed_byte_or_length_is_noticed(path):
+    whole = path.read_bytes()
+    places = [*range(64), *range(64, len(whole), 61), *range(len(whole) - 64, len(whole))]
+    flipped = (whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places)
+    for damaged in [*flipped, *(whole[:at] for at in places[::7]), whole + b"\0"]:
+        path.write_bytes(damaged)
+        with pytest.raises(pc.PlanError, match="model.plan"):
+            pc.Plan.open(path)
+
+
+def test_a_newer_format_is_refused_by_its_version(path):
+    whole = path.read_bytes()
+    path.write_bytes(whole[:8] + (99).to_bytes(8, "little") + whole[16:])
+    with pytest.raises(pc.PlanError, match="format version 99"):
+        pc.load(path)
+
+
+def test_missing_cpu_features_are_named(path):
+    plan = pc.Plan.open(path)
+    plan.manifest.cpu.features.append("avx1024")
+    with pytest.raises(pc.PlanError, match="lacks: avx1024"):
+        pc.load(plan)
+
+
+def test_a_failed_save_leaves_the_old_file(compiled, path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(pc.PlanError, match="No space left"):
+        compiled[1].save(path, weights=False)
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_replacing_the_file_does_not_disturb_a_runner(compiled, path):
+    with pc.load(path) as run:
+        compiled[1].save(path, weights=False)
+        assert_matches(run(X), compiled[0](X))
+
+
+def test_other_weights_are_packed_split_and_folded_at_load(compiled, path):
+    other = new_model()
+    compiled[1].save(path, weights=False)
+    with pytest.raises(pc.PlanError, match="weights"):
+        pc.load(path)
+    safetensors.torch.save_file(other.state_dict(), path.with_name("other.safetensors"))
+    for weights in (other.state_dict(), path.with_name("other.safetensors")):
+        with pc.load(path, weights=weights) as run:
+            assert_matches(run(X), other(X))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("0.bias"), "lack 0.bias"),
+        (lambda weights: weights.update({"3.weight": torch.ones(9, 4)}), r"3.weight has the shape \[9, 4\]"),
+        (
+            lambda weights: weights.update({"3.bias": torch.rand(4, dtype=torch.float64)}),
+            "3.bias is float64.*without loss",
+        ),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_and_change_nothing(compiled, change, message):
+    model, plan = compiled
+    weights = new_model().state_dict()
+    change(weights)
+    with pytest.raises(pc.PlanError, match=message):
+        pc.load(plan, weights=weights)
+    with pc.load(plan) as run:
+        with pytest.raises(pc.PlanError, match=message):
+            run.load_state_dict(weights)
+        assert_matches(run(X), model(X))
+
+
+def test_the_plan_does_not_share_memory_with_the_model():
+    model = new_model()
+    plan, expected = pc.compile(model, (X,)), model(X)
+    for weight in model.parameters():
+        weight.zero_()
+    with pc.load(plan) as run:
+        assert_matches(run(X), expected)
