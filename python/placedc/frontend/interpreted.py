@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from placedc.arrays import torch_to_numpy
 from placedc.frontend.importer import import_model
-from placedc.frontend.tensors import from_numpy, to_numpy
+from placedc.frontend.tensors import from_numpy
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import argument_ports, functions, result_ports
 from placedc.ir.interpreter import interpret
@@ -26,7 +27,7 @@ class Interpreted:
         signature = self.imported.signatures["main"]
         inputs = dict(zip(signature.input_names, signature.flatten(args, kwargs), strict=True))
         arguments = [
-            to_numpy(inputs[port.name]) if port.role == "input" else self.weights[port.name]
+            torch_to_numpy(inputs[port.name]) if port.role == "input" else self.weights[port.name]
             for port in argument_ports(self.function)
         ]
         outputs: list[torch.Tensor] = []

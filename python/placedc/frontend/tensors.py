@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from placedc import dtypes
+from placedc.arrays import numpy_to_torch
 from placedc.dtypes import DType
 from placedc.errors import CompileError
 
@@ -25,18 +26,10 @@ def element_of(tensor: torch.Tensor, name: str) -> DType:
     return dtype
 
 
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Shares the tensor's memory if that is on the host."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16)
-    return tensor.numpy(force=True)
-
-
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A copy, whatever the array's strides and byte order."""
-    if array.dtype == dtypes.BFLOAT16:
-        return from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return numpy_to_torch(np.array(array, native, order="C"))
 
 
 def storage_of(tensor: torch.Tensor) -> int:

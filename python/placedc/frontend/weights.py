@@ -9,9 +9,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from placedc.arrays import torch_to_numpy
 from placedc.dtypes import DType
 from placedc.errors import CompileError
-from placedc.frontend.tensors import element_of, memory_of, storage_of, to_numpy
+from placedc.frontend.tensors import element_of, memory_of, storage_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class WeightTable:
         for name in self._saved:
             names[self.keys[name]].append(name)
         return {
-            key: Weight(tuple(x.shape), element_of(x, key), None if x.is_meta else to_numpy(x), tuple(names[key]))
+            key: Weight(tuple(x.shape), element_of(x, key), None if x.is_meta else torch_to_numpy(x), tuple(names[key]))
             for key, x in self.tensors.items()
         }
 
@@ -79,4 +80,4 @@ class WeightTable:
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if storage_of(a) != storage_of(b):
         return False
-    return not a.is_cpu or np.shares_memory(to_numpy(a), to_numpy(b))
+    return not a.is_cpu or np.shares_memory(torch_to_numpy(a), torch_to_numpy(b))
