@@ -48,7 +48,7 @@ def assign_placements(module: ir.Module, options: Options) -> None:
         for argument, port in zip(function.arguments, argument_ports(function), strict=True):
             if where_of(argument) is None:
                 uses = sorted(users(argument), key=lambda use: order.get(use[0], len(order)))
-                first = next(filter(None, (_wanted_by(*use) for use in uses)), options.placement)
+                first = next(filter(None, (wanted_by(*use) for use in uses)), options.placement)
                 set_where(argument, states.setdefault(port.name, first) if port.role == "state" else first)
         _move_strays(function)
         update_type(function)
