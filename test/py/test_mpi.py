@@ -79,8 +79,12 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plans")
     torch.manual_seed(0)
     megatron = {"*linear1.weight": "S0", "*linear2.weight": "S1", "*in_proj_weight": "S0", "head.weight": "S0"}
+    stage_of = {"embedding": 0, "layers.0": 0, "layers.1": 1, "head": 1}
+    pipeline = {"stages": ["cpu:0", "cpu:1,2"], "stage_of": stage_of, "microbatches": 3}
+    pipeline["sbp"] = {"layers.1.linear1.weight": "S0", "layers.1.linear2.weight": "S1"}
     for name, model, inputs, options in [
         ("transformer", Transformer(), {"ids": torch.randint(11, (5, 9))}, {"placement": ALL, "sbp": megatron}),
+        ("pipeline", Transformer(), {"ids": torch.randint(11, (7, 9))}, pipeline),
         ("relay", Relay(), {"x": torch.randn(900, 256)}, {}),
         (
             "layouts",

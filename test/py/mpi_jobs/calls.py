@@ -41,7 +41,7 @@ def raises_everywhere(kind, text, action):
 
 
 def results_match_eager_and_one_process():
-    for name in ("transformer", "relay", "layouts"):
+    for name in ("transformer", "pipeline", "relay", "layouts"):
         inputs, eager = example(name), np.load(FOLDER / f"{name}.outputs.npz").values()
         for threads in (1, 2):
             with load(name, threads=threads) as run, alone(name) as reference:
@@ -101,7 +101,7 @@ def state_and_random_values():
 
 
 def other_weights():
-    for name in ("transformer", "relay"):
+    for name in ("transformer", "pipeline", "relay"):
         inputs = example(name)
         with load(name) as run, alone(name) as reference:
             same(run.state_dict(), reference.state_dict())
