@@ -38,3 +38,12 @@ func.func @sent_state(%s: !t {placed.state = "s"}) -> (!t {placed.state = "s"}) 
   %0 = placed.exchange 0(%s) to [array<i64: 1, 0>] from [array<i64: 1, 0>] : (!t) -> !t
   return %0 : !t
 }
+
+// The updates are read from the old value while the copy is written.
+// CHECK-LABEL: @updates_from_the_target
+// CHECK-NEXT: %[[COPY:.*]] = placed.kernel rows(%arg0)
+// CHECK: placed.kernel scatter(%[[COPY]], %arg0, %arg1)
+func.func @updates_from_the_target(%s: !t {placed.state = "s"}, %i: tensor<8xi64>) -> (!t {placed.state = "s"}) {
+  %0 = placed.scatter sum %s[%i], %s batch 0 : !t, !t, tensor<8xi64> -> !t
+  return %0 : !t
+}

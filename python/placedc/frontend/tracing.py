@@ -68,6 +68,7 @@ def _examples(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[st
 def decomposed(program: ExportedProgram) -> ExportedProgram:
     """Without mutation, and with only the ops that have a lowering or no decomposition. This uses `program` up."""
     _merge_tied(program)
+    _separate_copies(program)
     # PyTorch cannot remove a write to an input that shares memory with another, so those get stand-ins for now.
     holders = (program.state_dict, program.constants)
     originals = {name: x for holder in holders for name, x in holder.items() if isinstance(x, torch.Tensor)}
@@ -94,6 +95,17 @@ def _merge_tied(program: ExportedProgram) -> None:
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
         if isinstance(tensor := held.get(spec.target), torch.Tensor):
             node.replace_all_uses_with(first.setdefault(memory_of(tensor), node))
+
+
+def _separate_copies(program: ExportedProgram) -> None:
+    """PyTorch lists mutations by the name of the new value, and loses one if two buffers are given the same."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        if isinstance(source := node.args[1], torch.fx.Node):
+            with program.graph.inserting_before(node):
+                clone = program.graph.call_function(torch.ops.aten.clone.default, (source,))
+            clone.meta = {**node.meta, "val": source.meta["val"]}
+            node.update_arg(1, clone)
+    program.graph_module.recompile()
 
 
 def _decompositions() -> dict[Any, Any]:

@@ -8,14 +8,20 @@ from placedc.ir.dialect import placed
 from placedc.ir.rewrite import copy_ops
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
-_DIRECT = {placed.MatmulOp: (0, 1), placed.PackedMatmulOp: (0, 1), placed.ScatterOp: (0,)}
+_DIRECT = {placed.PackedMatmulOp: (0, 1), placed.ScatterOp: (0,)}
 
 
 def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
     """A kernel with copies of `ops`, which stores the result of the last."""
     direct = [op.operands[position] for op in ops for position in _DIRECT.get(type(op), ())]
     inside = {op.result for op in ops}
-    others = {operand: None for op in ops for operand in op.operands if operand not in inside and operand not in direct}
+    # A value that is also used in another way is passed twice: `bufferize` may replace a scatter's target by a copy.
+    others = {
+        operand: None
+        for op in ops
+        for position, operand in enumerate(op.operands)
+        if operand not in inside and position not in _DIRECT.get(type(op), ())
+    }
     inputs = [*direct, *others]
     kernel, block = _empty_kernel(kind, inputs, ops[-1].result.type)
     with ir.InsertionPoint(block):

@@ -99,7 +99,7 @@ class _Inference:
             self.needs[op] = [Layout.replicated(_placement(shard)) for shard in op.shards]
         elif isinstance(op, placed.ToLocalOp):
             self._start(op.result, [broadcast], op.location)
-            self.needs[op] = [layout_from(op.layout)]
+            self.needs[op] = [_combined(layout_from(op.layout))]  # insert-boxing makes the terms of a partial anew
         elif isinstance(op, placed.ToGlobalOp) and (_asked(op) or _placement(op.input) != _placement(op.result)):
             self._start(op.result, _asked(op), op.location)
             if not _asked(op):

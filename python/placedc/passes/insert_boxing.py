@@ -37,6 +37,10 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
                     op.operands[position] = boxer.box(op.operands[position], layout)
             if isinstance(op, placed.ToGlobalOp):
                 replace(op, op.input)
+            elif isinstance(op, placed.ToLocalOp) and layout_from(op.layout).combiner:
+                # A mapped function can tell one set of terms from another, so it gets those that it gets eagerly.
+                with before(op):
+                    op.operands[0] = _boxing(op.input, layout_from(op.layout))
         update_type(function)
     clean_up(module)
 
@@ -61,9 +65,12 @@ class _Boxer:
 
     def _make(self, versions: dict[Layout, ir.Value], value: ir.Value, layout: Layout) -> ir.Value:
         shape, op = shape_of(value), producer(value)
-        result = tensor_type(shape, dtype_of(value), layout)
         if isinstance(op, placed.BroadcastOp) and not layout.combiner:
             smaller = Layout(layout.placement, tuple(before_broadcast(op, sbp) for sbp in layout.sbp))
-            return copy_op(op, [self.box(op.input, smaller)], [result]).result
+            return copy_op(op, [self.box(op.input, smaller)], [tensor_type(shape, dtype_of(value), layout)]).result
         source = min(versions, key=lambda known: moved_elements(shape, known, layout))
-        return placed.BoxingOp(result, versions[source]).result
+        return _boxing(versions[source], layout)
+
+
+def _boxing(value: ir.Value, layout: Layout) -> ir.Value:
+    return placed.BoxingOp(tensor_type(shape_of(value), dtype_of(value), layout), value).result

@@ -1,0 +1,317 @@
+"""Random programs under random layouts. `python random_programs.py FIRST STOP` tries many seeds and prints failures.
+
+A program is lines of Python. Most of its values are whole numbers, which add up exactly in any order; only those go
+into comparisons, sorts and casts, where a rounding error would change the answer.
+"""
+
+import math
+import random
+import sys
+import traceback
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+import placedc as pc
+from placed_models import Model, check, layouts_on
+from placedc.layout import Partial, Split, broadcast, sbp_text
+
+MESHES = (
+    "0",
+    "0,1",
+    "1,0",
+    "0,1,2",
+    "2,0,3",
+    "0,1,2,3",
+    "0,1/2,3",
+    "3,1/0,2",
+    "0,1/2,3/4,5",
+    "0,1,2/3,4,5",
+    "0,1//2,3",
+)
+SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17, 24, 37)
+MAX_ELEMENTS = 20_000
+MAX_EXACT, MAX_INEXACT = 400, 20  # in magnitude, so that a sum of any of them is exact, or nearly
+
+
+@dataclass
+class Value:
+    name: str
+    example: torch.Tensor
+    is_exact: bool
+    home: str | None  # the placement that the program has put it on
+    is_used: bool = False
+
+    def __format__(self, _):
+        return self.name
+
+    @property
+    def shape(self):
+        return tuple(self.example.shape)
+
+
+class NoFit(Exception):
+    """The step cannot be applied to the value."""
+
+
+def require(condition):
+    if not condition:
+        raise NoFit
+
+
+class RandomProgram:
+    def __init__(self, seed, device="cpu", steps=30):
+        self.rng, self.generator, self.device = random.Random(seed), torch.Generator().manual_seed(seed), device
+        self.placement = self.any_placement()
+        self.values, self.lines, self.inputs, self.members, self.sbp, self.writes = [], [], [], {}, {}, []
+        self.leaf(self.any_shape())
+        for _ in range(steps):
+            recent = self.values[-1] if self.rng.random() < 0.6 else self.rng.choice(self.values)
+            while not self.try_step(self.rng.choice(STEPS), recent):
+                pass
+        outputs = [x for x in self.values if not x.is_used or self.rng.random() < 0.08]
+        self.lines.append(f"results = [{', '.join(f'{x}.clone()' for x in outputs)}]")
+        self.lines += self.writes
+
+    def __str__(self):
+        shapes = {name: tuple(x.shape) for name, x in [*enumerate(self.inputs), *self.members.items()]}
+        return "\n".join([f"# {self.placement}, {self.sbp}, {shapes}", *self.lines])
+
+    def check(self):
+        def forward(model, *x):
+            names = {"torch": torch, "F": nn.functional, "pc": pc, "self": model, "x": x}
+            exec("\n".join(self.lines), names)
+            return names["results"]
+
+        options = {"placement": self.placement, "sbp": self.sbp, "threads": self.rng.choice([1, 12])}
+        check(Model(forward, **self.members), *self.inputs, calls=2 if self.writes else 1, tolerance=1e-4, **options)
+
+    def try_step(self, step, x):
+        try:
+            step(self, x)
+        except NoFit:
+            return False
+        return True
+
+    def any_placement(self):
+        return f"{self.device}:{self.rng.choice(MESHES)}"
+
+    def any_size(self):
+        return 0 if self.rng.random() < 0.01 else self.rng.choice(SIZES)
+
+    def any_shape(self):
+        shape = [self.any_size() for _ in range(self.rng.choice([1, 2, 2, 3, 3, 4]))]
+        return shape if math.prod(shape) <= MAX_ELEMENTS else self.any_shape()
+
+    def any_dim(self, x):
+        require(x.shape)
+        return self.rng.randrange(len(x.shape))
+
+    def any_sbp(self, placement, shape):
+        sbps = [broadcast, Partial(self.rng.choice(["sum", "sum", "max", "min"])), *map(Split, range(len(shape)))]
+        sbps += [Split(dim, self.rng.randint(1, 3), self.rng.randint(1, 3)) for dim in range(len(shape))]
+        return sbp_text(self.rng.choice(layouts_on(placement, tuple(shape), sbps)).sbp)
+
+    def leaf(self, shape, indices_below=None):
+        """A new input, parameter or buffer."""
+        require(math.prod(shape) <= MAX_ELEMENTS and indices_below != 0)
+        data = torch.randint(
+            *((0, indices_below) if indices_below else (-3, 4)), tuple(shape), generator=self.generator
+        )
+        data = data if indices_below else data.float()
+        if self.rng.random() < 0.5:
+            key, name = f"x_{len(self.inputs)}", f"x[{len(self.inputs)}]"
+            self.inputs.append(data)
+        else:
+            key = f"w{len(self.members)}"
+            name, self.members[key] = f"self.{key}", data
+        if self.rng.random() < 0.6:
+            self.sbp[key] = self.any_sbp(self.placement, shape)
+        value = Value(name, data, True, self.placement if key in self.sbp else None, is_used=True)
+        if not indices_below:
+            self.values.append(value)
+        return value
+
+    def like(self, shape):
+        """A value of this shape: mostly one that exists already."""
+        known = [x for x in self.values if x.shape == tuple(shape)]
+        return self.rng.choice(known) if known and self.rng.random() < 0.8 else self.leaf(shape)
+
+    def emit(self, template, *operands, exact=True, needs_exact=False, home=None):
+        """Adds `template`, with the operands in its braces, if the result is of a fitting size."""
+        require(not needs_exact or all(x.is_exact for x in operands))
+        names = {"torch": torch, "F": nn.functional, "pc": pc, "o": [x.example for x in operands]}
+        result = eval(template.format(*(f"o[{number}]" for number in range(len(operands)))), names).float()
+        is_exact = exact and all(x.is_exact for x in operands)
+        require(result.numel() <= MAX_ELEMENTS and (result.abs() <= (MAX_EXACT if is_exact else MAX_INEXACT)).all())
+        common = next((x.home for x in operands if x.home), None)
+        moved = [x.name if x.home in (None, common) else f"pc.to_global({x}, '{common}')" for x in operands]
+        value = Value(f"v{len(self.lines)}", result.clone(), is_exact, home or common)
+        self.lines.append(f"{value} = ({template.format(*moved)}).float()  # {value.shape}")
+        for x in operands:
+            x.is_used = True
+        self.values.append(value)
+        return value
+
+
+def simple(template, **options):
+    """A step on one value. The template may name a dimension `d`."""
+
+    def step(p, x):
+        dim = p.any_dim(x) if "{d}" in template else None
+        require(dim is None or x.shape[dim] or "sum" in template)
+        p.emit(template.replace("{d}", str(dim)), x, **options)
+
+    return step
+
+
+def relayout(p, x):
+    placement = (x.home or p.placement) if p.rng.random() < 0.7 else p.any_placement()
+    sbp = p.any_sbp(placement, x.shape) if p.rng.random() < 0.9 else None
+    p.emit(f"pc.to_global({{}}, '{placement}', {sbp!r})", x, home=placement)
+
+
+def binary(p, x):
+    shape = x.shape if p.rng.random() < 0.6 else [p.rng.choice([n, 1]) for n in x.shape[p.rng.randint(0, 1) :]]
+    operands = p.rng.sample([x, p.like(shape)], 2)
+    template = p.rng.choice(
+        ["{} + {}", "{} - {}", "{} * {}", "torch.maximum({}, {})", "torch.where({0} > {1}, {0}, 1)"]
+    )
+    p.emit(template, *operands, needs_exact="where" in template)
+
+
+def reshape(p, x):
+    left, shape = x.example.numel(), []
+    require(left)
+    for _ in range(p.rng.randint(0, 3)):
+        shape.append(p.rng.choice([n for n in range(1, left + 1) if left % n == 0]))
+        left //= shape[-1]
+    p.emit(f"{{}}.reshape({[*shape, left]})", x)
+
+
+def merge(p, x):
+    dim = p.any_dim(x)
+    p.emit(f"{{}}.flatten({max(dim - 1, 0)}, {dim})", x)
+
+
+def permute(p, x):
+    p.emit(f"{{}}.permute({p.rng.sample(range(len(x.shape)), len(x.shape))})", x)
+
+
+def any_slice(p, x):
+    dim = p.any_dim(x)
+    start = p.rng.randint(0, max(x.shape[dim] - 1, 0))
+    stop, step = p.rng.randint(start + 1, x.shape[dim] + 1), p.rng.choice([1, 1, 2, 3])
+    return dim, (start, stop, step), f"{':, ' * dim}{start}:{stop}:{step}"
+
+
+def cut(p, x):
+    p.emit(f"{{}}[{any_slice(p, x)[2]}]", x)
+
+
+def assign(p, x):
+    dim, bounds, text = any_slice(p, x)
+    new = p.like(eval(f"x.example[{text}].shape"))
+    p.emit(f"{{}}.slice_scatter({{}}, {dim}, *{bounds})", x, new)
+
+
+def chunk(p, x):
+    dim, count = p.any_dim(x), p.rng.randint(2, 3)
+    require(x.shape[dim] and x.shape[dim] % count == 0)
+    for number in range(count):
+        p.emit(f"{{}}.chunk({count}, {dim})[{number}]", x)
+
+
+def concatenate(p, x):
+    dim = p.any_dim(x)
+    other = p.like([p.rng.choice([n, p.any_size()]) if d == dim else n for d, n in enumerate(x.shape)])
+    p.emit(f"torch.cat([{p.rng.choice(['{0}, {1}', '{1}, {0}, {1}'])}], {dim})", x, other)
+
+
+def expand(p, x):
+    require(len(x.shape) < 5)
+    dim, sizes = p.rng.randint(0, len(x.shape)), list(x.shape)
+    p.emit(f"{{}}.unsqueeze({dim}).expand({[*sizes[:dim], p.any_size(), *sizes[dim:]]})", x)
+
+
+def windows(p, x):
+    dim = p.any_dim(x)
+    require(x.shape[dim] and len(x.shape) < 5)
+    p.emit(f"{{}}.unfold({dim}, {p.rng.randint(1, min(3, x.shape[dim]))}, {p.rng.randint(1, 2)})", x)
+
+
+def pad(p, x):
+    require(x.shape)
+    amounts = [p.rng.randint(0, 2) for _ in range(2 * p.rng.randint(1, min(2, len(x.shape))))]
+    p.emit(f"F.pad({{}}, {amounts}, value=2.0)", x)
+
+
+def matmul(p, x):
+    require(x.shape)
+    columns = p.any_size()
+    if p.rng.random() < 0.5:
+        p.emit("F.linear({}, {}, {})", x, p.like([columns, x.shape[-1]]), p.like([columns]))
+    else:
+        p.emit("{} @ {}", x, p.like([*x.shape[:-2], x.shape[-1], columns]))
+
+
+def attend(p, x):
+    require(len(x.shape) == 4 and x.example.numel())
+    batch, heads, _, depth = x.shape
+    shape = [batch, p.rng.choice([n for n in range(1, heads + 1) if heads % n == 0]), p.rng.choice(SIZES), depth]
+    options = f"is_causal={p.rng.random() < 0.5}, scale=2**-6, enable_gqa=True"
+    template = f"F.scaled_dot_product_attention({{}}, {{}}, {{}}, {options})"
+    p.emit(template, x, p.like(shape), p.like(shape), exact=False, needs_exact=True)
+
+
+def index(p, x):
+    dim = p.any_dim(x)
+    picked = [p.rng.choice([n, p.rng.choice(SIZES)]) if d == dim else n for d, n in enumerate(x.shape)]
+    along, everywhere = (partial(p.leaf, shape, x.shape[dim]) for shape in ([picked[dim]], picked))
+    match p.rng.randrange(4):
+        case 0:
+            p.emit(f"{{}}.index_select({dim}, {{}})", x, along())
+        case 1:
+            p.emit(f"{{}}.gather({dim}, {{}})", x, everywhere())
+        case 2:
+            p.emit(f"{{}}.index_add({dim}, {{}}, {{}})", x, along(), p.like(picked))
+        case 3:
+            p.emit(f"{{}}.scatter_add({dim}, {{}}, {{}})", x, everywhere(), p.like(picked))
+
+
+def write_back(p, x):
+    """At the end of the call, an input or a buffer takes a value. Clamping keeps the second call's values small."""
+    targets = [other for other in p.values if other.shape == x.shape and other is not x and other.name[0] != "v"]
+    require(targets and x.is_exact)
+    target = p.rng.choice(targets)
+    if x.example.numel() and x.example.abs().max() > 3:
+        x = p.emit("{}.clamp(-3, 3)", x)
+    x.is_used = True
+    p.writes.append(f"{target}.copy_({x})")
+
+
+STEPS = [
+    *[relayout, binary] * 5,
+    *[reshape, merge, permute, cut, concatenate, matmul, index, write_back] * 2,
+    *[assign, chunk, expand, windows, pad, attend, attend],
+    *map(simple, ["-{}", "{} * 2", "{} + 5", "{}.relu()", "{}.sum()", "{}.sum({d})", "{}.sum({d}, True)"]),
+    *map(simple, ["{}.amax({d})", "{}.amin({d}, True)", "{}.cumsum({d})", "{}.flip({d})", "{}.roll(2, {d})"]),
+    *(
+        simple(template, needs_exact=True)
+        for template in ["{}.argmax({d})", "{}.argsort(dim={d}, stable=True)", "({} > 0).any({d})", "{}.long() // 2"]
+    ),
+    *(simple(template, exact=False) for template in ["{}.tanh()", "{}.mean({d})", "{}.softmax({d})", "{} / 3"]),
+    simple("F.layer_norm({0}, {0}.shape[{d}:], eps=1.0)", exact=False, needs_exact=True),
+]
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for seed in range(*map(int, sys.argv[1:3])):
+        program = RandomProgram(seed)
+        print("seed", seed, flush=True)
+        try:
+            program.check()
+        except Exception:
+            print(program, traceback.format_exc(limit=-3), sep="\n", flush=True)
