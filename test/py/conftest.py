@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from standin import StandIn
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -8,7 +10,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture
+def standin(monkeypatch):
+    """For this test, the machine has two stand-in GPUs."""
+    return StandIn().install(monkeypatch.setattr)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Each device type that a test's placements should be tried on."""
+    if request.param == "cuda":
+        request.getfixturevalue("standin")
     return request.param

@@ -54,6 +54,24 @@ class Emitter:
             valid &= in_range
         return indices, valid
 
+    def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
+        return scalars.apply(fn, operands, source, target)
+
+    def reduce(self, reduction: "Reduction", op: placed.ReduceOp, position: Position) -> Register:
+        lanes, sizes = lanes_of(position), [shape_of(op.input)[dim] for dim in op.dims]
+
+        def over(steps: tuple[Index, ...]) -> Register:
+            if len(steps) == len(sizes):
+                return self.at(op.input, reduced_position(op, position, steps))
+            size, is_last = sizes[len(steps)], math.prod(sizes[len(steps) + 1 :]) == 1
+            if size == 1:
+                return over((*steps, Index()))
+            if is_last and not lanes:
+                return self.reduce_across_lanes(reduction, size, lambda step: over((*steps, step)))
+            return reduction.loop(size, lanes, lambda step: over((*steps, step)))
+
+        return over(())
+
     def reduce_across_lanes(self, reduction: "Reduction", size: int, term: Callable[[Index], Register]) -> Register:
         """Reduces term(0), ... term(size - 1), which are scalars, a vector of them at a time."""
         width, totals = self.width, []
@@ -102,25 +120,13 @@ def _iota(emitter: Emitter, op: placed.IotaOp, position: Position) -> Register:
 def _elementwise(emitter: Emitter, op: placed.ElementwiseOp, position: Position) -> Register:
     inputs = list(op.inputs)
     operands = [emitter.at(operand, position) for operand in inputs]
-    return scalars.apply(op.fn.value, operands, dtype_of(inputs[-1]), dtype_of(op.result))
+    return emitter.apply(op.fn.value, operands, dtype_of(inputs[-1]), dtype_of(op.result))
 
 
 @_emit(placed.ReduceOp)
 def _reduce(emitter: Emitter, op: placed.ReduceOp, position: Position) -> Register:
-    reduction, lanes = Reduction(emitter.nest, op.combiner.value, dtype_of(op.result)), lanes_of(position)
-    sizes = [shape_of(op.input)[dim] for dim in op.dims]
-
-    def over(steps: tuple[Index, ...]) -> Register:
-        if len(steps) == len(sizes):
-            return emitter.at(op.input, reduced_position(op, position, steps))
-        size, is_last = sizes[len(steps)], math.prod(sizes[len(steps) + 1 :]) == 1
-        if size == 1:
-            return over((*steps, Index()))
-        if is_last and not lanes:
-            return emitter.reduce_across_lanes(reduction, size, lambda step: over((*steps, step)))
-        return reduction.loop(size, lanes, lambda step: over((*steps, step)))
-
-    return elements.rounded(over(()), dtype_of(op.result))
+    reduction = Reduction(emitter.nest, op.combiner.value, dtype_of(op.result))
+    return elements.rounded(emitter.reduce(reduction, op, position), dtype_of(op.result))
 
 
 @_emit(placed.GatherOp)

@@ -32,6 +32,11 @@ class Nest:
     def mask(self) -> Register | None:
         return self._scopes[-1].mask
 
+    @property
+    def is_outermost(self) -> bool:
+        """Whether code that is emitted now is outside every loop and condition."""
+        return len(self._scopes) == 1
+
     def bind(self, value: Register, extent: int) -> Index:
         """A variable for a value that the caller knows to be in [0, extent)."""
         variable = Variable(extent, value.lanes)

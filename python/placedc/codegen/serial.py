@@ -1,6 +1,9 @@
-"""Scan, sort and scatter. Each is sequential within a row, so every target gives whole rows to its threads."""
+"""Scan, sort and scatter. Each row in sequence, and the parts from which a GPU builds its parallel forms."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from mlir import ir
 
@@ -14,6 +17,7 @@ from placedc.ir.access import indexed_position
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.layout import Shape
 
 
 def count_rows(op: ir.OpView) -> int:
@@ -33,37 +37,50 @@ def emit_row(emitter: Emitter, op: ir.OpView, result: Buffer, row: Index) -> Non
     {placed.ScanOp: _scan, placed.SortOp: _sort, placed.ScatterOp: _scatter}[type(op)](emitter, op, result, row)
 
 
-def _scan(emitter: Emitter, op: placed.ScanOp, result: Buffer, row: Index) -> None:
-    *outer, size = shape_of(op.input)
-    dtype = dtype_of(op.input)
+def scan_reduction(emitter: Emitter, op: placed.ScanOp) -> Reduction:
     # Every prefix is a result, so errors cannot be kept down by summing in blocks. PyTorch widens too.
-    wide = dtypes.FLOAT64 if dtypes.is_float(dtype) else dtype
-    reduction = Reduction(emitter.nest, op.combiner.value, wide)
+    dtype = dtype_of(op.input)
+    return Reduction(emitter.nest, op.combiner.value, dtypes.FLOAT64 if dtypes.is_float(dtype) else dtype)
+
+
+def scan_step(
+    emitter: Emitter, op: placed.ScanOp, result: Buffer | None, row: Index
+) -> Callable[[Index, Registers], Registers]:
+    """The body of a loop along a row that carries the running total, and stores it if there is a `result`."""
+    (*outer, size), reduction = shape_of(op.input), scan_reduction(emitter, op)
 
     def step(i: Index, carried: Registers) -> Registers:
         element = emitter.at(op.input, (*unflatten(row, outer), i))
-        total = reduction.combine(carried[0], element.resize(elements.register_type(wide)))
-        result[row * size + i] = total.resize(elements.register_type(dtype))
+        total = reduction.combine(carried[0], element.resize(carried[0].element))
+        if result is not None:
+            result[row * size + i] = total.resize(element.element)
         return [total]
 
-    emitter.nest.fold(size, [reduction.identity(0)], step)
+    return step
+
+
+def _scan(emitter: Emitter, op: placed.ScanOp, result: Buffer, row: Index) -> None:
+    start = scan_reduction(emitter, op).identity(0)
+    emitter.nest.fold(shape_of(op.input)[-1], [start], scan_step(emitter, op, result, row))
+
+
+def sorts_before(emitter: Emitter, op: placed.SortOp, row: Index, a: Register, b: Register) -> Register:
+    """The order of two positions in a row. Breaking ties by position makes any sort stable."""
+    *outer, size = shape_of(op.input)
+    x, y = (emitter.at(op.input, (*unflatten(row, outer), emitter.nest.bind(place, size))) for place in (a, b))
+    if op.descending:
+        x, y = y, x
+    x_is_nan, y_is_nan = x.compare("ne", x), y.compare("ne", y)
+    is_less = scalars.apply("lt", [x, y], dtype_of(op.input), dtypes.BOOL) | (y_is_nan & ~x_is_nan)
+    return is_less | ((x.compare("eq", y) | (x_is_nan & y_is_nan)) & (a < b))
 
 
 def _sort(emitter: Emitter, op: placed.SortOp, result: Buffer, row: Index) -> None:
-    """Heapsort of the positions. It needs no memory but the result, and breaking ties by position makes it stable."""
-    *outer, size = shape_of(op.input)
-    nest, dtype = emitter.nest, dtype_of(op.input)
+    """Heapsort of the positions. It needs no memory but the result."""
+    nest, size, precedes = emitter.nest, shape_of(op.input)[-1], partial(sorts_before, emitter, op, row)
 
     def slot(place: Register) -> Index:
         return row * size + nest.bind(place, size)
-
-    def precedes(a: Register, b: Register) -> Register:
-        x, y = (emitter.at(op.input, (*unflatten(row, outer), nest.bind(place, size))) for place in (a, b))
-        if op.descending:
-            x, y = y, x
-        x_is_nan, y_is_nan = x.compare("ne", x), y.compare("ne", y)
-        is_less = scalars.apply("lt", [x, y], dtype, dtypes.BOOL) | (y_is_nan & ~x_is_nan)
-        return is_less | ((x.compare("eq", y) | (x_is_nan & y_is_nan)) & (a < b))
 
     def sift_down(item: Register, root: Register, end: Register) -> None:
         """Puts `item` into the heap below `root`, whose own slot is free."""
@@ -95,23 +112,33 @@ def _sort(emitter: Emitter, op: placed.SortOp, result: Buffer, row: Index) -> No
         sift_down(item, long(0), end)
 
 
-def _scatter(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index) -> None:
-    shape, picks, batch = shape_of(op.input), shape_of(op.indices[0]), op.batch.value
-    rest, combiner = shape[batch + len(op.indices) :], op.combiner.value
-    columns = math.prod(rest[-1:])
+def slice_shape(op: placed.ScatterOp) -> Shape:
+    """Of what one pick updates."""
+    return shape_of(op.input)[op.batch.value + len(op.indices) :]
+
+
+@contextmanager
+def each_pick(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index) -> Iterator[Callable[[Index], None]]:
+    """A loop over a row's picks that are in range. It gives a function that updates the pick's slice at an offset."""
+    picks, batch, combiner = shape_of(op.indices[0]), op.batch.value, op.combiner.value
     with emitter.nest.loop(math.prod(picks[batch:])) as pick:
         picked = (*unflatten(row, picks[:batch]), *unflatten(pick, picks[batch:]))
         indices, valid = emitter.look_up(op, picked)
-        with emitter.nest.only_if(valid), emitter.nest.loop(math.prod(rest[:-1])) as line:
 
-            def update(column: Index) -> None:
-                position = (*picked, *unflatten(line * columns + column, rest))
-                offset, value = (
-                    flatten(indexed_position(op, position, indices), shape),
-                    emitter.at(op.updates, position),
-                )
-                result[offset] = (
-                    value if combiner == "set" else scalars.combine(combiner, result[offset], value, result.dtype)
-                )
+        def update(within: Index) -> None:
+            position = (*picked, *unflatten(within, slice_shape(op)))
+            offset = flatten(indexed_position(op, position, indices), shape_of(op.input))
+            value = emitter.at(op.updates, position)
+            if combiner != "set":
+                value = scalars.combine(combiner, result[offset], value, result.dtype)
+            result[offset] = value
 
-            emitter.nest.sweep(columns, emitter.width, update)
+        with emitter.nest.only_if(valid):
+            yield update
+
+
+def _scatter(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index) -> None:
+    rest = slice_shape(op)
+    columns = math.prod(rest[-1:])
+    with each_pick(emitter, op, result, row) as update, emitter.nest.loop(math.prod(rest[:-1])) as line:
+        emitter.nest.sweep(columns, emitter.width, lambda column: update(line * columns + column))

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.codegen.cuda.backend import alignments_of
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
 from placedc.ir.dialect import placed
@@ -12,13 +13,14 @@ from placedc.ir.functions import (
     argument_ports,
     body_ops,
     class_of,
+    device_of,
     entry_of,
     functions,
     result_ports,
     terminator,
     workers_of,
 )
-from placedc.ir.memory import ARENA, OFFSET, RECLAIMS, RESULT, storage_of
+from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, storage_of
 from placedc.ir.types import bytes_of, dtype_of, layout_from
 from placedc.passes.fold_constants import INIT
 from placedc.passes.partition import GLOBAL_TYPE
@@ -32,7 +34,7 @@ class ProgramWriter:
         self._functions = {function.name.value: function for function in functions(module)}
         self._workers, self._shards = workers_of(module), shards
         self._numbers: dict[Hashable, int] = {}
-        self.kernels: list[placed.KernelOp] = []  # the distinct ones
+        self.kernels: dict[str, list[placed.KernelOp]] = {"cpu": [], "cuda": []}  # the distinct ones
 
     def programs_of(self, entry: str) -> list[Program]:
         return [self._program(function) for function in self._functions.values() if entry_of(function) == entry]
@@ -70,26 +72,34 @@ class ProgramWriter:
                     homes[op.result] = Place("result", op.attributes[RESULT].value, 0)
                 elif OFFSET in op.attributes:
                     homes[op.result] = Place("arena", 0, op.attributes[OFFSET].value)
-                program.steps.append(Run(self._kernel_number(op), [place(value) for value in (*op.inputs, op.result)]))
+                operands = [place(value) for value in (*op.inputs, op.result)]
+                program.steps.append(Run(self._kernel_number(op, device_of(function)), operands))
             elif isinstance(op, placed.CheckOp):
                 program.steps.append(Check(place(op.condition), op.message.value))
             elif isinstance(op, placed.ExchangeOp):
                 sent = [
                     Sent(place(x), bytes_of(x), list(peers)) for x, peers in zip(op.pieces, op.targets, strict=True)
                 ]
-                pieces = [Received(bytes_of(x), list(peers)) for x, peers in zip(op.received, op.sources, strict=True)]
+                landings = list(op.attributes[LANDINGS]) if LANDINGS in op.attributes else ()
+                copies = {x: Place("arena", 0, offset) for x, offset in zip(op.received, landings, strict=False)}
+                pieces = [
+                    Received(bytes_of(x), list(peers), copies.get(x))
+                    for x, peers in zip(op.received, op.sources, strict=True)
+                ]
                 reclaims = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
                 program.steps.append(Exchange(op.id.value, sent, pieces, reclaims))
                 homes.update((x, Place("received", number, 0)) for number, x in enumerate(op.received, received))
+                homes.update(copies)
                 received += len(pieces)
         if INIT in function.attributes:
             program.init = self._program(self._functions[function.attributes[INIT].value])
         return program
 
-    def _kernel_number(self, kernel: placed.KernelOp) -> int:
-        number = self._numbers.setdefault(kernel_key(kernel), len(self.kernels))
-        if number == len(self.kernels):
-            self.kernels.append(kernel)
+    def _kernel_number(self, kernel: placed.KernelOp, device: str) -> int:
+        kernels, alignments = self.kernels[device], alignments_of(kernel) if device == "cuda" else None
+        number = self._numbers.setdefault((kernel_key(kernel), alignments), len(kernels))
+        if number == len(kernels):
+            kernels.append(kernel)
         return number
 
     def _shard_numbers(self, op: placed.ParameterOp, workers: list[int]) -> list[int]:

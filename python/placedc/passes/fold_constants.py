@@ -25,6 +25,7 @@ from placedc.ir.functions import (
     set_class,
     terminator,
 )
+from placedc.ir.gemm import as_matrices, suits_library
 from placedc.ir.rewrite import before, clean_up, copy_ops
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
@@ -82,10 +83,15 @@ def _worth_storing(varying_ops: list[ir.OpView], leaves: dict[ir.Value, frozense
             if operand not in leaves or operand in seen or op is None or not op.operands:
                 continue
             seen.add(operand)
-            # Panels are views, but a matmul needs them in memory.
-            is_panels = isinstance(user, placed.PackedMatmulOp) and operand == user.rhs
-            if is_small(operand) and (is_panels or not is_view(op)):
+            if is_small(operand) and (_is_needed_in_memory(operand, user) or not is_view(op)):
                 stored.append(operand)
             else:
                 pending.append(op)
     return stored
+
+
+def _is_needed_in_memory(operand: ir.Value, user: ir.OpView) -> bool:
+    """Panels are views, but a matmul needs them in memory. So does a library, of a view with no even strides."""
+    if isinstance(user, placed.MatmulOp):
+        return operand == user.rhs and suits_library(user) and as_matrices(user)[1] is None
+    return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs

@@ -6,7 +6,7 @@ After:   %y = kernel matmul (%x, %w, %bias) { ... }
 Ops are visited last to first, and each knows at which positions, in which loops, its users read it. From that the index
 algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
 it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
-that reads it once and in order, as its epilogue.
+that reads it once and in order, as its epilogue; one that a GPU's library runs, only if the library has that epilogue.
 """
 
 import math
@@ -19,7 +19,9 @@ from mlir.dialects import func
 from placedc.ir import build
 from placedc.ir.access import dense_source, is_view, reads
 from placedc.ir.dialect import placed
+from placedc.ir.epilogue import match_epilogue
 from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.gemm import as_matrices, suits_library
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import new_kernel
 from placedc.ir.rewrite import before, clean_up
@@ -83,6 +85,19 @@ def _is_free(op: ir.OpView | None) -> bool:
     return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
 
 
+def _is_library_call(op: ir.OpView) -> bool:
+    return isinstance(op, placed.MatmulOp) and suits_library(op)
+
+
+def _library_reads(op: placed.MatmulOp, group: Group) -> list[ir.Value] | None:
+    """What the library reads to do the rest of the group as its epilogue, or None if it cannot."""
+    epilogue = match_epilogue(op, group.root.result)
+    if epilogue is None:
+        return None
+    sources = [term.source for term in (epilogue.bias, epilogue.addend) if term is not None]
+    return None if any(op.result in sources for op in group.ops) else sources
+
+
 class _Fuser:
     def __init__(self, function: func.FuncOp) -> None:
         self.function = function
@@ -125,7 +140,8 @@ class _Fuser:
         if isinstance(op, MATMULS):
             in_order = len(uses) == 1 and flatten(first.position, shape_of(op.result)) == group.offset
             is_whole = size_of(op.result) == size_of(group.root.result)
-            return in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
+            fits = in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
+            return fits and (not _is_library_call(op) or _library_reads(op, group) is not None)
         if isinstance(op, placed.ReduceOp):
             return repeats <= 1 and group.kind == "rows" and not any(use.is_indirect for use in uses)
         return repeats <= MAX_EVALUATIONS
@@ -151,7 +167,7 @@ class _Fuser:
             group.ops.append(op)
         if isinstance(op, MATMULS):
             group.kind = "matmul"
-            self.stored.update(op.operands)
+            self._read_factors(op, group)
         elif type(op) in OWN_LOOPS:
             group.kind = OWN_LOOPS[type(op)]
             self._read_whole(op, group)
@@ -171,13 +187,30 @@ class _Fuser:
             # Equal reads are one read, whatever loops lie inside the level at which it is made.
             self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
 
+    def _read_factors(self, op: ir.OpView, group: Group) -> None:
+        """Panels are in memory. A library reads evenly spaced elements where they lie, and a GPU kernel any view."""
+        if isinstance(op, placed.PackedMatmulOp):
+            self.stored.update(op.operands)
+        elif _is_library_call(op):
+            self.stored.update(_library_reads(op, group) or ())
+            for operand, matrix in zip(op.operands, as_matrices(op), strict=True):
+                if matrix is None:
+                    self.stored.add(operand)
+                else:
+                    self._read_views(operand, group)
+        else:
+            self._read_whole(op, group)
+
+    def _read_views(self, operand: ir.Value, group: Group) -> None:
+        loops = tuple(map(Variable, shape_of(operand)))
+        self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=True)] = None
+
     def _read_whole(self, op: ir.OpView, group: Group) -> None:
         for position, operand in enumerate(op.operands):
             if isinstance(op, placed.ScatterOp) and position == 0:
                 self.stored.add(operand)
             else:
-                loops = tuple(map(Variable, shape_of(operand)))
-                self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=True)] = None
+                self._read_views(operand, group)
 
     def _rewrite(self) -> None:
         """Builds all kernels from the old ops first, and only then points everything at the new values."""

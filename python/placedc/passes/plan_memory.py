@@ -4,7 +4,8 @@ Before:  %a = kernel ...;  %b = kernel (%a);  %c = kernel (%b)
 After:   %a {placed.offset = 0};  %b {placed.offset = 4096};  %c {placed.offset = 0}
 
 Peers read a sent piece where it lies, so it stays until the first exchange by which all of them are done with it. That
-exchange `reclaims` the earlier one: it waits for those peers, which by then they rarely make it do.
+exchange `reclaims` the earlier one: it waits for those peers, which by then they rarely make it do. In a plan with
+a GPU, pieces are copied instead, and each that is received gets an offset too.
 """
 
 import bisect
@@ -17,8 +18,8 @@ from mlir.dialects import func
 
 from placedc.arrays import round_up
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, entry_of, functions
-from placedc.ir.memory import ARENA, OFFSET, RECLAIMS, RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.functions import body_ops, device_of, entry_of, functions
+from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, is_scatter, last_uses, storage_of
 from placedc.ir.types import bytes_of, integer, integers
 from placedc.passes.options import Options
 
@@ -31,6 +32,9 @@ class Lifetime(NamedTuple):
 
 def plan_memory(module: ir.Module, options: Options) -> None:
     done_by = _retirements(module)
+    has_gpu = any(
+        device_of(function) == "cuda" for function in functions(module) if "placed.device" in function.attributes
+    )
     for function in functions(module):
         ops = body_ops(function)
         last = last_uses(function)
@@ -40,9 +44,14 @@ def plan_memory(module: ir.Module, options: Options) -> None:
             for time, op in enumerate(ops)
             if isinstance(op, placed.KernelOp) and RESULT not in op.attributes and not is_scatter(op)
         ]
-        offsets, size = _allocate([lifetime for _, lifetime in kernels])
-        for (op, _), offset in zip(kernels, offsets, strict=True):
-            op.attributes[OFFSET] = integer(offset)
+        exchanges = _exchanges(ops) if has_gpu else []
+        pieces = [Lifetime(time, last[x], round_up(bytes_of(x))) for time, op in exchanges for x in op.received]
+        offsets, size = _allocate([*(lifetime for _, lifetime in kernels), *pieces])
+        unused = iter(offsets)
+        for op, _ in kernels:
+            op.attributes[OFFSET] = integer(next(unused))
+        for _, op in exchanges:
+            op.attributes[LANDINGS] = integers([next(unused) for _ in op.received])
         function.attributes[ARENA] = integer(size)
 
 
@@ -84,7 +93,7 @@ def _allocate(lifetimes: list[Lifetime]) -> tuple[list[int], int]:
     """Largest first, each at the lowest offset that is free for its whole life."""
     neighbours: list[list[int]] = [[] for _ in lifetimes]
     live: list[int] = []
-    for number, lifetime in enumerate(lifetimes):
+    for number, lifetime in sorted(enumerate(lifetimes), key=lambda pair: pair[1].first):
         live = [other for other in live if lifetimes[other].last >= lifetime.first]
         for other in live:
             neighbours[other].append(number)

@@ -13,9 +13,12 @@ from placedc.plan.signature import RANDOM_STATE
 
 
 def explain(manifest: Manifest) -> str:
-    cpu = manifest.cpu
+    cpu, cuda = manifest.cpu, manifest.cuda
+    needs = [" ".join([cpu.architecture, *cpu.features])] if cpu else []
+    if cuda:
+        needs.append(f"an NVIDIA GPU (machine code for {', '.join(f'sm_{x}' for x in cuda.architectures)}, and PTX)")
     sections = [
-        [f"Workers: {', '.join(manifest.worker_names)}", f"Needs: {' '.join([cpu.architecture, *cpu.features])}"],
+        [f"Workers: {', '.join(manifest.worker_names)}", f"Needs: {'; '.join(needs)}"],
         *(_entry(manifest, entry) for entry in manifest.entries),
         _weights(manifest),
         _memory(manifest),

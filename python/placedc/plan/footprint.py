@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from placedc.layout import Worker
 from placedc.plan.manifest import Manifest
-from placedc.plan.program import Run
+from placedc.plan.program import GEMM_WORKSPACE, Gemm, Program, Run
 from placedc.plan.signature import RANDOM_STATE
 
 
@@ -13,7 +13,7 @@ class Footprint:
     weights: int = 0  # parameters and state
     folded: int = 0  # what is computed from them at load, and the padding of panels
     ports: int = 0  # inputs and outputs
-    working: int = 0  # the arena, and one thread's scratch memory
+    working: int = 0  # the arena, and one thread's scratch memory or cuBLASLt's
 
     @property
     def total(self) -> int:
@@ -25,8 +25,7 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
     used: dict[Worker, set[int]] = {worker: set() for worker in manifest.workers}
     for program in (program for entry in manifest.entries for program in entry.programs):
         parts = [program, program.init] if program.init else [program]
-        kernels = [manifest.cpu.kernels[step.kernel] for part in parts for step in part.steps if isinstance(step, Run)]
-        working = max(part.arena for part in parts) + max((kernel.scratch for kernel in kernels), default=0)
+        working = max(part.arena for part in parts) + max(_scratch(manifest, part) for part in parts)
         for position, number in enumerate(program.workers):
             worker = manifest.workers[number]
             footprint = result[worker]
@@ -43,3 +42,10 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
         for worker in state.layout.placement.workers if key != RANDOM_STATE else ():
             result[worker].weights += state.local_bytes(worker.rank)
     return result
+
+
+def _scratch(manifest: Manifest, program: Program) -> int:
+    numbers = {step.kernel for step in program.steps if isinstance(step, Run)}
+    if manifest.cuda and manifest.device_of(program) == "cuda":
+        return GEMM_WORKSPACE * any(isinstance(manifest.cuda.kernels[number], Gemm) for number in numbers)
+    return max((manifest.cpu.kernels[number].scratch for number in numbers), default=0) if manifest.cpu else 0

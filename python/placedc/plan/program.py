@@ -23,8 +23,47 @@ class CpuKernel(NamedTuple):
     scratch: int  # bytes for each thread
 
 
+class Launch(Struct, tag=True, array_like=True):
+    """A generated CUDA kernel."""
+
+    module: int
+    symbol: str
+    blocks: int
+    threads: int  # in each block
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices in one of a kernel's operands. Strides count elements."""
+
+    operand: int
+    offset: int  # in bytes
+    alignment: int  # of its first element, in bytes
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class Gemm(Struct, tag=True, array_like=True):
+    """A CUDA kernel that cuBLASLt runs: lhs x rhs + bias + addend, and then perhaps the tanh form of GELU."""
+
+    dtype_name: str
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    lhs: Matrix
+    rhs: Matrix
+    bias: Matrix | None
+    addend: Matrix | None
+    has_gelu: bool
+
+
+CudaKernel = Launch | Gemm
+GEMM_WORKSPACE = 32 << 20  # bytes on each GPU: what NVIDIA recommends for Hopper
+
+
 class Run(Struct, tag=True, array_like=True):
-    kernel: int
+    kernel: int  # among those of the worker's device type
     operands: list[Place]  # the inputs, then the result
 
 
@@ -37,6 +76,7 @@ class Sent(NamedTuple):
 class Received(NamedTuple):
     size: int
     sources: list[int]  # for each worker of the class
+    place: Place | None = None  # in a plan with a GPU, where it is copied to
 
 
 class Exchange(Struct, tag=True, array_like=True):

@@ -21,10 +21,7 @@ class LoadedEntry:
     def __init__(self, entry: Entry, machine: Machine, states: Mapping[str, Port]) -> None:
         self.name, self.signature = entry.name, Signature.from_json(entry.signature)
         arguments, results = (
-            {
-                (role, x.name): states[x.name] if role == "state" else machine.world.port(x, is_written)
-                for role, x in tensors
-            }
+            {(role, x.name): states[x.name] if role == "state" else machine.port(x, is_written) for role, x in tensors}
             for tensors, is_written in ((entry.arguments, False), (entry.results, True))
         )
         self.inputs = [arguments["input", name] for name in self.signature.input_names]
@@ -62,7 +59,7 @@ class LoadedEntry:
             self._schedule.run(self._may_cancel)
             outputs = [port.read_shards() if sharded else port.read() for port in self._outputs]
         for position, port in self._mutated.items():
-            _overwrite(leaves[position], values[position], port.read())
+            overwrite(leaves[position], values[position], port.read())
         for leaf in leaves:
             if type(leaf) is not np.ndarray and not sharded and arrays.is_torch_tensor(leaf):
                 return self.signature.unflatten([arrays.numpy_to_torch(output) for output in outputs])
@@ -91,17 +88,16 @@ class LoadedEntry:
             if isinstance(value, np.ndarray) and not value.flags.writeable:
                 raise InputError(f"the model changes `{name}` in place, but it is read-only")
             for port, other in zip(self.inputs, values, strict=True):
-                if port.name != name and _overlap(value, other):
+                if port.name != name and self._overlap(value, other):
                     raise InputError(
                         f"the model changes `{name}` in place, so it cannot share memory with `{port.name}`"
                     )
 
+    def _overlap(self, a: Value, b: Value) -> bool:
+        return np.shares_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
 
-def _overlap(a: Value, b: Value) -> bool:
-    return np.shares_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
 
-
-def _overwrite(given: Any, accepted: Value, new: np.ndarray) -> None:
+def overwrite(given: Any, accepted: Value, new: np.ndarray) -> None:
     if arrays.is_torch_tensor(given):
         given.detach().copy_(arrays.numpy_to_torch(new))
     elif isinstance(given, GlobalTensor):

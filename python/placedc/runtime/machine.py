@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -10,64 +12,82 @@ from placedc.errors import PlanError
 from placedc.layout.layout import share
 from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
-from placedc.plan.manifest import Entry
+from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.plan.plan import Plan
-from placedc.plan.program import Program, Role, Slot, Space
+from placedc.plan.program import CpuKernel, Program, Role, Slot, Space
 from placedc.plan.weights import Stored
-from placedc.runtime.memory import Cell
+from placedc.runtime.memory import Addressed, Cell
 from placedc.runtime.native import Executor
 from placedc.runtime.ports import Port
-from placedc.runtime.schedule import Binding, Processors, Schedule, useful_threads
+from placedc.runtime.schedule import Binding, Processors, useful_threads
 from placedc.runtime.world import World
 
 Ports = Mapping[tuple[Role, str], Port]
 
 
+class Runnable(Protocol):
+    def run(self, may_cancel: bool = False) -> None: ...
+
+
 class Machine:
+    """For cpu workers. `cuda.machine` adds GPUs, by saying where else a worker's memory can be."""
+
     def __init__(self, plan: Plan, threads: int, world: World) -> None:
         self.manifest = manifest = plan.manifest
-        self.world, self.held_shards = world, world.held_shards(manifest)
+        self.world, self.held_shards, self._process = world, world.held_shards(manifest), os.getpid()
         self._workers = [number for number, worker in enumerate(manifest.workers) if world.holds(worker.rank)]
         self._require_memory()
-        teams = self._teams(threads)
-        self.executor = Executor(plan.code, manifest.cpu, max([1, *(team.stop for team in teams)]))
-        self._processors = Processors(teams, manifest.cpu.kernels, self.executor)
         self._shards = [Cell() for _ in manifest.shards]
         # Calls take turns, so all entries share a worker's arena.
-        sizes = [0] * len(manifest.workers)
+        sizes: dict[int, int] = defaultdict(int)
         for program, worker, _ in self._assignments(manifest.entries):
-            sizes[worker] = max(sizes[worker], program.arena)
-        self._arenas = [Cell.of_size(size) for size in sizes]
-        self._folded: dict[tuple[str, int], list[Cell]] = {
-            (entry.name, worker): [Cell.of_size(slot.size) for slot in program.init.results]
+            sizes[worker] = max(sizes[worker], program.arena, program.init.arena if program.init else 0)
+        self._arenas = {worker: self._allocate(worker, size) for worker, size in sizes.items()}
+        self._folded = {
+            (entry.name, worker): [self._allocate(worker, slot.size) for slot in program.init.results]
             for entry in manifest.entries
             for program, worker, _ in self._assignments([entry])
             if program.init
         }
+        self._processors: Processors | None = None
+        if manifest.cpu:
+            teams = self._teams(threads, manifest.cpu.kernels)
+            executor = Executor(plan.code, manifest.cpu, max([1, *(team.stop for team in teams)]))
+            self._processors = Processors(teams, manifest.cpu.kernels, executor)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has none of the threads."""
+        return os.getpid() != self._process
+
+    def port(self, tensor: PlacedTensor, is_written: bool) -> Port:
+        return self.world.port(tensor, is_written)
+
+    def read_state(self, port: Port) -> np.ndarray:
+        return port.read()
+
+    def write_state(self, port: Port, value: np.ndarray) -> None:
+        port.write(value)
 
     def set_weights(self, stored: Stored) -> None:
         """Points the kernels at these shards, and folds the constants that come from them."""
         for number in self.held_shards:
             memory = stored[number]
             assert memory is not None
-            self._shards[number].point_at(memory)
+            self._set_shard(number, memory)
         for entry in self.manifest.entries:
-            if inits := [program.init for program in entry.programs if program.init]:
-                bindings = {
-                    worker: self._bind(
-                        init, position, arena=[Cell.of_size(init.arena)], result=self._folded[entry.name, worker]
-                    )
-                    for program, worker, position in self._assignments([entry])
-                    if (init := program.init)
-                }
-                self.world.link(inits, bindings, self._processors).run()
+            if any(program.init for program in entry.programs):
+                self._link_init(entry).run()
 
-    def free(self) -> None:
-        self._shards, self._arenas, self._folded = [], [], {}
+    def close(self) -> None:
+        """Ends the threads and frees the memory."""
+        if self._processors:
+            self._processors.executor.close()
+        self._shards, self._arenas, self._folded = [], {}, {}
 
-    def link(self, entry: Entry, arguments: Ports, results: Ports) -> Schedule:
-        def cells(ports: Ports, slots: list[Slot], worker: int) -> list[Cell]:
-            return [ports[slot.role, slot.name].cells[self.manifest.workers[worker].rank] for slot in slots]
+    def link(self, entry: Entry, arguments: Ports, results: Ports) -> Runnable:
+        def cells(ports: Ports, slots: list[Slot], worker: int) -> list[Addressed]:
+            return [self._port_cell(worker, ports[slot.role, slot.name]) for slot in slots]
 
         bindings = {
             worker: self._bind(
@@ -80,14 +100,51 @@ class Machine:
             )
             for program, worker, position in self._assignments([entry])
         }
-        return self.world.link(entry.programs, bindings, self._processors)
+        return self._link(entry.programs, bindings)
 
-    def _bind(self, program: Program, position: int, **given: list[Cell]) -> Binding:
-        cells: dict[Space, list[Cell]] = {
-            "parameter": [self._shards[numbers[position]] for numbers in program.parameters],
-            "table": [Cell(np.array(values[position], np.int64)) for values in program.tables],
+    def _link_init(self, entry: Entry) -> Runnable:
+        bindings = {
+            worker: self._bind(
+                init, position, arena=[self._init_arena(worker, init)], result=self._folded[entry.name, worker]
+            )
+            for program, worker, position in self._assignments([entry])
+            if (init := program.init)
+        }
+        return self._link([program.init for program in entry.programs if program.init], bindings)
+
+    def _bind(self, program: Program, position: int, **given: list[Addressed]) -> Binding:
+        worker = program.workers[position]
+        cells: dict[Space, list[Addressed]] = {
+            "parameter": [self._shard_cell(worker, numbers[position]) for numbers in program.parameters],
+            "table": [self._constant(worker, np.array(values[position], np.int64)) for values in program.tables],
         }
         return Binding(program, position, cells | given)  # type: ignore[arg-type]
+
+    def _link(self, programs: Sequence[Program], bindings: Mapping[int, Binding]) -> Runnable:
+        assert self._processors is not None
+        return self.world.link(programs, bindings, self._processors)
+
+    def _allocate(self, worker: int, size: int) -> Addressed:
+        return Cell.of_size(size)
+
+    def _init_arena(self, worker: int, init: Program) -> Addressed:
+        """One of its own, whose pages are given back."""
+        return Cell.of_size(init.arena)
+
+    def _constant(self, worker: int, value: np.ndarray) -> Addressed:
+        return Cell(value)
+
+    def _shard_cell(self, worker: int, number: int) -> Addressed:
+        return self._shards[number]
+
+    def _set_shard(self, number: int, memory: np.ndarray) -> None:
+        self._shards[number].point_at(memory)
+
+    def _port_cell(self, worker: int, port: Port) -> Addressed:
+        return port.cells[self.manifest.workers[worker].rank]
+
+    def _is_cpu(self, worker: int) -> bool:
+        return self.manifest.workers[worker].device == "cpu"
 
     def _assignments(self, entries: Sequence[Entry]) -> list[tuple[Program, int, int]]:
         """Each program with each of its workers that is here, and that worker's position in the class."""
@@ -99,12 +156,12 @@ class Machine:
             if worker in self._workers
         ]
 
-    def _teams(self, threads: int) -> list[range]:
-        """The threads of each worker that is here: an even share, at least one, and no more than it can use."""
-        useful = dict.fromkeys(self._workers, 1)
+    def _teams(self, threads: int, kernels: Sequence[CpuKernel]) -> list[range]:
+        """The threads of each cpu worker that is here: an even share, at least one, and no more than it can use."""
+        useful = dict.fromkeys(filter(self._is_cpu, self._workers), 1)
         for program, worker, _ in self._assignments(self.manifest.entries):
-            for part in filter(None, (program, program.init)):
-                useful[worker] = max(useful[worker], useful_threads(part, self.manifest.cpu.kernels))
+            for part in filter(None, (program, program.init) if worker in useful else ()):
+                useful[worker] = max(useful[worker], useful_threads(part, kernels))
         sizes = [0] * len(self.manifest.workers)
         for position, (worker, most) in enumerate(useful.items()):
             sizes[worker] = max(1, min(most, len(share(threads, len(useful), position))))
@@ -114,7 +171,8 @@ class Machine:
         # Ranks in one process share the weights that they have in common.
         needed = sum(self.manifest.shards[number].stored_bytes for number in self.held_shards)
         used = footprints(self.manifest)
-        needed += sum(used[worker].total - used[worker].weights for worker in used if self.world.holds(worker.rank))
+        cpus = [self.manifest.workers[number] for number in filter(self._is_cpu, self._workers)]
+        needed += sum(used[worker].total - used[worker].weights for worker in cpus)
         there_is = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > there_is:
             raise PlanError(f"the plan needs {size_text(needed)} of memory, and this machine has {size_text(there_is)}")

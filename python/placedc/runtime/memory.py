@@ -1,10 +1,17 @@
 """Buffers whose address the executor looks up at each use, so that it can change between calls."""
 
 import ctypes
+from typing import Protocol
 
 import numpy as np
 
 from placedc.arrays import reserve
+
+
+class Addressed(Protocol):
+    """A Cell, or its like on a GPU."""
+
+    address: int
 
 
 class Cell:

@@ -1,13 +1,15 @@
 """The shards of one input, output or state, and how values get into and out of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from placedc import arrays
+from placedc.dtypes import DType
 from placedc.errors import InputError
+from placedc.layout import Shape
 from placedc.layout.shards import join_shards, shard_index, take_shard
 from placedc.plan.explain import tensor_text
 from placedc.plan.manifest import PlacedTensor
@@ -16,6 +18,8 @@ from placedc.runtime.memory import Cell
 
 # From this size on, kernels use the caller's memory; below it, a copy is quicker than finding an array's address.
 IN_PLACE_BYTES = 32 * 1024
+
+Reserve = Callable[[int], np.ndarray]  # gives this many bytes of host memory
 
 
 class Part(NamedTuple):
@@ -28,7 +32,7 @@ class Part(NamedTuple):
 class Port:
     """Ranks that only read can share a replica; ranks that write each have their own. `ranks` are this process's."""
 
-    def __init__(self, tensor: PlacedTensor, is_written: bool, ranks: Sequence[int]) -> None:
+    def __init__(self, tensor: PlacedTensor, is_written: bool, ranks: Sequence[int], reserve: Reserve) -> None:
         self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
         self.layout = layout = tensor.layout
         self.cells: dict[int, Cell] = {}
@@ -37,7 +41,7 @@ class Port:
         for rank in ranks:
             contents = layout.term(rank), layout.runs(self.shape, rank)
             if is_written or contents not in distinct:
-                own = arrays.reserve(tensor.local_bytes(rank)).view(self.dtype).reshape(tensor.local_shape(rank))
+                own = reserve(tensor.local_bytes(rank)).view(self.dtype).reshape(tensor.local_shape(rank))
                 self._all.append(Part(rank, shard_index(layout, self.shape, rank), own, Cell(own)))
                 distinct.setdefault(contents, self._all[-1])
             self.cells[rank] = self._all[-1].cell if is_written else distinct[contents].cell
@@ -52,11 +56,15 @@ class Port:
         if type(value) is not np.ndarray:
             value = self._convert(value)
         assert isinstance(value, np.ndarray | GlobalTensor)
-        if value.shape != self.shape or (value.dtype != self.dtype and value.dtype.newbyteorder("=") != self.dtype):
-            wanted, given = tensor_text(self.shape, self.dtype.name), tensor_text(value.shape, value.dtype.name)
-            what = "shape" if value.shape != self.shape else "dtype"
-            raise InputError(f"`{self.name}` has the wrong {what}: the plan was compiled for {wanted}, and got {given}")
+        if value.shape != self.shape or value.dtype != self.dtype:
+            self.require_fit(value.shape, value.dtype)
         return value
+
+    def require_fit(self, shape: Shape, dtype: DType) -> None:
+        if shape != self.shape or (dtype != self.dtype and dtype.newbyteorder("=") != self.dtype):
+            wanted, given = tensor_text(self.shape, self.dtype.name), tensor_text(shape, dtype.name)
+            what = "shape" if shape != self.shape else "dtype"
+            raise InputError(f"`{self.name}` has the wrong {what}: the plan was compiled for {wanted}, and got {given}")
 
     def _convert(self, value: object) -> np.ndarray | GlobalTensor:
         if isinstance(value, GlobalTensor):

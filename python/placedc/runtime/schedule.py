@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from placedc.errors import InputError
 from placedc.plan.program import Check, CpuKernel, Place, Program, Run, Space
 from placedc.runtime import native
-from placedc.runtime.memory import Cell
+from placedc.runtime.memory import Addressed
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Binding:
 
     program: Program
     position: int  # of the worker in the program's class
-    cells: Mapping[Space, Sequence[Cell]]
+    cells: Mapping[Space, Sequence[Addressed]]
     received: list[native.Operand] = field(default_factory=list)  # where each received piece lies
 
     def operand(self, place: Place) -> native.Operand:

@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
+import numpy as np
+
+from placedc import arrays
+from placedc.errors import InputError
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.plan import Plan
@@ -11,7 +15,7 @@ from placedc.plan.program import Program
 from placedc.plan.weights import Stored
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.native import available_cores
-from placedc.runtime.ports import Port
+from placedc.runtime.ports import Port, Reserve
 from placedc.runtime.schedule import Binding, Processors, Schedule
 from placedc.runtime.thread_schedule import ThreadSchedule
 
@@ -35,8 +39,8 @@ class World:
     def default_threads(self) -> int:
         return available_cores()
 
-    def port(self, tensor: PlacedTensor, is_written: bool) -> Port:
-        return Port(tensor, is_written, tensor.layout.placement.ranks)
+    def port(self, tensor: PlacedTensor, is_written: bool, reserve: Reserve = arrays.reserve) -> Port:
+        return Port(tensor, is_written, tensor.layout.placement.ranks, reserve)
 
     def link(self, programs: Sequence[Program], bindings: Mapping[int, Binding], processors: Processors) -> Schedule:
         """`programs` are those of all workers, and `bindings` those of the held ones."""
@@ -56,6 +60,23 @@ class World:
     def first(self, value: int) -> int:
         """The first process's value."""
         return value
+
+    def announced(self, text: str) -> str:
+        """The text of the one process that has any."""
+        return text
+
+    def swap(self, sent: Sequence[tuple[int, np.ndarray]], received: Sequence[tuple[int, np.ndarray]]) -> None:
+        """Sends bytes to the ranks of other processes, and receives theirs. Between two ranks they arrive in order."""
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """For work that other processes have a part in."""
+        while not is_done():
+            pass
+
+    def share_verdict(self, failure: str | None) -> None:
+        """Raises InputError everywhere, if a check has failed in any process."""
+        if failure:
+            raise InputError(failure)
 
     def whole_weight(self, key: str, manifest: Manifest, stored: Stored) -> Stored:
         """`stored`, with every shard of this weight."""

@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -70,25 +70,38 @@ class Group:
                     peers.add(peer)
         self._wait(requests, peers, buffers)
 
+    def swap(self, sent: Sequence[tuple[int, np.ndarray]], received: Sequence[tuple[int, np.ndarray]]) -> None:
+        """Each is a peer and some bytes."""
+        requests = [
+            start(data[span.start : span.stop], peer, SCHEDULE_TAG)
+            for start, messages in ((self.comm.Irecv, received), (self.comm.Isend, sent))
+            for peer, data in messages
+            for span in message_spans(data.size)
+        ]
+        self._wait(requests, {peer for peer, _ in (*sent, *received)}, (sent, received))
+
     def free(self) -> None:
         self.watchdog.dismiss()
         self.comm.Free()
 
-    def _wait(self, requests: list[MPI.Request], peers: Iterable[int], buffers: object) -> None:
+    def wait_until(self, is_done: Callable[[], bool], peers: Iterable[int] | None = None) -> None:
         began = watched = time.monotonic()
+        while True:
+            for _ in range(32):
+                if is_done():
+                    return
+            now = time.monotonic()
+            if now - watched > WATCH_SECONDS:
+                watched = now
+                self.watchdog.watch(now - began, self._peers if peers is None else peers)
+            if now - began < EAGER_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(1e-4)
+
+    def _wait(self, requests: list[MPI.Request], peers: Iterable[int], buffers: object) -> None:
         try:
-            while True:
-                for _ in range(32):
-                    if MPI.Request.Testall(requests):
-                        return
-                now = time.monotonic()
-                if now - watched > WATCH_SECONDS:
-                    watched = now
-                    self.watchdog.watch(now - began, peers)
-                if now - began < EAGER_SECONDS:
-                    os.sched_yield()
-                else:
-                    time.sleep(1e-4)
+            self.wait_until(lambda: MPI.Request.Testall(requests), peers)
         except BaseException as error:
             self.watchdog.keep(requests, buffers)
             if isinstance(error, MPI.Exception):

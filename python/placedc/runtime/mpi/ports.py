@@ -8,7 +8,7 @@ from placedc.layout import Layout, Shape
 from placedc.layout.shards import join_shards, shard_index
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.mpi.group import Group
-from placedc.runtime.ports import Port
+from placedc.runtime.ports import Port, Reserve
 
 
 def replicas(layout: Layout, shape: Shape) -> list[list[int]]:
@@ -37,8 +37,9 @@ def gather_shards(
 class MpiPort(Port):
     """Has the shard of this process's rank, if there is one. All processes must `read` together."""
 
-    def __init__(self, tensor: PlacedTensor, is_written: bool, group: Group) -> None:
-        super().__init__(tensor, is_written, [rank for rank in tensor.layout.placement.ranks if rank == group.rank])
+    def __init__(self, tensor: PlacedTensor, is_written: bool, group: Group, reserve: Reserve) -> None:
+        ranks = [rank for rank in tensor.layout.placement.ranks if rank == group.rank]
+        super().__init__(tensor, is_written, ranks, reserve)
         self._group, self._holders = group, replicas(self.layout, self.shape)
         self._regions = [shard_index(self.layout, self.shape, ranks[0]) for ranks in self._holders]
 

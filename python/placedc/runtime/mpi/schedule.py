@@ -46,7 +46,7 @@ class MpiSchedule(Schedule):
             status = self._executor.run(self._address, may_cancel=True, watch=self._watch)
         except BaseException:
             cells = (cell for x in self._bindings.values() for space in x.cells.values() for cell in space)
-            self._watchdog.keep(self, [cell.array for cell in cells])
+            self._watchdog.keep(self, [cell.array for cell in cells if isinstance(cell, Cell)])
             raise
         if self._share_verdict:
             self._share_verdict(None if status == native.DONE else self._check_messages[status])

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn, TypeVar
 import numpy as np
 from mpi4py import MPI
 
+from placedc import arrays
 from placedc.errors import InputError, PlacedError, PlanError, RankError
 from placedc.plan.file import PathLike, PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
@@ -23,7 +24,7 @@ from placedc.runtime.mpi.group import Group
 from placedc.runtime.mpi.ports import MpiPort, gather_shards, replicas
 from placedc.runtime.mpi.schedule import MpiSchedule
 from placedc.runtime.mpi.watchdog import ranks_text
-from placedc.runtime.ports import Port
+from placedc.runtime.ports import Port, Reserve
 from placedc.runtime.schedule import Binding, Processors, Schedule
 from placedc.runtime.world import World
 
@@ -99,12 +100,12 @@ class MpiWorld(World):
         users = Counter(core for name, theirs in everyone if name == host for core in theirs)
         return max(1, int(sum(1 / users[core] for core in cores) + 1e-6))
 
-    def port(self, tensor: PlacedTensor, is_written: bool) -> Port:
-        return MpiPort(tensor, is_written, self._group)
+    def port(self, tensor: PlacedTensor, is_written: bool, reserve: Reserve = arrays.reserve) -> Port:
+        return MpiPort(tensor, is_written, self._group, reserve)
 
     def link(self, programs: Sequence[Program], bindings: Mapping[int, Binding], processors: Processors) -> Schedule:
         has_checks = any(isinstance(step, Check) for program in programs for step in program.steps)
-        return MpiSchedule(bindings, processors, self._group, self._ranks, self._share_verdict if has_checks else None)
+        return MpiSchedule(bindings, processors, self._group, self._ranks, self.share_verdict if has_checks else None)
 
     @contextmanager
     def operation(self) -> Iterator[None]:
@@ -121,6 +122,15 @@ class MpiWorld(World):
 
     def first(self, value: int) -> int:
         return self._group.gather(value, int)[0]
+
+    def announced(self, text: str) -> str:
+        return max(self._group.gather(text, str))
+
+    def swap(self, sent: Sequence[tuple[int, np.ndarray]], received: Sequence[tuple[int, np.ndarray]]) -> None:
+        self._group.swap(sent, received)
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        self._group.wait_until(is_done)
 
     def whole_weight(self, key: str, manifest: Manifest, stored: Stored) -> Stored:
         whole, parts = list(stored), []
@@ -198,7 +208,7 @@ class MpiWorld(World):
         doing = "; ".join(f"{ranks_text(ranks)}: {purpose}" for purpose, ranks in purposes.items())
         self._raise_in_all(mismatch(f"every process must do the same, but they differ ({doing})"))
 
-    def _share_verdict(self, failure: str | None) -> None:
+    def share_verdict(self, failure: str | None) -> None:
         """Of several failures the lowest rank's is reported, as in one process."""
         if not self._group.is_unanimous(failure or ""):
             failure = next(filter(None, self._group.gather(failure or "", str)))

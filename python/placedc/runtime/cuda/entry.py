@@ -1,0 +1,117 @@
+"""An entry point of a plan that has a GPU. It takes the caller's arrays on the host or on a GPU."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from placedc import arrays
+from placedc.errors import InputError, RankError
+from placedc.plan.manifest import Entry
+from placedc.runtime.cuda.dlpack import DeviceArray, empty_like, gpu_of
+from placedc.runtime.cuda.machine import CudaMachine
+from placedc.runtime.cuda.schedule import CudaSchedule
+from placedc.runtime.entry import LoadedEntry, overwrite
+from placedc.runtime.ports import Port
+
+
+class CudaEntry(LoadedEntry):
+    """A call returns when the GPUs are done, so the caller may use its arrays on any stream afterwards."""
+
+    _schedule: CudaSchedule
+
+    def __init__(self, entry: Entry, machine: CudaMachine, states: Mapping[str, Port]) -> None:
+        super().__init__(entry, machine, states)
+        self._devices = machine.devices
+        ports = (*self.inputs, *self._outputs, *self._mutated.values())
+        self._mirrors = {port: machine.mirrors[port] for port in ports if port in machine.mirrors}
+
+    def accept(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        leaves = self.signature.flatten(args, kwargs)
+        values = [self._accept(port, leaf) for port, leaf in zip(self.inputs, leaves, strict=True)]
+        self._require_mutable(values)
+        return leaves, values
+
+    def call(self, leaves: list[Any], values: list[Any], sharded: bool) -> Any:
+        """If any argument is on a GPU, so are the outputs that the plan leaves on one."""
+        given = next((value for value in values if isinstance(value, DeviceArray)), None)
+        fresh = {
+            port: DeviceArray(empty_like(given.owner, port.shape, port.dtype), given.gpu)
+            for port in self._outputs
+            if given and not sharded and port in self._mirrors
+        }
+        changed = {port: values[n] for n, port in self._mutated.items() if isinstance(values[n], DeviceArray)}
+        direct = {
+            x: array
+            for x, array in (fresh | changed).items()
+            if x in self._mirrors and self._mirrors[x].can_give(array)
+        }
+        if given and self._devices.are_several:  # only an array's own GPU has been told to wait for its owner
+            self._devices.synchronize()
+        self._run(values, direct, sharded)
+
+        for port, array in (fresh | changed).items():
+            if port not in direct:
+                array.write(port.read())
+        for position, port in self._mutated.items():
+            if port not in changed:
+                overwrite(leaves[position], values[position], port.read())
+        if sharded:
+            return self.signature.unflatten([port.read_shards() for port in self._outputs])
+        to_caller = arrays.numpy_to_torch if any(map(arrays.is_torch_tensor, leaves)) else np.asarray
+        return self.signature.unflatten([fresh[x].owner if x in fresh else to_caller(x.read()) for x in self._outputs])
+
+    def _run(self, values: list[Any], direct: Mapping[Port, DeviceArray], sharded: bool) -> None:
+        """Leaves each result in its array in `direct`, or else in its port."""
+        try:
+            for port, value in zip(self.inputs, values, strict=True):
+                self._feed(port, value)
+            for port in self._outputs:
+                if port in direct:
+                    self._mirrors[port].aim_at(direct[port])
+            self._schedule.start()
+            for port in filter(self._mirrors.__contains__, self._outputs):
+                self._fetch(port, direct, sharded)
+            self._schedule.finish()
+            if self._mutated:  # only now, so that a call that fails leaves its arguments as they were
+                for port in filter(self._mirrors.__contains__, self._mutated.values()):
+                    self._fetch(port, direct, replicas=False)
+                self._devices.synchronize()
+        except BaseException:
+            with suppress(RankError):  # the GPUs may be using memory that is about to go
+                self._devices.abandon()
+            raise
+        finally:
+            for mirror in self._mirrors.values():
+                mirror.release()
+
+    def _feed(self, port: Port, value: Any) -> None:
+        mirror = self._mirrors.get(port)
+        if isinstance(value, DeviceArray) and mirror and mirror.can_take(value):
+            mirror.take(value)
+            return
+        port.write(value.read() if isinstance(value, DeviceArray) else value)
+        if mirror:
+            mirror.upload()
+
+    def _fetch(self, port: Port, direct: Mapping[Port, DeviceArray], replicas: bool) -> None:
+        if port in direct:
+            self._mirrors[port].give(direct[port])
+        else:
+            self._mirrors[port].download(replicas)
+
+    def _accept(self, port: Port, leaf: Any) -> Any:
+        if (ordinal := gpu_of(leaf)) is None:
+            return port.accept(leaf)
+        try:
+            array = DeviceArray(leaf, self._devices.open(ordinal))
+        except (BufferError, TypeError, RuntimeError) as error:
+            raise InputError(f"`{port.name}` cannot be read: {error}") from None
+        port.require_fit(array.shape, array.dtype)
+        return array
+
+    def _overlap(self, a: Any, b: Any) -> bool:
+        if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+            return max(a.span.start, b.span.start) < min(a.span.stop, b.span.stop)
+        return super()._overlap(a, b)

@@ -1,0 +1,54 @@
+"""A plan's CUDA kernels, loaded on one GPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from placedc.errors import PlanError
+from placedc.plan.manifest import CudaCode
+from placedc.plan.program import Gemm
+from placedc.runtime.cuda.blas import Blas, Product
+from placedc.runtime.cuda.gpu import Gpu
+from placedc.runtime.cuda.library import CudaError
+
+Kernel = Callable[[Sequence[int]], None]  # issues itself on the addresses of its inputs and its result
+PTX_ARCHITECTURE = 80
+
+
+class Kernels:
+    def __init__(self, gpu: Gpu, code: CudaCode, images: Sequence[bytes]) -> None:
+        self._gpu, self._code = gpu, code
+        own = images[_image_for(gpu, code.architectures) :: len(code.architectures) + 1]
+        try:
+            self._modules = [gpu.load_module(image) for image in own]
+        except CudaError as error:
+            raise PlanError(f"cannot load the plan's code on GPU {gpu.ordinal}: {error}") from None
+        self._ready: dict[int, Kernel] = {}
+
+    def __getitem__(self, number: int) -> Kernel:
+        if number not in self._ready:
+            with self._gpu:
+                self._ready[number] = self._prepare(number)
+        return self._ready[number]
+
+    @functools.cached_property
+    def _blas(self) -> Blas:
+        return Blas(self._gpu)
+
+    def _prepare(self, number: int) -> Kernel:
+        kernel, gpu = self._code.kernels[number], self._gpu
+        if isinstance(kernel, Gemm):
+            return Product(self._blas, kernel)
+        if not kernel.blocks:  # its result is empty
+            return lambda addresses: None
+        function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())
+        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads)
+
+
+def _image_for(gpu: Gpu, architectures: list[int]) -> int:
+    """A cubin runs on its own GPU and later ones of the same major version. For others, the driver compiles PTX."""
+    if gpu.architecture < PTX_ARCHITECTURE:
+        raise PlanError(
+            f"the plan needs sm_{PTX_ARCHITECTURE} or later, and GPU {gpu.ordinal} is sm_{gpu.architecture}"
+        )
+    fitting = [x for x in architectures if x // 10 == gpu.architecture // 10 and x <= gpu.architecture]
+    return architectures.index(max(fitting)) if fitting else len(architectures)

@@ -1,0 +1,68 @@
+"""A stand-in for a machine with NVIDIA GPUs, on which the real runtime runs the real kernels. See docs/cuda.md."""
+
+import ctypes
+from collections import Counter
+
+from placedc.codegen.cuda import backend, target
+from placedc.runtime.cuda import library
+from placedc.runtime.cuda.blas import DECLARATIONS as BLAS_FUNCTIONS
+from placedc.runtime.cuda.driver import DECLARATIONS as DRIVER_FUNCTIONS
+from placedc.runtime.cuda.nccl import DECLARATIONS as NCCL_FUNCTIONS
+from standin.arrays import Arrays
+from standin.blas import Blas
+from standin.driver import IMAGE_MARK, MISUSE, Driver
+from standin.nccl import Nccl
+
+_compile_module = backend.compile_module
+
+
+class StandIn:
+    """`edit` can change each module's LLVM IR, to plant a fault in it."""
+
+    def __init__(self, gpus=2, architecture=90, memory=4 << 30, edit=lambda llvm_ir: llvm_ir):
+        self.driver, self.calls, self.edit = Driver(gpus, architecture, memory), Counter(), edit
+        self.arrays, self._problem = Arrays(self.driver), ctypes.create_string_buffer(1024)
+        self._libraries = {
+            "cuda": self._exported(self.driver, DRIVER_FUNCTIONS),
+            "cublasLt": self._exported(Blas(self.driver), BLAS_FUNCTIONS),
+            "nccl": self._exported(Nccl(self.driver), NCCL_FUNCTIONS),
+        }
+
+    def install(self, patch=setattr):
+        """From here on, plans carry their LLVM IR and load on the stand-in. One architecture keeps compiles short."""
+        patch(target, "ARCHITECTURES", ("sm_90",))
+        patch(backend, "compile_module", self._compile)
+        patch(library, "open_library", self._libraries.__getitem__)
+        return self
+
+    def _compile(self, llvm_ir, gpus):
+        prefix = IMAGE_MARK + self.edit(llvm_ir).encode() + b"\0"
+        return [prefix + image for image in _compile_module(llvm_ir, gpus)]
+
+    def _exported(self, implementation, declarations):
+        """As C functions, so that every argument goes through ctypes as it would to the real library."""
+        problem = ctypes.addressof(self._problem)
+        describe = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(lambda status: problem)
+        exported = {
+            "cublasLtGetStatusString": describe,
+            "ncclGetErrorString": describe,
+            "cuGetErrorString": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))(
+                lambda status, text: text.__setitem__(0, problem) or 0
+            ),
+        }
+        for symbol, parameters in declarations.items():
+            plain = [ctypes.c_void_p if hasattr(x, "contents") or x is ctypes.c_char_p else x for x in parameters]
+            exported[symbol] = ctypes.CFUNCTYPE(ctypes.c_int, *plain)(self._guarded(implementation, symbol))
+        return exported
+
+    def _guarded(self, implementation, symbol):
+        def call(*arguments):
+            self.calls[symbol] += 1
+            try:
+                getattr(implementation, symbol)(*arguments)
+            except BaseException as error:
+                self._problem.value = f"{error!r}".encode()[:1000]
+                return getattr(error, "status", MISUSE)
+            return 0
+
+        return call

@@ -1,0 +1,250 @@
+"""The CUDA driver's functions, over host memory.
+
+Work on a stream is done as late as the rules allow, so a wait that the runtime leaves out gives a wrong result. Fresh
+memory is all ones, which is NaN in every float type.
+"""
+
+import bisect
+import ctypes
+import itertools
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from standin.kernels import load_module
+
+IMAGE_MARK = b"STANDIN "
+HOST = "pinned host memory"
+OUT_OF_MEMORY, NO_DEVICE, NOT_READY, ALREADY_ENABLED, MISUSE = 2, 100, 600, 704, 999
+
+
+class Failure(Exception):
+    def __init__(self, message, status=MISUSE):
+        super().__init__(message)
+        self.status = status
+
+
+def require(condition, message):
+    if not condition:
+        raise Failure(message)
+
+
+def put(pointer, value, kind=ctypes.c_uint64):
+    kind.from_address(pointer).value = value
+
+
+@dataclass(eq=False)
+class Stream:
+    gpu: int
+    pending: deque = field(default_factory=deque)
+    done: int = 0
+    captured: list | None = None
+
+    def add(self, work):
+        (self.pending if self.captured is None else self.captured).append(work)
+
+    def mark(self):
+        """A function that does all that has been issued so far."""
+        require(self.captured is None, "the stream is being captured")
+        count = self.done + len(self.pending)
+
+        def catch_up():
+            while self.done < count:
+                self.done += 1
+                self.pending.popleft()()
+
+        return catch_up
+
+
+class Driver:
+    def __init__(self, gpus, architecture, memory):
+        self.gpus, self.architecture, self.memory = gpus, architecture, memory
+        self.objects, self.blocks, self.images = {}, {}, []  # by handle; by address, (array, GPU or HOST); as loaded
+        self.retained, self.functions, self._peers = [0] * gpus, {}, set()
+        self._starts, self._numbers, self._thread = [], itertools.count(1 << 12), threading.local()
+
+    @property
+    def gpu(self):
+        require(getattr(self._thread, "contexts", None), "no context is current")
+        return self._thread.contexts[-1] - 1
+
+    def make(self, pointer, value):
+        self.objects[handle := next(self._numbers)] = value
+        if pointer:
+            put(pointer, handle)
+        return handle
+
+    def destroy(self, handle):
+        del self.objects[handle]
+
+    def stream(self, handle):
+        require(self.objects[handle].gpu == self.gpu, "the stream belongs to another context")
+        return self.objects[handle]
+
+    def allocate(self, size, where):
+        require(size, "an allocation is empty")
+        if where != HOST and size + sum(x.size for x, place in self.blocks.values() if place == where) > self.memory:
+            raise Failure("out of memory", OUT_OF_MEMORY)
+        raw = np.full(size + 256, 0xFF, np.uint8)
+        array = raw[-raw.ctypes.data % 256 :][:size]
+        self.blocks[array.ctypes.data] = array, where
+        bisect.insort(self._starts, array.ctypes.data)
+        return array.ctypes.data
+
+    def free(self, address):
+        self.blocks.pop(address)[0][:] = 0xFF
+        self._starts.remove(address)
+
+    def place_of(self, address, size):
+        """None for memory that the driver did not allocate."""
+        start = self._starts[bisect.bisect(self._starts, address) - 1] if self._starts else None
+        array, where = self.blocks.get(start, ((), None))
+        return where if start is not None and start <= address and address + size <= start + len(array) else None
+
+    def require_on(self, gpu, address, size):
+        require(not size or self.place_of(address, size) == gpu, f"{size} bytes are out of bounds on GPU {gpu}")
+
+    def cuInit(self, flags):
+        if not self.gpus:
+            raise Failure("no CUDA-capable device is detected", NO_DEVICE)
+
+    def cuDeviceGetCount(self, count):
+        put(count, self.gpus, ctypes.c_int)
+
+    def cuDeviceGet(self, device, ordinal):
+        require(0 <= ordinal < self.gpus, "there is no such GPU")
+        put(device, ordinal, ctypes.c_int)
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        put(value, {75: self.architecture // 10, 76: self.architecture % 10}[attribute], ctypes.c_int)
+
+    def cuDeviceCanAccessPeer(self, answer, device, peer):
+        put(answer, device != peer, ctypes.c_int)
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        self.retained[device] += 1
+        put(context, device + 1)
+
+    def cuDevicePrimaryCtxRelease_v2(self, device):
+        self.retained[device] -= 1
+
+    def cuCtxPushCurrent_v2(self, context):
+        require(self.retained[context - 1], "the context has been released")
+        vars(self._thread).setdefault("contexts", []).append(context)
+
+    def cuCtxPopCurrent_v2(self, context):
+        put(context, self._thread.contexts.pop())
+
+    def cuCtxEnablePeerAccess(self, peer, flags):
+        if (self.gpu, peer) in self._peers:
+            raise Failure("peer access is already enabled", ALREADY_ENABLED)
+        self._peers.add((self.gpu, peer))
+
+    def cuModuleLoadData(self, module, image):
+        text = ctypes.string_at(image)
+        require(text.startswith(IMAGE_MARK), "the plan was compiled without the stand-in")
+        self.images.append(ctypes.string_at(image + len(text) + 1, 64))
+        self.make(module, (self.gpu, load_module(text.removeprefix(IMAGE_MARK).decode())))
+
+    def cuModuleGetFunction(self, function, module, name):
+        gpu, kernels = self.objects[module]
+        put(function, id(kernel := kernels[ctypes.string_at(name).decode()]) + gpu)
+        self.functions[id(kernel) + gpu] = gpu, kernel
+
+    def cuMemAlloc_v2(self, address, size):
+        put(address, self.allocate(size, self.gpu))
+
+    def cuMemHostAlloc(self, address, size, flags):
+        require(self.gpu >= 0 and flags == 1, "pinned memory must be portable")
+        put(address, self.allocate(size, HOST))
+
+    def cuMemcpyHtoDAsync_v2(self, target, source, size, handle):
+        stream = self.stream(handle)
+        if self.place_of(source, size) == HOST:
+            self._copy(stream, (target, stream.gpu), (source, HOST), size)
+        else:  # pageable memory is read before the call returns
+            require(stream.captured is None, "a graph copies from pageable memory")
+            self.require_on(stream.gpu, target, size)
+            staged = ctypes.string_at(source, size)
+            stream.add(lambda: ctypes.memmove(target, staged, size))
+
+    def cuMemcpyDtoHAsync_v2(self, target, source, size, handle):
+        stream, where = self.stream(handle), self.place_of(target, size)
+        require(where == HOST or (where is None and stream.captured is None), "the target is not usable host memory")
+        self._copy(stream, (target, where), (source, stream.gpu), size)
+
+    def cuMemcpyDtoDAsync_v2(self, target, source, size, handle):
+        self._copy(self.stream(handle), (target, self.gpu), (source, self.gpu), size)
+
+    def cuMemcpyPeerAsync(self, target, target_context, source, source_context, size, handle):
+        require(self.stream(handle).captured is None, "a peer copy cannot be captured")
+        self._copy(self.stream(handle), (target, target_context - 1), (source, source_context - 1), size)
+
+    def _copy(self, stream, target, source, size):
+        def work():
+            for address, where in (target, source):
+                self.require_on(where, address, size)
+            require(abs(target[0] - source[0]) >= size, "a copy overlaps itself")
+            ctypes.memmove(target[0], source[0], size)
+
+        stream.add(work)
+
+    def cuStreamCreate(self, stream, flags):
+        self.make(stream, Stream(self.gpu))
+
+    def cuStreamSynchronize(self, handle):
+        self.stream(handle).mark()()
+
+    def cuStreamQuery(self, handle):
+        """The work is done by the time of the next question."""
+        was_busy = bool(self.stream(handle).pending)
+        self.cuStreamSynchronize(handle)
+        if was_busy:
+            raise Failure("device not ready", NOT_READY)
+
+    def cuEventCreate(self, event, flags):
+        self.make(event, [self.gpu, None])
+
+    def cuEventRecord(self, event, handle):
+        require(self.objects[event][0] == self.gpu, "the event belongs to another context")
+        self.objects[event][1] = self.stream(handle).mark()
+
+    def cuStreamWaitEvent(self, handle, event, flags):
+        require(self.stream(handle).captured is None, "a graph waits for work outside it")
+        self.stream(handle).add(self.objects[event][1])
+
+    def cuLaunchKernel(self, function, blocks, grid_y, grid_z, threads, y, z, shared, handle, parameters, extra):
+        (gpu, kernel), stream = self.functions[function], self.stream(handle)
+        require(gpu == stream.gpu and (grid_y, grid_z, y, z, shared, extra) == (1, 1, 1, 1, 0, None), "a bad launch")
+        require(blocks and threads % 32 == 0 and 0 < threads <= kernel.max_threads <= 1024, "a bad grid")
+        pointers = (ctypes.c_void_p * len(kernel.sizes)).from_address(parameters)
+        addresses = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
+
+        def work():
+            for address, size in zip(addresses, kernel.sizes, strict=True):
+                self.require_on(gpu, address, size)
+            fault = kernel.run(blocks, threads, addresses)
+            require(not fault, f"in {kernel.name}, {fault}")
+
+        stream.add(work)
+
+    def cuStreamBeginCapture_v2(self, handle, mode):
+        require(self.stream(handle).captured is None, "the stream is being captured")
+        self.stream(handle).captured = []
+
+    def cuStreamEndCapture(self, handle, graph):
+        stream = self.stream(handle)
+        self.make(graph, tuple(stream.captured))
+        stream.captured = None
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        self.make(executable, self.objects[graph])
+
+    def cuGraphLaunch(self, executable, handle):
+        for work in self.objects[executable]:
+            self.stream(handle).add(work)
+
+    cuMemFree_v2 = cuMemFreeHost = free
+    cuModuleUnload = cuStreamDestroy_v2 = cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = destroy

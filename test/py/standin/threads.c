@@ -1,0 +1,219 @@
+// Runs a kernel's threads as coroutines, with a GPU's barriers, shuffles and matrix instructions, and checks every access.
+//
+// Each warp runs as far as it can before the next starts, so a missing barrier gives a wrong result as well as a report.
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10 };
+enum { SHUFFLE, LOAD_MATRIX, LOAD_TRANSPOSED, MULTIPLY_BF16, MULTIPLY_F16, BARRIER, DONE };
+enum { CONSTANT, RESULT, SHARED };
+static const uint32_t SEVERAL = UINT32_MAX;
+
+typedef struct {
+  uint32_t thread, epoch; // numbered from 1 through the whole launch
+} Stamp;
+
+typedef struct {
+  char *start;
+  int64_t size, kind;
+  Stamp *stamps; // for each byte, the last write and the last read
+} Region;
+
+typedef struct {
+  void *resume[5];
+  ucontext_t context;
+  bool is_started;
+  int state;
+  union {
+    uint32_t words[10];
+    char *row;
+  } given;
+  uint32_t taken[4];
+} Thread;
+
+static Thread threads[MAX_THREADS];
+static void *scheduler[5], *launcher[5], **arguments;
+static void (*kernel)(void **);
+static Region *regions;
+static int region_count, block_size, current;
+static uint32_t block, epoch;
+static char report[256];
+
+static __attribute__((noinline, noreturn)) void jump(void **target) { __builtin_longjmp(target, 1); }
+
+static __attribute__((noreturn)) void fail(const char *problem) {
+  snprintf(report, sizeof report, "thread %d of block %u %s", current, block, problem);
+  jump(launcher);
+}
+
+static __attribute__((noinline)) void pause_at(int state) {
+  threads[current].state = state;
+  if (!__builtin_setjmp(threads[current].resume))
+    jump(scheduler);
+}
+
+static void thread_main(void) {
+  for (;;) {
+    kernel(arguments);
+    pause_at(DONE);
+  }
+}
+
+static __attribute__((noinline)) void resume(int number) {
+  Thread *thread = &threads[current = number];
+  if (__builtin_setjmp(scheduler))
+    return;
+  if (thread->is_started)
+    jump(thread->resume);
+  void *stack = thread->context.uc_stack.ss_sp ? thread->context.uc_stack.ss_sp : malloc(STACK_BYTES);
+  getcontext(&thread->context);
+  thread->context.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK_BYTES};
+  makecontext(&thread->context, thread_main, 0);
+  thread->is_started = true;
+  setcontext(&thread->context);
+}
+
+static bool races(Stamp earlier, uint32_t me) {
+  if (!earlier.thread || earlier.thread == me)
+    return false;
+  return earlier.epoch == epoch || (earlier.thread != SEVERAL && (earlier.thread - 1) / block_size != block);
+}
+
+void standin_access(char *address, int64_t size, int64_t alignment, int32_t is_write) {
+  if ((uintptr_t)address % alignment)
+    fail("makes a misaligned access");
+  // The result comes first, because a scatter's is also its first input.
+  Region *region = regions + region_count - 1;
+  while (region >= regions && (address < region->start || address + size > region->start + region->size))
+    region--;
+  if (region < regions || (is_write && region->kind == CONSTANT))
+    fail(is_write ? "writes out of bounds" : "reads out of bounds");
+  if (region->kind == CONSTANT)
+    return;
+  uint32_t me = block * block_size + current + 1;
+  for (Stamp *written = region->stamps + 2 * (address - region->start); size--; written += 2) {
+    Stamp *read = written + 1;
+    if (races(*written, me) || (is_write && races(*read, me)))
+      fail(region->kind == SHARED ? "has a race in shared memory" : "has a race in global memory");
+    if (is_write)
+      *written = (Stamp){me, epoch};
+    else
+      *read = (Stamp){read->epoch == epoch && read->thread != me ? SEVERAL : me, epoch};
+  }
+}
+
+int32_t standin_thread(void) { return current; }
+int32_t standin_block(void) { return block; }
+void standin_barrier(int32_t number) { pause_at(BARRIER); }
+void *standin_given(void) { return &threads[current].given; }
+
+/// An instruction of the whole warp, on what each thread has put in `standin_given`.
+void *standin_collective(int32_t instruction) {
+  if (instruction == LOAD_MATRIX || instruction == LOAD_TRANSPOSED)
+    standin_access(threads[current].given.row, 16, 16, false);
+  pause_at(instruction);
+  return threads[current].taken;
+}
+
+int32_t standin_shuffle(int32_t mask, int32_t value, int32_t distance, int32_t clamp) {
+  if (mask != -1 || clamp != WARP - 1 || distance >= WARP)
+    fail("shuffles with less than a whole warp");
+  threads[current].given.words[0] = value, threads[current].given.words[1] = distance;
+  return *(int32_t *)standin_collective(SHUFFLE);
+}
+
+static float widened(uint32_t word, int half, int instruction) {
+  union { uint16_t bits; _Float16 value; } narrow = {word >> 16 * half};
+  union { uint32_t bits; float value; } wide = {(uint32_t)narrow.bits << 16};
+  return instruction == MULTIPLY_F16 ? (float)narrow.value : wide.value;
+}
+
+// The layouts are those of "Matrix Fragments for mma.m16n8k16 with floating point type" in the PTX manual.
+static void multiply(Thread *warp, int instruction) {
+  float a[16][16], b[16][8];
+  for (int lane = 0; lane < WARP; lane++) {
+    int group = lane >> 2, member = lane % 4;
+    for (int i = 0; i < 8; i++) {
+      int row = i < 2 || (4 <= i && i < 6) ? group : group + 8, column = member * 2 + (i & 1) + (i >= 4 ? 8 : 0);
+      a[row][column] = widened(warp[lane].given.words[i / 2], i & 1, instruction);
+    }
+    for (int i = 0; i < 4; i++)
+      b[member * 2 + (i & 1) + (i >= 2 ? 8 : 0)][group] = widened(warp[lane].given.words[4 + i / 2], i & 1, instruction);
+  }
+  for (int lane = 0; lane < WARP; lane++)
+    for (int i = 0; i < 4; i++) {
+      float sum;
+      memcpy(&sum, &warp[lane].given.words[6 + i], sizeof sum);
+      for (int k = 0; k < 16; k++)
+        sum += a[(lane >> 2) + (i >= 2 ? 8 : 0)][k] * b[k][lane % 4 * 2 + (i & 1)];
+      memcpy(&warp[lane].taken[i], &sum, sizeof sum);
+    }
+}
+
+// Threads 8 m to 8 m + 7 give the rows of matrix m. Four consecutive threads take one row, or one column.
+static void load_matrices(Thread *warp, bool transpose) {
+  for (int lane = 0; lane < WARP; lane++)
+    for (int matrix = 0; matrix < 4; matrix++) {
+      uint16_t pair[2];
+      for (int i = 0; i < 2; i++) {
+        int line = lane / 4, place = lane % 4 * 2 + i;
+        pair[i] = ((uint16_t *)warp[8 * matrix + (transpose ? place : line)].given.row)[transpose ? line : place];
+      }
+      memcpy(&warp[lane].taken[matrix], pair, sizeof pair);
+    }
+}
+
+/// Runs a warp to a barrier or to its end, and says which.
+static int run_warp(int first) {
+  for (Thread *warp = threads + first;;) {
+    for (int lane = 0; lane < WARP; lane++) {
+      resume(first + lane);
+      if (warp[lane].state != warp->state)
+        fail("parts from its warp at a shuffle, a matrix instruction or a barrier");
+    }
+    if (warp->state >= BARRIER)
+      return warp->state;
+    if (warp->state == SHUFFLE)
+      for (int lane = 0; lane < WARP; lane++)
+        warp[lane].taken[0] = warp[lane ^ warp[lane].given.words[1]].given.words[0];
+    else if (warp->state <= LOAD_TRANSPOSED)
+      load_matrices(warp, warp->state == LOAD_TRANSPOSED);
+    else
+      multiply(warp, warp->state);
+  }
+}
+
+static void run_block(void) {
+  for (Region *region = regions; region < regions + region_count; region++)
+    if (region->kind == SHARED) {
+      memset(region->start, 0xFF, region->size);
+      memset(region->stamps, 0, 2 * region->size * sizeof(Stamp));
+    }
+  for (int state = BARRIER; state != DONE; epoch++) {
+    state = run_warp(0);
+    for (int first = WARP; first < block_size; first += WARP)
+      if (run_warp(first) != state)
+        fail("parts from its block at a barrier");
+  }
+}
+
+/// Returns what went wrong, or an empty text.
+const char *standin_launch(void (*entry)(void **), void **given, Region *memory, int count, int blocks, int size) {
+  kernel = entry, arguments = given, regions = memory, region_count = count, block_size = size;
+  report[0] = 0, epoch = 1;
+  for (int i = 0; i < count; i++)
+    regions[i].stamps = regions[i].kind == CONSTANT ? NULL : calloc(2 * regions[i].size, sizeof(Stamp));
+  if (__builtin_setjmp(launcher))
+    for (int i = 0; i < MAX_THREADS; i++)
+      threads[i].is_started = false;
+  else
+    for (block = 0; block < (uint32_t)blocks; block++)
+      run_block();
+  for (int i = 0; i < region_count; i++)
+    free(regions[i].stamps);
+  return report;
+}
