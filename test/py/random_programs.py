@@ -5,6 +5,7 @@ into comparisons, sorts and casts, where a rounding error would change the answe
 """
 
 import math
+import platform
 import random
 import sys
 import traceback
@@ -31,7 +32,9 @@ MESHES = (
     "0,1,2/3,4,5",
     "0,1//2,3",
 )
-SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17, 24, 37)
+SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17, 24, 37, 70)
+# Each has another width of vector.
+CPUS = ("native", "x86-64") if platform.machine() == "x86_64" else ("native",)
 MAX_ELEMENTS = 20_000
 MAX_EXACT, MAX_INEXACT = 400, 20  # in magnitude, so that a sum of any of them is exact, or nearly
 
@@ -86,6 +89,7 @@ class RandomProgram:
             return names["results"]
 
         options = {"placement": self.placement, "sbp": self.sbp, "threads": self.rng.choice([1, 12])}
+        options["cpu"] = self.rng.choice(CPUS)
         check(Model(forward, **self.members), *self.inputs, calls=2 if self.writes else 1, tolerance=1e-4, **options)
 
     def try_step(self, step, x):
@@ -214,7 +218,8 @@ def cut(p, x):
 def assign(p, x):
     dim, bounds, text = any_slice(p, x)
     new = p.like(eval(f"x.example[{text}].shape"))
-    p.emit(f"{{}}.slice_scatter({{}}, {dim}, *{bounds})", x, new)
+    # On windows that overlap, PyTorch would write through to the neighbours.
+    p.emit(f"{{}}.contiguous().slice_scatter({{}}, {dim}, *{bounds})", x, new)
 
 
 def chunk(p, x):
@@ -266,6 +271,30 @@ def attend(p, x):
     p.emit(template, x, p.like(shape), p.like(shape), exact=False, needs_exact=True)
 
 
+def convolve(p, x):
+    require(len(x.shape) in (3, 4) and x.example.numel())
+    groups = p.rng.choice([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
+    taps = [p.rng.randint(1, 3) for _ in x.shape[2:]]
+    filters = p.like([groups * p.rng.randint(1, 3), x.shape[1] // groups, *taps])
+    p.emit(f"F.conv{len(taps)}d({{}}, {{}}, None, {p.rng.randint(1, 2)}, 1, 1, {groups})", x, filters)
+
+
+def in_another_dtype(p, x):
+    dim, dtype = p.any_dim(x), p.rng.choice(["float64", "bfloat16", "float16", "int64", "int16", "int8", "bool"])
+    require(x.example.numel())
+    placement = x.home or p.placement
+    moved = f"pc.to_global({{}}.clamp(-9, 9).to(torch.{dtype}), '{placement}', '{p.any_sbp(placement, x.shape)}')"
+    then = p.rng.choice([f"flip({dim})", f"amax({dim})", f"repeat_interleave(2, {dim})"])
+    p.emit(f"{moved}.{then}", x, needs_exact=True, home=placement)
+
+
+def map_shards(p, x):
+    placement = p.any_placement()
+    sbp = p.any_sbp(placement, x.shape)
+    require("P" not in sbp and x.shape and x.example.numel())
+    p.emit(f"pc.local_map(lambda s: s.flip(-1), '{placement}', '{sbp}', '{sbp}')({{}})", x, home=placement)
+
+
 def index(p, x):
     dim = p.any_dim(x)
     picked = [p.rng.choice([n, p.rng.choice(SIZES)]) if d == dim else n for d, n in enumerate(x.shape)]
@@ -295,7 +324,7 @@ def write_back(p, x):
 STEPS = [
     *[relayout, binary] * 5,
     *[reshape, merge, permute, cut, concatenate, matmul, index, write_back] * 2,
-    *[assign, chunk, expand, windows, pad, attend, attend],
+    *[convolve, in_another_dtype, map_shards, assign, chunk, expand, windows, pad, attend, attend],
     *map(simple, ["-{}", "{} * 2", "{} + 5", "{}.relu()", "{}.sum()", "{}.sum({d})", "{}.sum({d}, True)"]),
     *map(simple, ["{}.amax({d})", "{}.amin({d}, True)", "{}.cumsum({d})", "{}.flip({d})", "{}.roll(2, {d})"]),
     *(

@@ -149,3 +149,8 @@ def test_memory_that_peers_read_is_not_reused_too_soon(device):
         return x
 
     check(Model(churn), distinct(301, 157) % 7, placement=f"{device}:0,1,2", calls=30, threads=6, tolerance=0)
+
+
+def test_small_terms_of_a_16_bit_sum_are_not_lost(device):
+    a, b = torch.tensor([[256.0, 1, 1, -256]]).bfloat16(), torch.ones(4, 1).bfloat16()
+    check(Model(lambda _, a, b: a @ b), a, b, placement=f"{device}:0,1,2,3", sbp={"x_0": "S1"}, tolerance=0)

@@ -1,4 +1,4 @@
-"""Every signature of every SBP rule, tried in NumPy: the op on each rank's shards must give the shards of the result."""
+"""Every signature of every SBP rule, in NumPy: the op on the shards must give the shards of the result."""
 
 import itertools
 

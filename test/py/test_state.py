@@ -171,3 +171,17 @@ def test_state_moves_to_new_modules_under_another_layout(device):
         new.load_state_dict(old.state_dict())
         assert_matches(new(x), model(x))
         assert_matches(dict(sorted(new.state_dict().items())), dict(sorted(model.state_dict().items())))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_entries_that_want_different_layouts_share_one_state(device, order):
+    def forward(self, x):
+        x = pc.to_global(x, f"{device}:2,3", "S1") if len(x) == 3 else pc.to_global(x, sbp="S0")
+        self.total.add_(x.sum(0))
+        return x * self.scale + self.total
+
+    model, inputs = Model(forward, scale=distinct(5), total=distinct(5)), [distinct(3, 5), distinct(4, 5)][::order]
+    entries = {f"rows{len(x)}": ((x,), {}) for x in inputs}
+    with pc.load(pc.compile(model, entries=entries, placement=f"{device}:0,1")) as run:
+        for x in inputs * 2:
+            assert_matches(run(x), model(x), 0)

@@ -137,10 +137,16 @@ def _assemble(transfer: Transfer, part: Part, pieces: Iterator[ir.Value], dtype:
         terms = [next(pieces) for _ in range(next(counts))]
         if not terms:
             return build.full(sizes, dtypes.identity(transfer.target.combiner or "sum", dtype), dtype)
-        fn = build.COMBINERS[transfer.source.combiner or "sum"]
-        return reduce(lambda total, term: build.elementwise(fn, total, term), terms)
+        return _combine(transfer.source.combiner or "sum", terms, dtype)
 
     return block(())
+
+
+def _combine(combiner: str, terms: list[ir.Value], dtype: DType) -> ir.Value:
+    """In order. A sum of 16-bit floats is rounded once, as it is on one device."""
+    wide = dtypes.accumulator(dtype) if combiner == "sum" and len(terms) > 2 else dtype
+    fn, widened = build.COMBINERS[combiner], (build.cast(term, wide) for term in terms)
+    return build.cast(reduce(lambda total, term: build.elementwise(fn, total, term), widened), dtype)
 
 
 def _slice_further(boxing: Boxing, shard: ir.Value, workers: Sequence[Worker]) -> ir.Value:
