@@ -7,7 +7,7 @@ def Placed_ParameterOp : Placed_ValueOp<"parameter"> {
   let summary = "A weight, by name";
   let description = [{
     Weights are never embedded in the IR. `sbp` is what the user asked for. `packing` says that the shard is
-    stored in panels: it lists their width, the matrix's columns, then the shape and the order of the transpose that
+    stored in panels: it lists their width, the matrix's columns, how many rows interleave, then the shape and the order of the transpose that
     gives the matrix.
   }];
   let arguments = (ins StrAttr:$key, OptionalAttr<Placed_SbpAttr>:$sbp, OptionalAttr<DenseI64ArrayAttr>:$packing);

@@ -47,7 +47,10 @@ def Placed_FoldedOp : Placed_ValueOp<"folded"> {
 
 def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
   let summary = "A matmul whose right operand is in panels: [batch..., panel, k, width]";
-  let description = [{ The last panel is padded. The operands may have other types than the result. }];
+  let description = [{ 
+    The last panel is padded. The operands may have other types than the result. If `lhs` is `bf16`, the elements of
+    each two rows of a panel alternate.
+  }];
   let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }

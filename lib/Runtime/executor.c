@@ -27,6 +27,7 @@ typedef struct {
   const Operand *operands;
   int64_t operand_count; // CHECK has one, a byte that must not be zero
   int64_t number;        // what a failed CHECK reports, or which of the mailbox's transfers to make
+  int64_t *times;        // if not NULL, where each thread notes when it started and ended the kernel
 } Step;
 
 typedef struct {
@@ -86,7 +87,12 @@ static void run_kernel(const Step *step, Thread *self, int64_t member, int64_t m
   for (int64_t i = 0; i < step->operand_count; i++)
     buffers[i] = address_of(&step->operands[i]);
   buffers[step->operand_count] = self->scratch;
+  int64_t start = step->times ? nanoseconds() : 0;
   step->kernel(buffers, step->tasks * member / members, step->tasks * (member + 1) / members);
+  if (step->times) {
+    step->times[2 * member] = start;
+    step->times[2 * member + 1] = nanoseconds();
+  }
 }
 
 /// Of several failures the lowest number is reported, whichever rank gets there first.

@@ -1,5 +1,8 @@
 """The `placedc` command, from a .pt2 file to outputs."""
 
+import itertools
+import json
+import re
 import subprocess
 import sys
 
@@ -7,8 +10,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from compare import assert_matches
 
+from compare import assert_matches
 from placedc.cli.main import main
 
 
@@ -74,9 +77,16 @@ def test_explain_shows_layouts_and_boxing(capsys):
     assert any(line.startswith("1 x all-reduce float32[5, 3] P(sum) -> B 120 B") for line in lines)
 
 
-def test_bench(capsys):
-    assert main(["bench", "model.plan", "--seconds", "0.01"]) == 0
-    assert capsys.readouterr().out.startswith("main: median ")
+def test_bench_profiles_and_traces_every_kernel_of_every_rank(capsys, tmp_path):
+    assert main(["bench", "model.plan", "--seconds", "0.01", "--trace", f"{tmp_path}/trace.json"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("main: median ") and "cpu:1: busy " in printed
+    assert re.search(r"2 +\d+% +matmul +test_cli.py:\d+ +up\n", printed)
+    events = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    for rank in (0, 1):
+        mine = [event for event in events if event["pid"] == rank]
+        assert [event["name"] for event in mine[:2]] == ["up", "down"]
+        assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in itertools.pairwise(mine))
 
 
 def test_the_ir_is_dumped_after_every_pass(saved):

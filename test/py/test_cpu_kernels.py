@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from compare import Function, check
 from mlir import ir
 
 import placedc as pc
+from compare import Function, check
 from placedc.codegen.cpu.backend import generate_module
 from placedc.codegen.cpu.lower import compile_llvm_ir, to_llvm_ir
 from placedc.codegen.cpu.target import CpuTarget
@@ -81,7 +81,13 @@ def test_a_weight_that_is_multiplied_both_ways_and_looked_up_is_stored_once():
 
 def test_attention(geometry):
     # batch, heads, key heads, queries, keys, depth, width of a value
-    shapes = [(1, 1, 1, 1, 1, 1, 1), (2, 6, 2, 1, 300, 24, 24), (2, 3, 3, 37, 19, 10, 70), (1, 2, 1, 261, 261, 64, 32)]
+    shapes = [
+        (1, 1, 1, 1, 1, 1, 1),
+        (2, 6, 2, 1, 300, 24, 24),
+        (2, 3, 3, 37, 19, 10, 70),
+        (1, 2, 1, 261, 261, 64, 32),
+        (1, 2, 2, 3, 75, 80, 70),
+    ]
     inputs = [
         (torch.randn(b, h, t, d), torch.randn(b, g, s, d), torch.randn(b, g, s, e), torch.rand(b, 1, t, s) < 0.7)
         for b, h, g, t, s, d, e in shapes

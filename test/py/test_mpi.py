@@ -202,7 +202,7 @@ def test_receive_buffers_are_reused_but_not_while_they_are_read():
     steps = []
     for number in range(100):
         reads = [Place("received", piece, 0) for piece in {0, number}]
-        steps += [Exchange(number, [], [Received(4096, [1])], []), Run(0, reads)]
+        steps += [Exchange(number, [], [Received(4096, [1])], []), Run(0, reads, "", "")]
     program = Program([0], 0, [], [], [], [], steps)
     buffers = receive_buffers(program, receive_starts(program))
     # One for the first piece, which is read to the end; one that is being read; one that is being filled.

@@ -1,4 +1,4 @@
-"""Time a plan's calls."""
+"""Time a plan's calls, and profile its kernels."""
 
 import argparse
 import time
@@ -9,8 +9,11 @@ import numpy as np
 import placedc
 from placedc import dtypes
 from placedc.cli.loading import add_load_arguments, entries_named, entry_for_file, load
+from placedc.cli.profile import duration_text, profile_lines, write_trace
+from placedc.cli.tensor_files import require_output
 from placedc.errors import InputError
 from placedc.plan.manifest import PlacedTensor
+from placedc.runtime.native import available_cores
 
 MIN_CALLS = 5
 
@@ -19,13 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("plan")
     parser.add_argument("inputs", nargs="?", help="a file of inputs (default: random floats, and ones for the rest)")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each entry (default: 2)")
+    parser.add_argument("--trace", metavar="FILE", help="write one call as a timeline for ui.perfetto.dev")
     add_load_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds < float("inf"):
         raise InputError(f"--seconds must be a positive number, not {arguments.seconds}")
-    plan = placedc.Plan.open(arguments.plan)
+    if arguments.trace:
+        require_output(arguments.trace, arguments.plan, arguments.inputs, arguments.weights)
+    plan, traced = placedc.Plan.open(arguments.plan), []
+    threads = min(arguments.threads or available_cores(), available_cores())
     if arguments.inputs:
         calls = [entry_for_file(plan, arguments.entry, arguments.inputs)]
     else:
@@ -39,8 +46,15 @@ def main(arguments: argparse.Namespace) -> int:
                 if arguments.inputs:
                     raise
                 raise InputError(f"{error}\nThe inputs were made up: give a file of real ones.") from None
-            least, median, slow = (_duration(seconds) for seconds in np.percentile(times, (0, 50, 95)))
+            least, median, slow = (duration_text(seconds) for seconds in np.percentile(times, (0, 50, 95)))
             print(f"{entry.name}: median {median}, fastest {least}, 95th percentile {slow}, over {len(times)} calls")
+            if arguments.trace or not plan.manifest.cuda:
+                recorded = [run.record(entry.name, *args, **kwargs) for _ in range(MIN_CALLS)]
+                traced.append(recorded[-1])
+                if recorded[0]:
+                    print(*profile_lines(plan.manifest, recorded, run.ceilings(threads), threads), sep="\n")
+    if arguments.trace:
+        write_trace(arguments.trace, plan.manifest, traced)
     return 0
 
 
@@ -61,7 +75,3 @@ def _time(
         call(*args, **kwargs)
         times.append(time.perf_counter() - start)
     return times
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each pipeline stage, in order")
     parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
+    parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
@@ -30,6 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         stages=arguments.stage,
         microbatches=arguments.microbatches,
         memory_limit=arguments.memory_limit,
+        precision=arguments.precision,
         sbp=_globs(arguments.sbp),
         cpu=arguments.cpu,
         gpu=arguments.gpu,

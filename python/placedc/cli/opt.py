@@ -31,7 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         options = pass_options(
-            arguments.placement, arguments.cpu, arguments.stage, arguments.microbatches, arguments.memory_limit
+            arguments.placement,
+            arguments.cpu,
+            arguments.stage,
+            arguments.microbatches,
+            arguments.memory_limit,
+            arguments.precision,
         )
         text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text(encoding="utf-8")
     except (PlacedError, OSError, UnicodeError) as error:
@@ -60,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each stage to cut")
     parser.add_argument("--microbatches", type=int, default=1, metavar="N")
     parser.add_argument("--memory-limit", metavar="SIZE")
+    parser.add_argument("--precision", choices=["bf16", "int8"])
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--locations", action="store_true", help="print each op's source location")
     parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{SEPARATOR}` apart")

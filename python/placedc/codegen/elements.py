@@ -51,6 +51,8 @@ def rounded(x: Register, dtype: DType) -> Register:
 
 def cast(x: Register, source: DType, target: DType) -> Register:
     element = register_type(target)
+    if source == target:
+        return x
     if target == BOOL:
         return x.compare("ne", 0)
     if source == BOOL:

@@ -29,6 +29,8 @@ class Register:
         self.is_float = isinstance(self.element, ir.FloatType)
 
     def splat(self, lanes: int) -> "Register":
+        if self.lanes == 1 and not lanes:
+            return Register(vector.extract(self.value, [], [0]))
         return self if self.lanes == lanes else Register(vector.broadcast(shaped(self.element, lanes), self.value))
 
     def like(self, number: float) -> "Register":

@@ -9,12 +9,14 @@ from placedc import layout
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.errors import CompileError
 from placedc.passes.options import Options
+from placedc.plan.encoding import Precision
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 Where = layout.Placement | str
 
 # Each one is unrolled, so compile time grows with their number.
 MAX_MICROBATCHES = 1024
+_PRECISIONS: dict[str | None, Precision | None] = {None: None, "bf16": "bf16", "int8": "int8"}
 _SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?")
 
 
@@ -24,15 +26,18 @@ def pass_options(
     stages: Sequence[Where] | None,
     microbatches: int,
     memory_limit: float | str | None,
+    precision: str | None,
 ) -> Options:
     if stages is not None and not (isinstance(stages, list | tuple) and stages):
         raise CompileError(f"`stages` must be a list with a placement for each stage, not {stages!r}")
     if not isinstance(microbatches, Integral) or not 1 <= microbatches <= MAX_MICROBATCHES:
         raise CompileError(f"`microbatches` must be a whole number from 1 to {MAX_MICROBATCHES}, not {microbatches!r}")
+    if precision not in _PRECISIONS:
+        raise CompileError(f"`precision` must be 'bf16' or 'int8', or None for the model's own, not {precision!r}")
     meshes = tuple(map(layout.placement, stages or ()))
     default = layout.placement(placement if placement is not None else meshes[0] if meshes else "cpu:0")
     limit = None if memory_limit is None else _bytes(memory_limit)
-    return Options(default, CpuTarget.named(cpu), meshes, int(microbatches), limit)
+    return Options(default, CpuTarget.named(cpu), meshes, int(microbatches), limit, _PRECISIONS[precision])
 
 
 def _bytes(size: float | str) -> int:

@@ -13,12 +13,13 @@ from placedc.driver.arguments import Where, entry_examples, pass_options
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
-from placedc.driver.shards import ShardTable
+from placedc.driver.shards import ShardTable, stored_weights
 from placedc.errors import CompileError
 from placedc.frontend.importer import import_model
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
+from placedc.passes.narrow_weights import encodings_of
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
 from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
@@ -38,6 +39,7 @@ def compile(
     stage_of: StageOf = None,
     microbatches: int = 1,
     memory_limit: float | str | None = None,
+    precision: str | None = None,
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
     entries: Mapping[str, tuple[Any, Mapping[str, Any] | None]] | None = None,
@@ -51,12 +53,13 @@ def compile(
     `stages` has a placement for each pipeline stage. `stage_of` maps module globs to stage ids, or is a function from
     an FX node to one; without it the compiler picks the cuts. `microbatches` cuts dimension 0 of the inputs.
     `memory_limit` is for each rank: bytes, or text such as "2GiB".
+    `precision` is "bf16" or "int8", for the matmuls with weights; by default everything keeps the model's own dtypes.
     `cpu` is "native" or an LLVM name such as "x86-64-v3".
     `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
     `entries` maps names to (args, kwargs), for several shapes over one set of weights. `dump_ir` is a folder for the IR
     after every pass. `progress` shows a bar on long compiles; by default, only on a terminal.
     """
-    options = pass_options(placement, cpu, stages, microbatches, memory_limit)
+    options = pass_options(placement, cpu, stages, microbatches, memory_limit, precision)
     claims = StageClaims(options.stages, stage_of)
     gpus = GpuTarget.named(gpu)
     if not isinstance(sbp, Mapping | None):
@@ -79,7 +82,8 @@ def compile(
         described, boxings = describe_entries(module, imported.signatures), describe_boxings(module)
         run_passes(LOCAL_PASSES)
 
-        workers = workers_of(module)
+        workers, encodings = workers_of(module), encodings_of(module)
+        weights = stored_weights(imported.weights, encodings)
         shards = ShardTable()
         writer = ProgramWriter(module, shards)
         for entry in described:
@@ -97,12 +101,13 @@ def compile(
                 cpu=cpu_code,
                 cuda=cuda_code,
                 entries=described,
-                weights={key: list(weight.names) for key, weight in imported.weights.items()},
-                shards=shards.complete(imported.weights, options.placement),
+                weights={key: list(weight.names) for key, weight in weights.items()},
+                encodings=encodings,
+                shards=shards.complete(weights, options.placement),
                 boxings=boxings,
             )
             _require_fit(manifest, options.memory_limit)
-            values = {key: weight.value for key, weight in imported.weights.items() if weight.value is not None}
+            values = {key: weight.value for key, weight in weights.items() if weight.value is not None}
             return Plan(manifest, code, store_shards(manifest.shards, values), images)
 
 

@@ -31,6 +31,18 @@ def producer(x: ir.Value) -> ir.OpView | None:
     return x.owner.opview if isinstance(x, ir.OpResult) else None
 
 
+def is_cast(op: ir.OpView | None) -> bool:
+    return isinstance(op, placed.ElementwiseOp) and op.fn.value == "cast"
+
+
+def widens(op: ir.OpView) -> bool:
+    """Whether the op is a cast to f32 or f64 that changes no value."""
+    if not is_cast(op) or dtype_of(op.result) not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return False
+    source = dtype_of(op.inputs[0])
+    return (dtypes.is_float(source) or source == dtypes.INT8) and source.itemsize < dtype_of(op.result).itemsize
+
+
 def parameter(key: str, shape: Sequence[int], dtype: DType) -> ir.Value:
     return placed.ParameterOp(tensor_type(shape, dtype), key).result
 

@@ -123,7 +123,9 @@ class Index:
             if isinstance(atom, Remainder):
                 spelt_out = atom.dividend - (atom.dividend // atom.divisor) * atom.divisor
                 other = self + (spelt_out - Index.of(atom)) * coefficient
-                if other._divisions() < self._divisions():
+                # Where the quotient does not cancel, the result is right but its bounds say less.
+                is_tight = self.bounds[0] <= other.bounds[0] and other.bounds[1] <= self.bounds[1]
+                if is_tight and other._divisions() < self._divisions():
                     return other.recombined()
         return self
 

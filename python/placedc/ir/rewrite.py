@@ -43,6 +43,13 @@ def users(value: ir.Value) -> list[tuple[ir.OpView, int]]:
     return [(use.owner.opview, use.operand_number) for use in value.uses]
 
 
+def drop_dead_ops(function: ir.OpView) -> None:
+    """Unlike `clean_up`, this leaves equal ops apart."""
+    for op in reversed(list(function.entry_block.operations)):
+        if op.results and not any(map(users, op.results)):
+            op.operation.erase()
+
+
 def clean_up(module: ir.Module) -> None:
     """Drops dead ops and merges equal ones."""
     PassManager.parse("builtin.module(canonicalize{region-simplify=disabled},cse)").run(module.operation)

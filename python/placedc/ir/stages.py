@@ -19,6 +19,11 @@ def set_stage(op: ir.OpView, stage: Stage) -> None:
     op.attributes[_STAGE], op.attributes[_PLACEMENT] = integer(stage.number), to_attribute(stage.placement)
 
 
+def copy_stage(source: ir.OpView, target: ir.OpView) -> None:
+    for name in (_STAGE, _PLACEMENT) if has_stage(source) else ():
+        target.attributes[name] = source.attributes[name]
+
+
 def has_stage(op: ir.OpView) -> bool:
     return _STAGE in op.attributes
 

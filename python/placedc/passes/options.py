@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.layout import Placement
+from placedc.plan.encoding import Precision
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,4 @@ class Options:
     stages: tuple[Placement, ...] = ()
     microbatches: int = 1
     memory_limit: int | None = None  # bytes for each rank
+    precision: Precision | None = None

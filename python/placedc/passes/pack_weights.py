@@ -15,7 +15,7 @@ from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
-from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
 from placedc.passes.options import Options
@@ -35,12 +35,22 @@ def pack_weights(module: ir.Module, options: Options) -> None:
     packed = {op: _store_packed(op, packings[_stored(op)]) for op in parameters if _stored(op) in packings}
     for op, found in matmuls:
         with before(op):
-            is_stored = found and packings[_stored(found[0])] == found[1]
-            panels = packed[found[0]] if found and is_stored else _pack(op.rhs, _panel_width(op.rhs, options.cpu))
-            # The kernel reads each element of the left operand many times, so it is widened once.
-            lhs = build.cast(op.lhs, dtypes.accumulator(dtype_of(op.lhs)))
-            replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels).result)
+            if found and packings[_stored(found[0])] == found[1]:
+                _multiply(op, packed[found[0]], found[1].interleave > 1)
+            else:
+                _multiply(op, _pack(op.rhs, _panel_width(op.rhs, options.cpu)), False)
     clean_up(module)
+
+
+def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool) -> None:
+    wide = dtypes.accumulator(dtype_of(op.result))
+    # The kernel reads each element of the left operand many times, so it is widened once.
+    lhs = op.lhs if in_pairs else build.cast(op.lhs, wide)
+    # Sums that would be rounded only to be widened again keep their bits.
+    (user, _), *others = users(op.result) or [(None, 0)]
+    if not others and user is not None and build.is_cast(user) and dtype_of(user.result) == wide:
+        op = user
+    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels).result)
 
 
 def _stored(op: placed.ParameterOp) -> Stored:
@@ -52,20 +62,24 @@ def _panel_width(rhs: ir.Value, target: CpuTarget) -> int:
 
 
 def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, Packing] | None:
-    """If `rhs` is a weight that is at most reshaped, transposed and reshaped: the weight, and its packing."""
+    """If `rhs` is a weight that is at most reshaped, transposed, reshaped and widened: the weight, and its packing."""
 
-    def through_reshape(value: ir.Value) -> ir.Value:
+    def through_reshapes(value: ir.Value) -> ir.Value:
         op = producer(value)
-        return op.input if isinstance(op, placed.ReshapeOp) else value
+        return (
+            through_reshapes(op.operands[0]) if op and (isinstance(op, placed.ReshapeOp) or build.widens(op)) else value
+        )
 
-    value = through_reshape(rhs)
+    value = through_reshapes(rhs)
     order = tuple(range(len(shape_of(value))))
     if isinstance(op := producer(value), placed.TransposeOp):
         value, order = op.input, tuple(op.order)
-    weight = producer(through_reshape(value))
+    weight = producer(through_reshapes(value))
     if len(shape_of(rhs)) != 2 or not isinstance(weight, placed.ParameterOp):
         return None
-    return weight, Packing(_panel_width(rhs, target), shape_of(rhs)[-1], shape_of(value), order)
+    rows, columns = shape_of(rhs)
+    in_pairs = target.multiplies_pairs and dtype_of(weight.result) == dtype_of(rhs) == dtypes.BFLOAT16 and rows % 2 == 0
+    return weight, Packing(_panel_width(rhs, target), columns, 1 + in_pairs, shape_of(value), order)
 
 
 def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
@@ -73,8 +87,9 @@ def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
         stored = copy_op(op, [], [tensor_type(packing.shape, dtype_of(op.result))])
         stored.packing = integers(packing.to_integers())
         count, rows, width = packing.shape
-        matrix = build.reshape(build.transpose(stored.result, (1, 0, 2)), (rows, count * width))
-        transposed = build.reshape(build.slice_(matrix, 1, range(packing.columns)), packing.transposed)
+        by_rows = build.transpose(build.reshape(stored.result, packing.interleaved), (1, 3, 0, 2))
+        matrix = build.slice_(build.reshape(by_rows, (rows, count * width)), 1, range(packing.columns))
+        transposed = build.reshape(matrix, packing.transposed)
         unpacked = build.reshape(build.transpose(transposed, packing.inverse_order), shape_of(op.result))
     op.result.replace_all_uses_with(unpacked)
     return stored.result

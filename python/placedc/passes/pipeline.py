@@ -9,13 +9,16 @@ from placedc.passes.bufferize import bufferize
 from placedc.passes.cut_stages import cut_stages
 from placedc.passes.fold_constants import fold_constants
 from placedc.passes.fuse import fuse
+from placedc.passes.guard_state import guard_state
 from placedc.passes.infer_sbp import infer_sbp
 from placedc.passes.insert_boxing import insert_boxing
+from placedc.passes.narrow_weights import narrow_weights
 from placedc.passes.options import Options
 from placedc.passes.pack_weights import pack_weights
 from placedc.passes.partition import partition
 from placedc.passes.plan_memory import plan_memory
 from placedc.passes.refine_splits import refine_splits
+from placedc.passes.scatter_in_place import scatter_in_place
 from placedc.passes.schedule import schedule
 from placedc.passes.simplify import simplify
 from placedc.passes.split_microbatches import split_microbatches
@@ -25,6 +28,8 @@ Pass = Callable[[ir.Module, Options], None]
 
 # On the whole program, with global shapes.
 GLOBAL_PASSES: tuple[Pass, ...] = (
+    narrow_weights,
+    guard_state,
     cut_stages,
     assign_placements,
     refine_splits,
@@ -37,6 +42,7 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
 LOCAL_PASSES: tuple[Pass, ...] = (
     partition,
     simplify,
+    scatter_in_place,
     pack_weights,
     fold_constants,
     fuse,

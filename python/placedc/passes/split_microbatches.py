@@ -19,7 +19,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Signature, exact_choice
 from placedc.ir.functions import argument_ports, body_ops, functions, terminator
-from placedc.ir.rewrite import before, copy_op, users
+from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
 from placedc.ir.stages import set_microbatch
@@ -72,9 +72,7 @@ class _Splitter:
                         op.operands[position] = self._whole(operand)
         for op in reversed(split):
             op.operation.erase()
-        for op in reversed(body_ops(function)):
-            if op.results and not users(op.result):
-                op.operation.erase()
+        drop_dead_ops(function)
 
     def _signature(self, op: ir.OpView) -> Signature | None:
         """One that takes an operand in the pieces that it has, if there is any."""

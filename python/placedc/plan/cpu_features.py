@@ -19,6 +19,7 @@ FEATURES = {
         "avx512bw": "avx512bw",
         "avx512dq": "avx512dq",
         "avx512vl": "avx512vl",
+        "avx512bf16": "avx512_bf16",
     },
     "aarch64": {"neon": "asimd"},
 }

@@ -50,7 +50,7 @@ def _described(tensor: PlacedTensor) -> tuple[str, str]:
     return tensor_text(tensor.shape, tensor.dtype_name), str(tensor.layout)
 
 
-def _any_layer(name: str) -> str:
+def any_layer(name: str) -> str:
     """Repeated layers share a line."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
 
@@ -72,7 +72,7 @@ def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
             f"{b.before} -> {b.after}",
             size_text(b.bytes),
             PurePath(b.source).name,
-            _any_layer(b.module),
+            any_layer(b.module),
         )
         for b in boxings
     )
@@ -84,7 +84,7 @@ def _weights(manifest: Manifest) -> Iterator[str]:
     tensors = [tensor for tensor in dict.fromkeys([*stored, *manifest.states.values()]) if tensor.name != RANDOM_STATE]
     shared = [tensor for tensor in tensors if any(sbp != broadcast for sbp in tensor.layout.sbp)]
     yield f"Weights: {len(shared)} split or partial, {len(tensors) - len(shared)} whole on each of their ranks"
-    alike = Counter((_any_layer(tensor.name), *_described(tensor)) for tensor in shared)
+    alike = Counter((any_layer(tensor.name), *_described(tensor)) for tensor in shared)
     yield from table((f"{count} x", *row) for row, count in alike.items())
 
 

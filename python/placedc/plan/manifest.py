@@ -9,8 +9,9 @@ from msgspec import Struct
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
+from placedc.plan.encoding import Encoding
 from placedc.plan.packing import Packing
-from placedc.plan.program import CpuKernel, Program, Role
+from placedc.plan.program import CpuKernel, CudaKernel, Program, Role
 
 
 class PlacedTensor(Struct, frozen=True, dict=True):
@@ -82,18 +83,36 @@ class CpuCode(Struct):
     kernels: list[CpuKernel]
 
 
+class CudaCode(Struct):
+    """Each module has an image for each architecture, and then one in PTX."""
+
+    architectures: list[int]  # 90 for sm_90
+    modules: int
+    kernels: list[CudaKernel]
+
+    @property
+    def images(self) -> int:
+        return self.modules * (len(self.architectures) + 1)
+
+
 class Manifest(Struct, dict=True):
     worker_names: list[str]
-    cpu: CpuCode
+    cpu: CpuCode | None  # None if no worker is a cpu
     entries: list[Entry]
     # By key, a weight's names in the module's state_dict: several if it is tied, none if it is the plan's own.
     weights: dict[str, list[str]]
     shards: list[Shard]  # in the order in which the workers use them
     boxings: list[Boxing]
+    encodings: dict[str, Encoding]  # by key, of the weights that are stored narrower than the model has them
+    cuda: CudaCode | None = None
+    attachments: dict[str, str] = {}  # noqa: RUF012  # for whoever calls the plan, such as a tokenizer
 
     @cached_property
     def workers(self) -> list[Worker]:
         return [placement(name).workers[0] for name in self.worker_names]
+
+    def device_of(self, program: Program) -> str:
+        return self.workers[program.workers[0]].device
 
     @cached_property
     def states(self) -> dict[str, PlacedTensor]:

@@ -12,26 +12,34 @@ from placedc.layout import Shape
 class Packing(NamedTuple):
     """The shard is seen as `view`, transposed by `order`, seen as a matrix of `columns`, and cut into panels.
 
-    A panel is [rows, width], and the last is padded with zeros.
+    A panel is [rows, width], and the last is padded with zeros. For instructions that multiply pairs, `interleave`
+    is 2, and the elements of each two rows alternate.
     """
 
     width: int
     columns: int
+    interleave: int
     view: Shape
     order: tuple[int, ...]
 
     @staticmethod
     def from_integers(values: Sequence[int]) -> "Packing":
-        width, columns, *rest = values
-        return Packing(width, columns, tuple(rest[: len(rest) // 2]), tuple(rest[len(rest) // 2 :]))
+        width, columns, interleave, *rest = values
+        return Packing(width, columns, interleave, tuple(rest[: len(rest) // 2]), tuple(rest[len(rest) // 2 :]))
 
     def to_integers(self) -> list[int]:
-        return [self.width, self.columns, *self.view, *self.order]
+        return [self.width, self.columns, self.interleave, *self.view, *self.order]
 
     @property
     def shape(self) -> Shape:
         """[panels, rows, width]"""
         return -(-self.columns // self.width), math.prod(self.view) // self.columns, self.width
+
+    @property
+    def interleaved(self) -> Shape:
+        """The same memory as [panels, groups of rows, width, row in the group]."""
+        panels, rows, width = self.shape
+        return panels, rows // self.interleave, width, self.interleave
 
     @property
     def transposed(self) -> Shape:
@@ -44,10 +52,10 @@ class Packing(NamedTuple):
     def pack(self, shard: np.ndarray, panels: np.ndarray) -> None:
         """Fills `panels`, which must start out as zeros."""
         matrix = shard.reshape(self.view).transpose(self.order).reshape(-1, self.columns)
-        for number, panel in enumerate(panels):
+        for number, panel in enumerate(panels.reshape(self.interleaved).swapaxes(2, 3)):
             columns = matrix[:, number * self.width : (number + 1) * self.width]
-            panel[:, : columns.shape[1]] = columns
+            panel[..., : columns.shape[1]] = columns.reshape(len(panel), self.interleave, -1)
 
     def unpack(self, panels: np.ndarray, shape: Shape) -> np.ndarray:
-        matrix = panels.transpose(1, 0, 2).reshape(self.shape[1], -1)[:, : self.columns]
+        matrix = panels.reshape(self.interleaved).transpose(1, 3, 0, 2).reshape(self.shape[1], -1)[:, : self.columns]
         return matrix.reshape(self.transposed).transpose(self.inverse_order).reshape(shape)

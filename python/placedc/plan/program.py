@@ -16,11 +16,19 @@ class Place(NamedTuple):
     offset: int
 
 
+class Demand(NamedTuple):
+    """The least that a kernel has to do."""
+
+    flops: int  # of matmuls and attention, as their equivalent in f32
+    sizes: list[int]  # the bytes that it touches of each operand
+
+
 class CpuKernel(NamedTuple):
     symbol: str
     tasks: int
     threads: int  # the most that are worth using
     scratch: int  # bytes for each thread
+    demand: Demand
 
 
 class Launch(Struct, tag=True, array_like=True):
@@ -65,6 +73,8 @@ GEMM_WORKSPACE = 32 << 20  # bytes on each GPU: what NVIDIA recommends for Hoppe
 class Run(Struct, tag=True, array_like=True):
     kernel: int  # among those of the worker's device type
     operands: list[Place]  # the inputs, then the result
+    source: str  # file:line
+    module: str
 
 
 class Sent(NamedTuple):

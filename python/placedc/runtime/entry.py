@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from placedc import arrays
-from placedc.errors import InputError
+from placedc.errors import InputError, PlanError
 from placedc.plan.explain import tensor_text
 from placedc.plan.manifest import Entry
 from placedc.plan.signature import Signature
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
 from placedc.runtime.ports import Port
+from placedc.runtime.schedule import Schedule
+from placedc.runtime.timeline import Event
 
 Value = np.ndarray | GlobalTensor
 
@@ -64,6 +66,13 @@ class LoadedEntry:
             if type(leaf) is not np.ndarray and not sharded and arrays.is_torch_tensor(leaf):
                 return self.signature.unflatten([arrays.numpy_to_torch(output) for output in outputs])
         return self.signature.unflatten(outputs)
+
+    def record(self, leaves: list[Any], values: list[Value]) -> list[Event]:
+        if not isinstance(self._schedule, Schedule):
+            raise PlanError("only a plan whose workers are all cpus can be profiled: for GPUs, use Nsight Systems")
+        with self._schedule.recording() as events:
+            self.call(leaves, values, False)
+        return events
 
     def _run_in_place(self, values: list[Value], sharded: bool) -> list[Any]:
         """Kernels read large inputs where they are, and write large outputs straight into the arrays that we return."""

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import safetensors
 
+from placedc import dtypes
 from placedc.arrays import as_array
 from placedc.errors import PlanError
 from placedc.plan.file import PathLike
@@ -37,6 +38,11 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
         for other, values in tied:
             if values.shape != array.shape or not ((values == array) | (values != values) & (array != array)).all():
                 raise PlanError(f"{name} and {other} are one tied weight in the plan, but were given different values")
+        if key in manifest.encodings:
+            if not dtypes.is_float(array.dtype.newbyteorder("=")):
+                raise PlanError(f"the weight {name} is {array.dtype}, and the plan needs floats")
+            weights |= manifest.encodings[key].encode(key, array, PlanError)
+            continue
         is_ready = array.dtype == tensor.dtype
         weights[key] = array if is_ready else without_loss(array, tensor.dtype, f"the weight {name}", PlanError)
     return weights

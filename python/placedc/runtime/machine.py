@@ -1,5 +1,6 @@
 """The memory and the threads of a loaded plan, bound to the programs of the workers that this process runs."""
 
+import functools
 import itertools
 import os
 from collections import defaultdict
@@ -16,6 +17,7 @@ from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.plan.plan import Plan
 from placedc.plan.program import CpuKernel, Program, Role, Slot, Space
 from placedc.plan.weights import Stored
+from placedc.runtime.ceilings import PAST_ANY_CACHE, Ceilings, measure_ceilings
 from placedc.runtime.memory import Addressed, Cell
 from placedc.runtime.native import Executor
 from placedc.runtime.ports import Port
@@ -43,8 +45,9 @@ class Machine:
         for program, worker, _ in self._assignments(manifest.entries):
             sizes[worker] = max(sizes[worker], program.arena, program.init.arena if program.init else 0)
         self._arenas = {worker: self._allocate(worker, size) for worker, size in sizes.items()}
+        allocate_once = functools.cache(lambda worker, slot: self._allocate(worker, slot.size))
         self._folded = {
-            (entry.name, worker): [self._allocate(worker, slot.size) for slot in program.init.results]
+            (entry.name, worker): [allocate_once(worker, slot) for slot in program.init.results]
             for entry in manifest.entries
             for program, worker, _ in self._assignments([entry])
             if program.init
@@ -59,6 +62,12 @@ class Machine:
     def is_inherited(self) -> bool:
         """Whether this is a forked child, which has none of the threads."""
         return os.getpid() != self._process
+
+    def ceilings(self, threads: int) -> Ceilings:
+        if self._processors is None:
+            raise PlanError("the plan has no cpu workers, so it cannot measure the cpu")
+        weights = sum(self.manifest.shards[number].stored_bytes for number in self.held_shards)
+        return measure_ceilings(self._processors.executor, threads, min(weights, PAST_ANY_CACHE))
 
     def port(self, tensor: PlacedTensor, is_written: bool) -> Port:
         return self.world.port(tensor, is_written)

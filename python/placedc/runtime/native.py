@@ -30,6 +30,7 @@ class Step(ctypes.Structure):
         ("operands", POINTER(Operand)),
         ("operand_count", c_int64),
         ("number", c_int64),
+        ("times", c_void_p),
     )
 
 
@@ -96,6 +97,9 @@ class Executor:
             self._finish(may_cancel)
             raise
         return status
+
+    def probe(self, symbol: str, buffer: c_void_p, passes: int, rounds: int) -> None:
+        self._library[symbol](ctypes.byref(buffer), c_int64(passes), c_int64(rounds))
 
     def _finish(self, cancel: bool) -> None:
         """After Ctrl-C. The threads are using memory that may be about to go, so not even a second one ends this."""

@@ -5,7 +5,7 @@ import numbers
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,10 +16,13 @@ from placedc.plan.file import PathLike
 from placedc.plan.plan import Plan
 from placedc.plan.signature import RANDOM_STATE
 from placedc.plan.weights import Stored, restore_weight, store_shards
+from placedc.runtime.ceilings import Ceilings
+from placedc.runtime.checkpoint import Checkpoint, read_checkpoint, save_checkpoint
 from placedc.runtime.entry import LoadedEntry, Value
 from placedc.runtime.given_weights import Weights, read_weights
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
+from placedc.runtime.timeline import Event
 from placedc.runtime.world import World
 
 TIMEOUT = 600.0  # seconds
@@ -32,6 +35,7 @@ def load(
     weights: Weights | None = None,
     threads: int | None = None,
     seed: int | None = None,
+    devices: Mapping[int, int] | Sequence[int] | None = None,
     comm: object = None,
     timeout: float = TIMEOUT,
 ) -> "Runner":
@@ -39,6 +43,7 @@ def load(
 
     `weights` is a state_dict or a safetensors file to use in place of the plan's own. `threads` counts all ranks in
     this process; by default there is one for each core that it may use. `seed` makes random values repeat.
+    `devices` maps cuda ranks to GPUs, which they may share; by default they take the machine's GPUs in turn.
 
     With an mpi4py communicator as `comm`, each process runs one rank, and all must make the same calls. One that keeps
     the others waiting for `timeout` seconds ends the job with a RankError.
@@ -55,7 +60,7 @@ def load(
         with world.operation():
             world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
             opened, default_threads = world.open(plan), world.default_threads()
-            return Runner(opened, weights, operator.index(threads or default_threads), seed, world)
+            return Runner(opened, weights, operator.index(threads or default_threads), seed, devices, world)
     except BaseException as error:
         world.leave(error)
         raise
@@ -70,30 +75,42 @@ def _require_counts(threads: object, seed: object) -> None:
 class Runner:
     """A loaded plan. Calls from several threads take turns."""
 
-    def __init__(self, plan: Plan, weights: Weights | None, threads: int, seed: int | None, world: World) -> None:
+    def __init__(
+        self, plan: Plan, weights: Weights | None, threads: int, seed: int | None, devices: object, world: World
+    ) -> None:
         self._manifest, self._world = plan.manifest, world
         self._lock = threading.Lock()
         self._close: weakref.finalize[Any, Any] | None = None
         try:
-            world.together("loads", lambda: self._link(plan, weights, threads))
+            world.together("loads", lambda: self._link(plan, weights, threads, devices))
             self._machine.set_weights(self._stored)
             self._restore_states(self._states)
             if RANDOM_STATE in self._states:
                 start = np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)
-                self._states[RANDOM_STATE].write(np.array(world.first(start.item()), np.int64))
+                self._machine.write_state(self._states[RANDOM_STATE], np.array(world.first(start.item()), np.int64))
         except BaseException:
             if self._close:
                 self._close()
             raise
 
-    def _link(self, plan: Plan, weights: Weights | None, threads: int) -> None:
-        self._machine = Machine(plan, threads, self._world)
+    def _link(self, plan: Plan, weights: Weights | None, threads: int, devices: object) -> None:
+        load_entry: Callable[..., LoadedEntry] = LoadedEntry
+        if plan.manifest.cuda:
+            from placedc.runtime.cuda.entry import CudaEntry
+            from placedc.runtime.cuda.machine import CudaMachine
+
+            self._machine: Machine = CudaMachine(plan, threads, self._world, devices)
+            load_entry = CudaEntry
+        else:
+            self._machine = Machine(plan, threads, self._world)
         # Threads may still be at work when the interpreter exits, and the process is about to end anyway.
-        self._close = weakref.finalize(self, self._machine.executor.close)
+        self._close = weakref.finalize(self, self._machine.close)
         self._close.atexit = False
         self._stored = self._with_weights(plan.stored, weights)
-        self._states = {key: self._world.port(tensor, is_written=True) for key, tensor in self._manifest.states.items()}
-        self._entries = [LoadedEntry(entry, self._machine, self._states) for entry in self._manifest.entries]
+        self._states = {
+            key: self._machine.port(tensor, is_written=True) for key, tensor in self._manifest.states.items()
+        }
+        self._entries = [load_entry(entry, self._machine, self._states) for entry in self._manifest.entries]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Whole values in the module's structure: torch tensors if the call had any, and else NumPy arrays."""
@@ -118,29 +135,57 @@ class Runner:
         """The result for each tuple of arguments, in order."""
         return (self(*batch) if isinstance(batch, tuple | list) else self(batch) for batch in batches)
 
+    def record(self, entry: str, /, *args: Any, **kwargs: Any) -> list[Event]:
+        """Calls an entry, and gives the times at which each thread ran each kernel."""
+        with self._turn():
+            chosen, leaves, values = _fitting([x for x in self._entries if x.name == entry], args, kwargs)
+            return chosen.record(leaves, values)
+
+    def ceilings(self, threads: int) -> Ceilings:
+        """Measures how fast this many threads can multiply, and read as many bytes as the weights have."""
+        with self._turn():
+            return self._machine.ceilings(threads)
+
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the whole weights and buffers, under the module's own names."""
         with self._turn():
             self._world.together("reads the state_dict", lambda: None)
             named = {key: names for key, names in self._manifest.weights.items() if names}
-            values = {
-                key: self._states[key].read() if key in self._states else self._whole_weight(key) for key in named
-            }
+            values = {key: self._whole_value(key) for key in named}
         return {name: values[key] for key, names in named.items() for name in names}
 
     def load_state_dict(self, weights: Weights) -> None:
         """Replaces all the weights and buffers. If they do not fit, nothing changes."""
         with self._turn():
             stored = self._world.together("loads a state_dict", lambda: self._with_weights(self._stored, weights))
-            try:
-                self._machine.set_weights(stored)
-            except BaseException as error:
-                # Other processes can only go back with us from a failure that they have seen too.
-                if isinstance(error, InputError) or not self._world.has_peers:
-                    self._machine.set_weights(self._stored)
-                raise
-            self._stored = stored
+            self._set_weights(stored)
             self._restore_states(key for key in self._states if self._manifest.weights[key])
+
+    def reset_state(self) -> None:
+        """Gives all that calls change the values that it was loaded with. Random values go on, and do not repeat."""
+        with self._turn():
+            self._world.together("resets the state", lambda: None)
+            self._restore_states(key for key in self._states if key != RANDOM_STATE)
+
+    def save_state(self, folder: PathLike, weights: bool = True) -> None:
+        """Writes a checkpoint, atomically. Without `weights`, it has only what calls change."""
+        with self._turn():
+            save_checkpoint(folder, self._manifest, self._world, self._whole_value, weights)
+
+    def load_state(self, folder: PathLike) -> None:
+        """Continues from a checkpoint, whatever layout it was saved under. If it does not fit, nothing changes."""
+
+        def read() -> tuple[Checkpoint, Stored]:
+            held = {self._manifest.shards[number].tensor.name for number in self._machine.held_shards}
+            saved = read_checkpoint(folder, self._manifest, held)
+            return saved, self._with_weights(self._stored, saved.weights, kept=self._states)
+
+        with self._turn():
+            saved, stored = self._world.together("loads the checkpoint", read, lambda found: found[0].id)
+            if saved.weights is not None:
+                self._set_weights(stored)
+            for key, value in saved.states.items():
+                self._machine.write_state(self._states[key], value)
 
     def close(self) -> None:
         """Ends the threads and frees the memory."""
@@ -153,12 +198,11 @@ class Runner:
         self._shut_down(error)
 
     def _shut_down(self, error: BaseException | None) -> None:
-        if not self._machine.executor.is_inherited:
+        if not self._machine.is_inherited:
             with self._lock:
                 if self._close and self._close.alive:
                     self._close()
                     self._entries, self._states, self._stored = [], {}, []
-                    self._machine.free()
                     self._world.leave(error)
 
     def _call_entry(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -200,7 +244,7 @@ class Runner:
 
     def _own_lock(self) -> threading.Lock:
         """Asked before locking, because a forked child may have inherited the lock while it was held."""
-        if self._machine.executor.is_inherited:
+        if self._machine.is_inherited:
             raise PlanError("this runner was loaded before a fork, and its threads stayed behind: load the plan again")
         return self._lock
 
@@ -208,23 +252,40 @@ class Runner:
         if not self._entries:
             raise PlanError("this runner is closed")
 
-    def _with_weights(self, stored: Stored, weights: Weights | None) -> Stored:
+    def _set_weights(self, stored: Stored) -> None:
+        try:
+            self._machine.set_weights(stored)
+        except BaseException as error:
+            # Other processes can only go back with us from a failure that they have seen too.
+            if isinstance(error, InputError) or not self._world.has_peers:
+                self._machine.set_weights(self._stored)
+            raise
+        self._stored = stored
+
+    def _with_weights(self, stored: Stored, weights: Weights | None, kept: Collection[str] = ()) -> Stored:
         shards = {number: self._manifest.shards[number] for number in self._machine.held_shards}
         if weights is not None:
-            values = read_weights(weights, self._manifest, {shard.tensor.name for shard in shards.values()})
+            keys = {shard.tensor.name for shard in shards.values()}.difference(kept)
+            values = read_weights(weights, self._manifest, keys)
             given = dict(zip(shards, store_shards(list(shards.values()), values), strict=True))
             stored = [old if given.get(number) is None else given[number] for number, old in enumerate(stored)]
         if lacking := [shard.tensor.name for number, shard in shards.items() if stored[number] is None]:
             raise PlanError(f"the plan has no values for its weights, such as {lacking[0]}: give them as `weights`")
         return stored
 
-    def _whole_weight(self, key: str) -> np.ndarray:
+    def _whole_value(self, key: str) -> np.ndarray:
+        if key in self._states:
+            return self._machine.read_state(self._states[key])
+        encoding = self._manifest.encodings.get(key)
+        return encoding.decode(key, self._as_stored) if encoding else self._as_stored(key)
+
+    def _as_stored(self, key: str) -> np.ndarray:
         return restore_weight(key, self._manifest.shards, self._world.whole_weight(key, self._manifest, self._stored))
 
     def _restore_states(self, keys: Iterable[str]) -> None:
         for key in keys:
             if self._states[key].cells:
-                self._states[key].write(restore_weight(key, self._manifest.shards, self._stored))
+                self._machine.write_state(self._states[key], restore_weight(key, self._manifest.shards, self._stored))
 
 
 def _fitting(entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:

@@ -2,13 +2,17 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from placedc.errors import InputError
 from placedc.plan.program import Check, CpuKernel, Place, Program, Run, Space
 from placedc.runtime import native
 from placedc.runtime.memory import Addressed
+from placedc.runtime.timeline import Event
 
 
 @dataclass
@@ -58,6 +62,24 @@ class Schedule(ABC):
         status = self._executor.run(self._address, may_cancel)
         if status != native.DONE:
             raise InputError(self._check_messages[status])
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Event]]:
+        """The events get their times from a run that is made meanwhile."""
+        events, steps = [], []
+        for worker, binding in self._bindings.items():
+            program = self._table.programs[worker]
+            linked = (step for step in program.steps[: program.step_count] if step.action == native.RUN)
+            for step, run in zip(linked, (x for x in binding.program.steps if isinstance(x, Run)), strict=True):
+                if step.tasks:
+                    events.append(Event(worker, run, np.zeros((min(step.threads, program.thread_count), 2), np.int64)))
+                    step.times = events[-1].spans.ctypes.data
+                    steps.append(step)
+        try:
+            yield events
+        finally:
+            for step in steps:
+                step.times = None
 
     @abstractmethod
     def _steps(self, worker: int, binding: Binding) -> list[native.Step]: ...

@@ -3,6 +3,8 @@
 A task is one block of one head's queries. Operands are read through their views into scratch memory, the keys
 transposed, so the products see small dense arrays whatever the strides and the element type were. A tile whose mask is
 shut is skipped, and a block of keys is not even read until some tile looks at it.
+
+The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie.
 """
 
 import math
@@ -13,7 +15,7 @@ from placedc.arrays import round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.cpu.frame import Frame, Work
-from placedc.codegen.cpu.tiles import multiply_tile, transpose
+from placedc.codegen.cpu.tiles import lane_sums, multiply_tile, transpose
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
 from placedc.ir.index import Index, flatten, unflatten
@@ -23,6 +25,7 @@ from placedc.ir.types import dtype_of, shape_of
 # With a depth of 64, a block of keys and one of values each fit the first-level cache.
 BLOCK_KEYS = 128
 BLOCK_QUERIES = 128
+FEW_QUERIES = 3
 
 
 def generate_attention(frame: Frame) -> Work:
@@ -37,9 +40,10 @@ class _Attention:
         _, self.keys, self.groups, self.width = shape_of(op.value)
         self.dtype = dtypes.accumulator(dtype_of(op.result))
         self.lanes = frame.target.lanes(self.dtype)
-        self.tile_rows = min(frame.target.registers // 4, self.queries)
+        self.is_direct = self.queries <= FEW_QUERIES
+        self.tile_rows = 1 if self.is_direct else min(frame.target.registers // 4, self.queries)
         self.block_queries = min(BLOCK_QUERIES, round_up(self.queries, self.tile_rows))
-        self.block_keys = min(BLOCK_KEYS, round_up(self.keys, self.lanes))
+        self.block_keys = min(BLOCK_KEYS // (2 if self.is_direct else 1), round_up(self.keys, self.lanes))
         self.padded_width = round_up(self.width, self.lanes)
 
         def scratch(rows: int, columns: int) -> Buffer:
@@ -99,24 +103,62 @@ class _Attention:
                 self.output[row * self.padded_width + self._vector(vector)] = self._number(0)
 
     def _key_block(self, start: Index, count: int) -> None:
-        nest, vectors = self.nest, -(-count // self.lanes)
+        nest = self.nest
         self.is_loaded[Index()] = elements.number(0, dtypes.BOOL)
         with nest.loop(self.block_queries, stop=self.height, step=self.tile_rows) as top:
             is_open = self._read_mask(top, start, count)
             with nest.only_if(is_open):
-                with nest.only_if(~self.is_loaded[Index()]):
-                    self._load_keys(start, count)
-                    self._load_values(start, count)
-                    self.is_loaded[Index()] = elements.number(1, dtypes.BOOL)
-                scores, output = (self.scores, Index(), self.block_keys), (self.output, top, self.padded_width)
-                self._add_product(
-                    scores, (self.query, top, self.depth), (self.key, self.block_keys), self.depth, vectors
+                (self._attend_directly if self.is_direct else self._attend)(top, start, count)
+
+    def _attend(self, top: Index, start: Index, count: int) -> None:
+        with self.nest.only_if(~self.is_loaded[Index()]):
+            self._load_keys(start, count)
+            self._load_values(start, count)
+            self.is_loaded[Index()] = elements.number(1, dtypes.BOOL)
+        vectors = -(-count // self.lanes)
+        scores, output = (self.scores, Index(), self.block_keys), (self.output, top, self.padded_width)
+        self._add_product(scores, (self.query, top, self.depth), (self.key, self.block_keys), self.depth, vectors)
+        with self.nest.loop(self.tile_rows) as line:
+            self._soften(line, top + line, vectors)
+        self._add_product(output, scores, (self.value, self.padded_width), count, self.padded_width // self.lanes)
+
+    def _attend_directly(self, row: Index, start: Index, count: int) -> None:
+        nest, zero = self.nest, self._number(0, self.lanes)
+
+        def score(first: Index, keys: int) -> None:
+            """A vector of products for each key; transposed, their sum is a score in each lane."""
+
+            def add(k: Index, lanes: int, sums: Registers) -> Registers:
+                depth = k + nest.lanes(lanes)
+                query = self._padded(self.query[row * self.depth + depth], lanes, self._number(0))
+                rows = (
+                    self.at(self.op.key, (self.batch, start + first + key, self.group, depth)) for key in range(keys)
                 )
-                with nest.loop(self.tile_rows) as line:
-                    self._soften(line, top + line, vectors)
-                self._add_product(
-                    output, scores, (self.value, self.padded_width), count, self.padded_width // self.lanes
-                )
+                return [
+                    query.multiply_add(self._padded(x, lanes, self._number(0)), total)
+                    for x, total in zip(rows, sums, strict=True)
+                ]
+
+            full, rest = divmod(self.depth, self.lanes)
+            sums: Registers = [zero] * keys
+            sums = nest.fold(full, sums, lambda k, sums: add(k * self.lanes, self.lanes, sums)) if full else sums
+            sums = add(Index(full * self.lanes), rest, sums) if rest else sums
+            place = first + self._vector(0)
+            self.scores[place] = self.scores[place] + lane_sums([*sums, *[zero] * (self.lanes - keys)])
+
+        def weigh(first: Index, lanes: int) -> None:
+            columns = first + nest.lanes(lanes)
+
+            def add(key: Index, total: Registers) -> Registers:
+                value = self.at(self.op.value, (self.batch, start + key, self.group, columns))
+                return [self.scores[key].multiply_add(value, total[0])]
+
+            place = row * self.padded_width + columns
+            self.output[place] = self.output[place] + nest.fold(count, [self._number(0, lanes)], add)[0]
+
+        self._in_runs(count, self.lanes, score)
+        self._soften(Index(), row, -(-count // self.lanes))
+        self._in_runs(self.width, 4 * self.lanes, weigh)
 
     def _read_mask(self, top: Index, start: Index, count: int) -> Register:
         """Starts a tile's scores from its mask, and says whether any of them is open."""

@@ -8,6 +8,7 @@ from mlir import ir
 
 from placedc.codegen.cpu.generate import generate_kernel
 from placedc.codegen.cpu.lower import compile_llvm_ir, link, to_llvm_ir
+from placedc.codegen.cpu.probes import generate_probes
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.ir.dialect import placed
 from placedc.plan.program import CpuKernel
@@ -34,9 +35,12 @@ def compile_kernels(
     """The kernels' records and their shared object. LLVM works on one batch while the next is generated."""
     records, objects = [], []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for first in range(0, len(kernels), KERNELS_PER_OBJECT):
+        for first in range(0, max(len(kernels), 1), KERNELS_PER_OBJECT):
             module, generated = generate_module(kernels[first : first + KERNELS_PER_OBJECT], target, first)
             on_module(module)
             records += generated
+            if not first:
+                with ir.InsertionPoint(module.body), ir.Location.unknown():
+                    generate_probes(target)
             objects.append(pool.submit(compile_llvm_ir, to_llvm_ir(module), target))
     return records, link([future.result() for future in objects], target)

@@ -12,6 +12,7 @@ from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.matmul import generate_matmul
 from placedc.codegen.cpu.rows import generate_rows, generate_serial
 from placedc.codegen.cpu.target import CpuTarget
+from placedc.codegen.demand import demand_of
 from placedc.codegen.register import integer_type
 from placedc.ir.dialect import placed
 from placedc.ir.functions import update_type
@@ -46,4 +47,4 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, target: CpuTarget) -> 
     function.arguments[len(buffers) - 1].set_type(buffer_type(frame.scratch_bytes, dtypes.INT8))
     update_type(function)
     threads = max(1, min(work.tasks, int(work.cost // COST_PER_THREAD)))
-    return CpuKernel(symbol, work.tasks, threads, frame.scratch_bytes)
+    return CpuKernel(symbol, work.tasks, threads, frame.scratch_bytes, demand_of(kernel))

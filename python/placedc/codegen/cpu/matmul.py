@@ -11,13 +11,17 @@ and the kernel runs at the speed at which memory delivers the weights.
 """
 
 import math
+from dataclasses import replace
+
+from mlir.dialects import vector
 
 from placedc import dtypes
 from placedc.codegen import elements
+from placedc.codegen.buffer import Buffer
 from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.target import CACHE_LINE
-from placedc.codegen.cpu.tiles import UNROLL, multiply_tile
-from placedc.codegen.register import Register, long
+from placedc.codegen.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
+from placedc.codegen.register import Register, integer_type, long, shaped
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
@@ -46,6 +50,9 @@ class _Matmul:
         self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
         self.lhs, self.rhs = frame.emitter.buffers[op.lhs], frame.emitter.buffers[op.rhs]
         *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
+        # With bf16 on the left, a step of the depth is a pair of rows, and an element of either operand is two bf16.
+        self.pair = 2 if self.lhs.dtype == dtypes.BFLOAT16 else 1
+        self.depth //= self.pair
         self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
         self.rows = math.prod(shape_of(op.result)[len(batch) : -1])
         self.dtype = dtypes.accumulator(dtype_of(op.result))
@@ -110,7 +117,7 @@ class _Matmul:
         return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
 
     def _tile(self, rows: int, left: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
-        nest, element = self.nest, elements.register_type(self.dtype)
+        nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
         zero = elements.number(0, self.dtype, self.lanes)
         places = [[sums + row * self.width + self._vector(v) for v in range(self.vectors)] for row in range(rows)]
         tile, stop = [[zero] * self.vectors for _ in range(rows)], None
@@ -121,18 +128,32 @@ class _Matmul:
             stop = (long(self.depth) - nest.compute(layer) * self.block_depth).at_most(self.block_depth)
 
         def prefetch(number: Index) -> None:
-            for offset in range(0, self._prefetch_stride, CACHE_LINE // self.rhs.dtype.itemsize):
-                self.rhs.prefetch(share + nest.compute(number * self._prefetch_stride + offset))
+            for offset in range(0, self._prefetch_stride, CACHE_LINE // self.rhs.dtype.itemsize // self.pair):
+                self.rhs.prefetch((share + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
 
-        def right(k: Index, vector: int) -> Register:
-            return self.rhs[weights + k * self.width + self._vector(vector)].resize(element)
+        def right(k: Index, number: int) -> Register:
+            return self._read(self.rhs, weights + k * self.width + number * self.lanes, self.lanes)
 
         tile = multiply_tile(
-            nest, tile, self.block_depth, lambda row, k: self.lhs[left + row * self.depth + k], right, stop, prefetch
+            nest,
+            tile,
+            self.block_depth,
+            lambda row, k: self._read(self.lhs, left + row * self.depth + k, 0),
+            right,
+            stop,
+            prefetch,
+            multiply_add,
         )
         for line, registers in zip(places, tile, strict=True):
             for place, register in zip(line, registers, strict=True):
                 self.sums[place] = register
+
+    def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:
+        if self.pair == 1:
+            return elements.cast(buffer[start + self.nest.lanes(lanes) if lanes else start], buffer.dtype, self.dtype)
+        halves = replace(buffer, dtype=dtypes.INT16)[start * 2 + self.nest.lanes(2 * max(lanes, 1))]
+        pairs = Register(vector.bitcast(shaped(integer_type(32), max(lanes, 1)), halves.value))
+        return pairs.splat(lanes)
 
     def _vector(self, number: int) -> Index:
         return self.nest.lanes(self.lanes) + number * self.lanes

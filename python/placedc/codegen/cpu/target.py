@@ -44,6 +44,11 @@ class CpuTarget:
     def registers(self) -> int:
         return 32 if {"avx512f", "neon"} & set(self.features) else 16
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds two bf16 products to each f32 lane."""
+        return {"avx512f", "avx512bf16"} <= set(self.features)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

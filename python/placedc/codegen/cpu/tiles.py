@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from mlir import ir
+from mlir.dialects import llvm, vector
+
 from placedc.codegen.nest import Bound, Nest, Registers
-from placedc.codegen.register import Register, long
+from placedc.codegen.register import Register, long, shaped
 from placedc.ir.index import Index
 
 Tile = list[list[Register]]  # rows of vectors
@@ -19,6 +22,7 @@ def multiply_tile(
     right: Callable[[Index, int], Register],
     stop: Register | None = None,
     each_round: Callable[[Index], None] | None = None,
+    multiply_add: Callable[[Register, Register, Register], Register] = Register.multiply_add,
 ) -> Tile:
     """sums[row][vector] + the sum of left(row, k) * right(k, vector), for k below `stop`, which is at most `depth`.
 
@@ -28,11 +32,11 @@ def multiply_tile(
     rows, vectors = len(sums), len(sums[0])
 
     def step(k: Index, carried: Registers) -> Registers:
-        rights = [right(k, vector) for vector in range(vectors)]
+        rights = [right(k, v) for v in range(vectors)]
         results = []
         for row in range(rows):
             factor = left(row, k).splat(rights[0].lanes)
-            results += [factor.multiply_add(rights[v], carried[row * vectors + v]) for v in range(vectors)]
+            results += [multiply_add(factor, rights[v], carried[row * vectors + v]) for v in range(vectors)]
         return results
 
     def unrolled(number: Index, carried: Registers) -> Registers:
@@ -52,6 +56,13 @@ def multiply_tile(
     return [flat[row * vectors : (row + 1) * vectors] for row in range(rows)]
 
 
+def multiply_add_pairs(a: Register, b: Register, sums: Register) -> Register:
+    """Each i32 lane of `a` and `b` is two bf16."""
+    pairs = [vector.bitcast(shaped(ir.BF16Type.get(), 2 * x.lanes), x.value) for x in (a, b)]
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
+    return Register(llvm.CallIntrinsicOp(sums.type, name, [sums.value, *pairs], [], []).result)
+
+
 def transpose(rows: Sequence[Register]) -> list[Register]:
     """Of n vectors of n lanes, where n is a power of two: log2(n) rounds of interleaving halves."""
     size, half = len(rows), len(rows) // 2
@@ -60,3 +71,11 @@ def transpose(rows: Sequence[Register]) -> list[Register]:
     for _ in range(size.bit_length() - 1):
         rows = [rows[i].shuffle(rows[i + half], picks) for i in range(half) for picks in (low, high)]
     return list(rows)
+
+
+def lane_sums(rows: Sequence[Register]) -> Register:
+    """Of n vectors of n lanes: the vector whose lane i is the sum of row i."""
+    even, odd = range(0, 2 * len(rows), 2), range(1, 2 * len(rows), 2)
+    while len(rows) > 1:
+        rows = [a.shuffle(b, even) + a.shuffle(b, odd) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]

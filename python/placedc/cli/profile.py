@@ -1,0 +1,112 @@
+"""The profile that `placedc bench` prints, and the trace that it writes."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+import numpy as np
+
+from placedc.errors import InputError
+from placedc.plan.explain import any_layer, table
+from placedc.plan.file import replacing
+from placedc.plan.manifest import Manifest
+from placedc.plan.program import CpuKernel
+from placedc.runtime.ceilings import Ceilings
+from placedc.runtime.timeline import Event
+
+ROWS = 15
+
+
+def duration_text(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], ceilings: Ceilings, threads: int) -> Iterator[str]:
+    """Times are medians over `calls`."""
+    events = calls[0]
+    seconds = np.median([[event.duration for event in call] for call in calls], axis=0) / 1e9
+    workers = sorted({event.worker for event in events})
+    share = max(1 / len(workers), 1 / threads)  # of the machine, for each worker
+    groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for number, event in enumerate(events):
+        kind = _kernel(manifest, event).symbol.partition("_")[0]
+        groups[kind, PurePath(event.step.source).name, any_layer(event.step.module)].append(number)
+
+    yield (
+        f"Ceilings on {threads} threads: {ceilings.flops / 1e9:.0f} GFLOP/s, {ceilings.memory_bytes / 1e9:.0f} GB/s "
+        f"for the weights, {ceilings.cache_bytes / 1e9:.0f} GB/s from the cache"
+    )
+    rows: list[Sequence[object]] = [("time", "share", "runs", "of roofline", "kernel", "source", "module")]
+    ranked = sorted(groups.items(), key=lambda group: -seconds[group[1]].sum())
+    for names, numbers in ranked[:ROWS]:
+        spent = max(seconds[numbers].sum(), 1e-9)
+        least = sum(_roofline(_kernel(manifest, events[n]), events[n], ceilings) for n in numbers) / share
+        rows.append(
+            (duration_text(spent), f"{spent / seconds.sum():.1%}", len(numbers), f"{least / spent:.0%}", *names)
+        )
+    if rest := [number for _, numbers in ranked[ROWS:] for number in numbers]:
+        rows.append(
+            (
+                duration_text(seconds[rest].sum()),
+                f"{seconds[rest].sum() / seconds.sum():.1%}",
+                len(rest),
+                "",
+                "others",
+                "",
+                "",
+            )
+        )
+    yield from table(rows)
+    for worker in workers:
+        busy, whole = np.median([busy_and_whole(call, worker) for call in calls], axis=0)
+        waiting = whole - busy
+        yield f"{manifest.workers[worker]}: busy {duration_text(busy)}, waiting {duration_text(waiting)} ({waiting / whole:.1%})"
+
+
+def busy_and_whole(call: list[Event], worker: int) -> tuple[float, float]:
+    """Seconds: in the worker's kernels, and from the first kernel's start to the last one's end on any worker."""
+    whole = np.ptp(np.concatenate([event.spans for event in call]))
+    return sum(event.duration for event in call if event.worker == worker) / 1e9, max(whole, 1) / 1e9
+
+
+def write_trace(path: str, manifest: Manifest, calls: Sequence[list[Event]]) -> None:
+    """In the Trace Event format, which ui.perfetto.dev opens: a process for each worker, and a track for each thread."""
+    events = [event for call in calls for event in call]
+    origin = min((int(event.spans.min()) for event in events), default=0)
+    records: list[dict[str, object]] = [
+        {"ph": "M", "name": "process_name", "pid": number, "args": {"name": name}}
+        for number, name in enumerate(manifest.worker_names)
+    ]
+    for event in events:
+        symbol = _kernel(manifest, event).symbol
+        labels = {
+            "ph": "X",
+            "name": event.step.module or symbol,
+            "args": {"kernel": symbol, "source": event.step.source},
+        }
+        for thread, (start, end) in enumerate(event.spans.tolist()):
+            records.append(
+                {**labels, "pid": event.worker, "tid": thread, "ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
+            )
+    try:
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": records}).encode())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _kernel(manifest: Manifest, event: Event) -> CpuKernel:
+    assert manifest.cpu
+    return manifest.cpu.kernels[event.step.kernel]
+
+
+def _roofline(kernel: CpuKernel, event: Event, ceilings: Ceilings) -> float:
+    """Seconds on the whole machine, if weights and state come from memory and the rest from the cache."""
+    places = zip(event.step.operands, kernel.demand.sizes, strict=True)
+    far = sum(size for place, size in places if place.space in ("parameter", "folded", "argument"))
+    return max(
+        kernel.demand.flops / ceilings.flops,
+        far / ceilings.memory_bytes,
+        sum(kernel.demand.sizes) / ceilings.cache_bytes,
+    )

@@ -1,0 +1,24 @@
+"""The least that a kernel has to compute and to move: the two sides of its roofline."""
+
+from placedc import dtypes
+from placedc.ir.dialect import placed
+from placedc.ir.kernels import body_of
+from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
+from placedc.plan.program import Demand
+
+
+def demand_of(kernel: placed.KernelOp) -> Demand:
+    flops, looks_up = 0.0, False
+    for op in body_of(kernel).operations:
+        if isinstance(op, placed.MatmulOp | placed.PackedMatmulOp):
+            # In units of f32: an instruction does twice as many products of bf16, and half as many of f64.
+            flops += 2 * size_of(op.result) * shape_of(op.lhs)[-1] * dtype_of(op.lhs).itemsize / dtypes.FLOAT32.itemsize
+        elif isinstance(op, placed.AttentionOp):
+            flops += 2 * (size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1]
+        looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
+    sizes = [bytes_of(value) for value in (*kernel.inputs, kernel.result)]
+    if looks_up:  # of a table, only as much is touched as there is to pick or to write
+        last = body_of(kernel).operations[-1].value.owner.opview
+        touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.result)
+        sizes = sizes if flops else [min(size, touched) for size in sizes]
+    return Demand(int(flops), sizes)

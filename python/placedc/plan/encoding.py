@@ -1,0 +1,49 @@
+"""Weights that are stored in fewer bits than the model has them in."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from placedc import dtypes
+from placedc.errors import PlacedError
+
+Precision = Literal["bf16", "int8"]
+STORED_DTYPES: dict[Precision, dtypes.DType] = {"bf16": dtypes.BFLOAT16, "int8": dtypes.INT8}
+
+
+def scale_key(key: str) -> str:
+    """Of the plan's own weight that holds an int8 weight's scales."""
+    return f"{key}:scale"
+
+
+class Encoding(NamedTuple):
+    """int8 is symmetric, with an f32 scale for each position along `channel`: a column of the matmul's result."""
+
+    precision: Precision
+    channel: int
+    dtype_name: str  # in the model
+
+    @property
+    def stored_dtype(self) -> dtypes.DType:
+        return STORED_DTYPES[self.precision]
+
+    def encode(self, key: str, weight: np.ndarray, error: type[PlacedError]) -> dict[str, np.ndarray]:
+        """What is stored, by key."""
+        if self.precision == "bf16":
+            return {key: weight.astype(dtypes.BFLOAT16)}
+        wide = weight.astype(np.float32, copy=False)
+        scale = np.abs(wide).max(self._others(weight), keepdims=True, initial=0) / np.float32(127)
+        if not np.isfinite(scale).all():
+            raise error(f"the weight {key} holds an infinity or a NaN, which int8 cannot")
+        steps = np.rint(wide / np.where(scale == 0, 1, scale)).clip(-127, 127)
+        return {key: steps.astype(np.int8), scale_key(key): scale.reshape(-1)}
+
+    def decode(self, key: str, stored: Callable[[str], np.ndarray]) -> np.ndarray:
+        weight = stored(key)
+        if self.precision == "int8":
+            weight = weight * np.expand_dims(stored(scale_key(key)), self._others(weight))
+        return weight.astype(dtypes.BY_NAME[self.dtype_name], copy=False)
+
+    def _others(self, weight: np.ndarray) -> tuple[int, ...]:
+        return tuple(dim for dim in range(weight.ndim) if dim != self.channel)
