@@ -11,14 +11,18 @@ from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, p
 from placedc.plan.plan import Plan
 from placedc.runtime.global_tensor import GlobalTensor, from_local, global_tensor
 from placedc.runtime.runner import Runner, load
+from placedc.text.generator import Generator, load_generator
+from placedc.text.sampling import Sampling
 
 if TYPE_CHECKING:
     from placedc.driver.compile import compile
+    from placedc.driver.generator import compile_generator
     from placedc.frontend.annotations import local_map, to_global
     from placedc.frontend.stages import set_stage
 
 __all__ = [
     "CompileError",
+    "Generator",
     "GlobalTensor",
     "InputError",
     "Layout",
@@ -29,11 +33,14 @@ __all__ = [
     "PlanError",
     "RankError",
     "Runner",
+    "Sampling",
     "broadcast",
     "compile",
+    "compile_generator",
     "from_local",
     "global_tensor",
     "load",
+    "load_generator",
     "local_map",
     "partial_sum",
     "placement",
@@ -44,6 +51,7 @@ __all__ = [
 
 _COMPILER_NAMES = {
     "compile": "placedc.driver.compile",
+    "compile_generator": "placedc.driver.generator",
     "local_map": "placedc.frontend.annotations",
     "set_stage": "placedc.frontend.stages",
     "to_global": "placedc.frontend.annotations",

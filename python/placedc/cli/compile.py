@@ -1,6 +1,8 @@
-"""Compile an exported program to a plan."""
+"""Compile an exported program, or a Hugging Face language model, to a plan."""
 
 import argparse
+import functools
+from collections.abc import Callable
 
 import placedc
 from placedc.cli.tensor_files import require_output
@@ -9,7 +11,7 @@ from placedc.layout import as_sbp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .pt2 file from torch.export.save")
+    parser.add_argument("model", help="a .pt2 file from torch.export.save, or hf:MODEL with a hub id or a folder")
     parser.add_argument("-o", "--output", required=True, metavar="PLAN")
     parser.add_argument("--placement", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
     parser.add_argument("--sbp", action="append", default=[], metavar="GLOB=SBP", help="such as '*.fc1.weight=S(0)'")
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
+    parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
@@ -25,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     require_output(arguments.output, arguments.model)
-    plan = placedc.compile(
-        arguments.model,
+    plan = _compiler(arguments)(
         placement=arguments.placement,
         stages=arguments.stage,
         microbatches=arguments.microbatches,
@@ -39,6 +41,14 @@ def main(arguments: argparse.Namespace) -> int:
     )
     plan.save(arguments.output, weights=not arguments.no_weights)
     return 0
+
+
+def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
+    if (name := arguments.model.removeprefix("hf:")) != arguments.model:
+        return functools.partial(placedc.compile_generator, name, cache_length=arguments.cache_length)
+    if arguments.cache_length is not None:
+        raise CompileError("--cache-length is only for hf:MODEL")
+    return functools.partial(placedc.compile, arguments.model)
 
 
 def _globs(options: list[str]) -> dict[str, object]:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    comm = _world_communicator() if arguments.mpi else None
+    comm = world_communicator() if arguments.mpi else None
     writes = comm is None or comm.rank == 0
     # Once the plan is loaded, a process that fails takes the others with it.
     with load(arguments.plan, arguments, comm=comm, timeout=arguments.timeout) as run:
@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _world_communicator() -> Any:
+def world_communicator() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -41,11 +41,18 @@ class ShardTable:
         tensors = {shard.tensor.name: shard.tensor for shard in self._shards}
         held = {contents for contents, _ in self._numbers}
         for key, weight in weights.items():
+            if key not in tensors and _is_blank(weight):
+                continue
             tensor = tensors.get(key) or PlacedTensor.of(key, weight.shape, weight.dtype, Layout.replicated(default))
             for rank in tensor.layout.placement.ranks:
                 if _contents(tensor, rank) not in held:
                     self.number(tensor, rank, None)
         return self._shards
+
+
+def _is_blank(weight: Weight) -> bool:
+    """Whether it is all zero bits and outside the state_dict, as a cache is. Storing it would tell nothing."""
+    return not weight.names and weight.value is not None and not weight.value.reshape(-1).view("u1").any()
 
 
 def _contents(tensor: PlacedTensor, rank: int) -> Hashable:

@@ -4,9 +4,10 @@ Before:  %a = matmul %x, %v;  %b = matmul %a, %w                                
 After:   %a = matmul %x, %v {placed.stage = 0};  %b = matmul %a, %w {placed.stage = 1}
 
 Stages are runs of ops in program order. The cut makes the slowest stage fastest within the memory limit, and of such
-cuts takes the one with the smallest peak memory.
+cuts takes the one with the smallest peak memory. The first entry decides, and the others follow it.
 """
 
+import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -37,10 +38,15 @@ MAX_PLACES = 768
 
 
 def cut_stages(module: ir.Module, options: Options) -> None:
+    homes: dict[str, int] = {}  # of each weight or state that one stage alone uses
     for function in functions(module) if options.stages else ():
         if not any(map(has_stage, body_ops(function))):
             program = _Program(function, options)
-            for number, (start, stop) in enumerate(itertools.pairwise(_best_cut(program, options))):
+            cut = _agreeing_cut(program, homes, len(options.stages)) or _best_cut(program, options)
+            for weight, uses in program.uses.items():
+                if len(stages := {bisect.bisect_right(cut, use) - 1 for use in uses}) == 1:
+                    homes.setdefault(program.keys[weight], stages.pop())
+            for number, (start, stop) in enumerate(itertools.pairwise(cut)):
                 for op in program.ops[start:stop]:
                     set_stage(op, Stage(number, options.stages[number]))
 
@@ -53,11 +59,13 @@ class _Program:
         # For a value that depends on no input: the weights and states that it is made from.
         sources = {value: frozenset([value]) for value, port in ports.items() if port.role == "state"}
         asked = {value: port.sbp or () for value, port in ports.items()}
+        self.keys = {value: port.name for value, port in ports.items()}
         self.ops: list[ir.OpView] = []
         self.uses: dict[ir.Value, list[int]] = defaultdict(list)
         for op in body_ops(function):
             weights = frozenset().union(*(sources.get(operand, ()) for operand in op.operands))
             if isinstance(op, placed.ParameterOp):
+                self.keys[op.result] = op.key.value
                 sources[op.result], asked[op.result] = (
                     frozenset([op.result]),
                     () if op.sbp is None else sbp_from(op.sbp),
@@ -123,6 +131,19 @@ def _work(op: ir.OpView) -> float:
 
 def _streamed(op: ir.OpView, sources: dict[ir.Value, frozenset[ir.Value]]) -> int:
     return bytes_of(op.rhs) if isinstance(op, placed.MatmulOp) and op.rhs in sources else 0
+
+
+def _agreeing_cut(program: _Program, homes: dict[str, int], count: int) -> list[int] | None:
+    """The narrowest cut that leaves weights and state where earlier entries have them, if there is one."""
+    bound = [(use, homes[key]) for x, uses in program.uses.items() if (key := program.keys[x]) in homes for use in uses]
+    cut = [0]
+    for number in range(1, count):
+        first = max([cut[-1], *(use + 1 for use, stage in bound if stage < number)])
+        last = min([len(program.ops), *(use for use, stage in bound if stage >= number)])
+        if not bound or first > last:
+            return None
+        cut.append(first + int(program.crossing[first : last + 1].argmin()))
+    return [*cut, len(program.ops)]
 
 
 def _best_cut(program: _Program, options: Options) -> list[int]:

@@ -8,6 +8,7 @@ Views are free and stay where they are. So does a result of more than twice the 
 an argument, and random values depend on state, so neither is ever folded; nor is what comes from another rank.
 """
 
+import xxhash
 from mlir import ir
 from mlir.dialects import func
 
@@ -61,13 +62,26 @@ def _fold(function: func.FuncOp) -> None:
         set_class(init, device_of(function), class_of(function))
         with ir.InsertionPoint(init.entry_block):
             copies = copy_ops(constant_ops, {})
-        finish_function(init, [(Port("output", str(number)), copies[value]) for number, value in enumerate(stored)])
+        names = _digests(constant_ops, class_of(function))
+        finish_function(init, [(Port("output", names[value]), copies[value]) for value in stored])
     function.attributes[INIT] = ir.FlatSymbolRefAttr.get(init.name.value)
     for number, value in enumerate(stored):
         with before(value.owner):
             value.replace_all_uses_with(placed.FoldedOp(value.type, number).result)
     for op in checks:
         op.operation.erase()
+
+
+def _digests(ops: list[ir.OpView], workers: list[int]) -> dict[ir.Value, str]:
+    """Names that tell how values are computed. Entries share the folded results that have the same name."""
+    digests: dict[ir.Value, str] = {}
+    for op in ops:
+        attributes = [f"{op.attributes[n].name}={op.attributes[n].attr}" for n in range(len(op.attributes))]
+        for result in op.results:
+            recipe = [op.name, result.type, *attributes, *(digests[operand] for operand in op.operands)]
+            recipe += workers if isinstance(op, placed.PerWorkerOp) else ()
+            digests[result] = xxhash.xxh3_128_hexdigest(" ".join(map(str, recipe)).encode())
+    return digests
 
 
 def _worth_storing(varying_ops: list[ir.OpView], leaves: dict[ir.Value, frozenset[ir.Value]]) -> list[ir.Value]:

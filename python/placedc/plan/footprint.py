@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from placedc.layout import Worker
 from placedc.plan.manifest import Manifest
-from placedc.plan.program import GEMM_WORKSPACE, Gemm, Program, Run
+from placedc.plan.program import GEMM_WORKSPACE, Gemm, Program, Run, Slot
 from placedc.plan.signature import RANDOM_STATE
 
 
@@ -23,6 +23,7 @@ class Footprint:
 def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
     result = {worker: Footprint() for worker in manifest.workers}
     used: dict[Worker, set[int]] = {worker: set() for worker in manifest.workers}
+    folded: dict[Worker, set[Slot]] = {worker: set() for worker in manifest.workers}  # entries share equal ones
     for program in (program for entry in manifest.entries for program in entry.programs):
         parts = [program, program.init] if program.init else [program]
         working = max(part.arena for part in parts) + max(_scratch(manifest, part) for part in parts)
@@ -31,9 +32,10 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
             footprint = result[worker]
             footprint.working = max(footprint.working, working)
             footprint.ports += sum(slot.size for slot in program.arguments + program.results if slot.role != "state")
-            footprint.folded += sum(slot.size for slot in program.init.results) if program.init else 0
+            folded[worker].update(program.init.results if program.init else ())
             used[worker].update(shards[position] for part in parts for shards in part.parameters)
     for worker, numbers in used.items():
+        result[worker].folded = sum(slot.size for slot in folded[worker])
         for shard in (manifest.shards[number] for number in numbers):
             size = shard.tensor.local_bytes(shard.rank)
             result[worker].weights += size

@@ -105,7 +105,7 @@ class Manifest(Struct, dict=True):
     boxings: list[Boxing]
     encodings: dict[str, Encoding]  # by key, of the weights that are stored narrower than the model has them
     cuda: CudaCode | None = None
-    attachments: dict[str, str] = {}  # noqa: RUF012  # for whoever calls the plan, such as a tokenizer
+    attachments: dict[str, str] = {}  # for whoever calls the plan, such as a tokenizer
 
     @cached_property
     def workers(self) -> list[Worker]:
@@ -117,3 +117,8 @@ class Manifest(Struct, dict=True):
     @cached_property
     def states(self) -> dict[str, PlacedTensor]:
         return {tensor.name: tensor for entry in self.entries for role, tensor in entry.arguments if role == "state"}
+
+    @cached_property
+    def zeroed(self) -> set[str]:
+        """The states that start as zeros, which are not stored."""
+        return self.states.keys() - {shard.tensor.name for shard in self.shards}

@@ -13,6 +13,7 @@ import numpy as np
 
 from placedc.errors import InputError, PlanError
 from placedc.plan.file import PathLike
+from placedc.plan.manifest import Manifest
 from placedc.plan.plan import Plan
 from placedc.plan.signature import RANDOM_STATE
 from placedc.plan.weights import Stored, restore_weight, store_shards
@@ -127,6 +128,16 @@ class Runner:
         with self._turn():
             return self._world.complete(tensor).numpy()
 
+    def agreed(self, value: int) -> int:
+        """Under MPI, the value that the first process gives: a seed for all, say."""
+        with self._turn():
+            self._world.together("agrees on a value", lambda: None)
+            return self._world.first(value)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
+
     @property
     def entries(self) -> dict[str, Callable[..., Any]]:
         return {entry.name: functools.partial(self._call_entry, entry.name) for entry in self._entries}
@@ -177,6 +188,7 @@ class Runner:
 
         def read() -> tuple[Checkpoint, Stored]:
             held = {self._manifest.shards[number].tensor.name for number in self._machine.held_shards}
+            held.update(key for key, port in self._states.items() if port.cells)
             saved = read_checkpoint(folder, self._manifest, held)
             return saved, self._with_weights(self._stored, saved.weights, kept=self._states)
 
@@ -284,8 +296,10 @@ class Runner:
 
     def _restore_states(self, keys: Iterable[str]) -> None:
         for key in keys:
-            if self._states[key].cells:
-                self._machine.write_state(self._states[key], restore_weight(key, self._manifest.shards, self._stored))
+            if (port := self._states[key]).cells and key in self._manifest.zeroed:
+                self._machine.write_state(port, np.broadcast_to(np.zeros((), port.dtype), port.shape))
+            elif port.cells:
+                self._machine.write_state(port, restore_weight(key, self._manifest.shards, self._stored))
 
 
 def _fitting(entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:

@@ -1,0 +1,153 @@
+"""Scatter into a state itself, not into a view of it, so that a cache write copies nothing.
+
+Before:  %t = transpose %cache;  %s = scatter %t[%at], %new;  return (transpose %s)
+After:   %s = scatter %cache[%rows], %new;  return %s
+
+The same views and a gather, applied to the positions of the state's elements, tell where each update goes. A write to a
+slice is followed by a concat that puts the other slices around it again, and that becomes a view too.
+"""
+
+import functools
+import math
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc import dtypes
+from placedc.ir import build
+from placedc.ir.access import concat_parts, moved, view
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.functions import argument_ports, body_ops, functions
+from placedc.ir.index import Index, Position, Variable, flatten
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.passes.options import Options
+
+_ONE_TO_ONE = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp)
+
+
+def scatter_in_place(module: ir.Module, options: Options) -> None:
+    changes = [_Rewriter(function).run() for function in functions(module)]
+    if any(changes):
+        clean_up(module)
+
+
+class _Rewriter:
+    def __init__(self, function: func.FuncOp) -> None:
+        ports = zip(function.arguments, argument_ports(function), strict=True)
+        self.function = function
+        # Each state, and each scatter into one with the version that it replaces.
+        self.versions: dict[ir.Value, ir.Value | None] = {x: None for x, port in ports if port.role == "state"}
+        self.covers: set[ir.Value] = set()  # views of a version that show all in which it differs from the last
+
+    def run(self) -> bool:
+        """Says whether anything changed."""
+        for op in body_ops(self.function) if self.versions else ():
+            if isinstance(op, placed.ScatterOp):
+                self._redirect(op)
+            elif isinstance(op, placed.ConcatOp):
+                self._rejoin(op)
+        return bool(self.covers)
+
+    def _redirect(self, op: placed.ScatterOp) -> None:
+        state, views = _source(op.input)
+        if state not in self.versions:
+            return
+        if all(isinstance(step, placed.ReshapeOp) for step in views):
+            self.versions[op.result] = state
+            return
+        with before(op):
+            columns = _dense_columns(op, state, views)
+            rows = _rows(op, state, views, columns)
+            updates = build.reshape(op.updates, (*shape_of(rows), columns))
+            matrix = build.reshape(state, (size_of(state) // columns, columns))
+            new = build.scatter(op.combiner.value, matrix, [rows], updates)
+            self.versions[new] = state
+            self._replace(op, _replayed(views, build.reshape(new, shape_of(state))))
+
+    def _rejoin(self, op: placed.ConcatOp) -> None:
+        """Finds `concat(base[:a], changed, base[b:])`, where `changed` is `base[a:b]` of the next version."""
+        dim, parts = op.dim.value, concat_parts(op)
+        changed = [(part, span) for part, span in parts if self._is_cover(part)]
+        if len(changed) != 1 or len(parts) < 2:
+            return
+        ((part, span),) = changed
+        bases = {_base(other, dim, others) for other, others in parts if other != part}
+        if len(bases) != 1 or (base := bases.pop()) is None or shape_of(base) != shape_of(op.result):
+            return
+        (new, new_views), (old, old_views) = _source(part), _source(base)
+        position = _any_position(part)
+        was_at = _offset(old, old_views, moved(position, dim, position[dim] + span.start))
+        if self.versions[new] == old and _offset(new, new_views, position) == was_at:
+            with before(op):
+                self._replace(op, _replayed(old_views, build.reshape(new, shape_of(old))))
+
+    def _is_cover(self, value: ir.Value) -> bool:
+        steps = (step.result for step in _source(value)[1])
+        return any(step in self.covers and size_of(step) == size_of(value) for step in steps)
+
+    def _replace(self, op: ir.OpView, cover: ir.Value) -> None:
+        self.covers.add(cover)
+        replace(op, cover)
+
+
+def _source(value: ir.Value) -> tuple[ir.Value, list[ir.OpView]]:
+    """What `value` is a view of, and the views in the order in which they apply."""
+    views = []
+    while isinstance(op := producer(value), _ONE_TO_ONE):
+        views.append(op)
+        value = op.input
+    return value, views[::-1]
+
+
+def _replayed(views: list[ir.OpView], value: ir.Value) -> ir.Value:
+    for step in views:
+        value = copy_op(step, [value], [tensor_type(shape_of(step.result), dtype_of(value))]).result
+    return value
+
+
+def _base(part: ir.Value, dim: int, span: range) -> ir.Value | None:
+    """The value of which `part` is this span."""
+    op = producer(part)
+    is_span = isinstance(op, placed.SliceOp) and (op.dim.value, op.start.value, op.step.value) == (dim, span.start, 1)
+    return op.input if op is not None and is_span else None
+
+
+def _any_position(value: ir.Value) -> Position:
+    return tuple(Index.of(Variable(size)) for size in shape_of(value))
+
+
+def _offset(source: ir.Value, views: list[ir.OpView], position: Position) -> Index:
+    for step in reversed(views):
+        position = view[step](step, position)
+    return flatten(position, shape_of(source))
+
+
+def _dense_columns(op: placed.ScatterOp, state: ir.Value, views: list[ir.OpView]) -> int:
+    """The length of the updates' last dimension if it is a whole row of the state, and else 1."""
+    shape, position = shape_of(op.input), _any_position(op.input)
+    if len(shape) == op.batch.value + len(op.indices) or size_of(state) % shape[-1]:
+        return 1
+    start = _offset(state, views, (*position[:-1], Index()))
+    is_row = _offset(state, views, position) == start + position[-1] and start % shape[-1] == Index()
+    return shape[-1] if is_row else 1
+
+
+def _rows(op: placed.ScatterOp, state: ir.Value, views: list[ir.OpView], columns: int) -> ir.Value:
+    """The row of the state for each run of `columns` updates, or -1 where an index is out of range."""
+    offsets = _replayed(views, build.reshape(build.iota(size_of(state)), shape_of(state)))
+    if columns > 1:
+        offsets = build.slice_(offsets, len(shape_of(offsets)) - 1, range(1))
+    picked = build.gather(offsets, list(op.indices), op.batch.value)
+    shape, picks = shape_of(picked), shape_of(op.indices[0])
+    tests = [
+        build.elementwise(comparison, index, build.full(picks, limit, dtype_of(index)))
+        for index, size in zip(op.indices, shape_of(op.input)[op.batch.value :], strict=False)
+        for comparison, limit in (("ge", 0), ("lt", size))
+    ]
+    is_valid = functools.reduce(functools.partial(build.elementwise, "and"), tests)
+    is_valid = build.broadcast(is_valid, shape, range(len(picks)))
+    rows = build.elementwise("div", picked, build.full(shape, columns, dtypes.INT64))
+    rows = build.elementwise("select", is_valid, rows, build.full(shape, -1, dtypes.INT64))
+    return build.reshape(rows, (math.prod(shape),))
