@@ -1,6 +1,7 @@
 """Aligned host memory, and torch tensors seen as arrays without importing torch."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -23,7 +24,8 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 def empty(shape: Sequence[int], dtype: DType) -> np.ndarray:
     """An aligned array from the heap, whose pages an earlier array has usually brought in already."""
     size = math.prod(shape) * dtype.itemsize
-    return _aligned(np.empty(size + ALIGNMENT, np.uint8), size, ALIGNMENT).view(dtype).reshape(shape)
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
 
 
 def reserve(size: int) -> np.ndarray:
@@ -36,8 +38,15 @@ def reserve(size: int) -> np.ndarray:
     return _aligned(np.frombuffer(block, np.uint8), size, HUGE_PAGE)
 
 
+def address_of(array: np.ndarray) -> int:
+    """Of a dense array. NumPy's own way takes a microsecond, which is a large part of a small call."""
+    if array.size and array.flags.writeable and array.dtype != dtypes.BFLOAT16:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
+
+
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
-    start = -raw.ctypes.data % alignment
+    start = -address_of(raw) % alignment
     return raw[start : start + size]
 
 

@@ -122,6 +122,53 @@ def test_row_kernels(geometry):
     check(rows, [torch.randn(shape) for shape in ((1, 4099), (7, 3), (130, 256), (5, 77))], 1e-5, threads=(1, 3))
 
 
+def test_transposes_of_every_size_and_type(geometry):
+    inputs = [
+        torch.randn(2, 37, 5, 7),
+        torch.randn(1, 4, 3, 9).double(),
+        torch.randn(3, 16, 8, 8).bfloat16(),
+        torch.rand(2, 9, 6, 5) < 0.5,
+    ]
+    check(
+        lambda *xs: [(x.permute(0, 2, 3, 1).clone(), x.permute(0, 3, 1, 2) * x[0, 0, 0, 0]) for x in xs],
+        inputs,
+        0,
+        threads=(1, 3),
+    )
+
+
+def test_convolutions_read_their_patches_in_place(geometry):
+    layers = [
+        torch.nn.Conv2d(3, 21, 7, 2, 3),
+        torch.nn.Conv2d(21, 35, 3, 1, 2, 2),
+        torch.nn.Conv2d(35, 18, 3),
+        torch.nn.Conv2d(18, 5, 1, 2),
+    ]
+    plan = check(torch.nn.Sequential(*layers), [torch.randn(2, 3, 45, 39)], 1e-5, threads=(1, 3))
+    assert plan.manifest.entries[0].programs[0].arena < 2 * 23 * 20 * 3 * 7 * 7 * 4  # the first layer's patches
+
+
+def test_sorts_are_stable_and_top_k_finds_the_best(geometry):
+    floats = torch.randn(3, 1003).mul(4).round()
+    floats[0, :5] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, -torch.nan])
+    rising = torch.arange(700.0).expand(2, -1) * torch.tensor([[1], [-1]])
+    inputs = [
+        floats,
+        floats[:, :3],
+        floats[:, :1],
+        floats.double(),
+        floats[1:].to(torch.int8),
+        floats[1:, :64] > 0,
+        rising,
+    ]
+
+    def sorts(*rows):
+        orders = [x.sort(stable=True, descending=down).indices for x in rows for down in (False, True)]
+        return orders, [x.topk(k, largest=k > 1).values for x in (rows[0], rows[-1]) for k in (1, 5, 70)]
+
+    check(sorts, inputs, 0, threads=(1, 3))
+
+
 def test_a_long_sum_stays_accurate():
     x = torch.rand(20_000_003) + 1
     with pc.load(pc.compile(Function(torch.sum), (x,))) as run:

@@ -38,6 +38,15 @@ def choose_walk(value: ir.Value, width: int) -> Walk:
     )
 
 
+def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
+    """Of the whole kernel, with vectors along `dim` in place of the last dimension."""
+    shape, lane = shape_of(value), Variable(lanes, lanes)
+    before, after = (Index.of(Variable(math.prod(sizes))) for sizes in (shape[:dim], shape[dim + 1 :]))
+    along = Index.of(Variable(-(-shape[dim] // lanes))) * lanes + Index.of(lane)
+    position = (*unflatten(before, shape[:dim]), along, *unflatten(after, shape[dim + 1 :]))
+    return size_of(value) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
+
+
 def _try(value: ir.Value, columns: int, width: int) -> Walk:
     rows, lanes = size_of(value) // columns, min(width, columns)
     row, step, lane = Variable(rows), Variable(columns // lanes), Variable(lanes, lanes)

@@ -8,7 +8,8 @@ from placedc.ir.dialect import placed
 from placedc.ir.rewrite import copy_ops
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
-_DIRECT = {placed.PackedMatmulOp: (0, 1), placed.ScatterOp: (0,)}
+_DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
+SORTED = "placed.sorted"  # on a sort: only this many of its first positions are read
 
 
 def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:

@@ -21,7 +21,8 @@ from placedc.ir.access import dense_source, is_view, reads
 from placedc.ir.dialect import placed
 from placedc.ir.epilogue import match_epilogue
 from placedc.ir.functions import body_ops, functions, terminator
-from placedc.ir.gemm import as_matrices, suits_library
+from placedc.ir.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
+from placedc.ir.implicit import is_worth_reading, left_of
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import new_kernel
 from placedc.ir.rewrite import before, clean_up
@@ -85,6 +86,14 @@ def _is_free(op: ir.OpView | None) -> bool:
     return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
 
 
+def _has_strided_rows(value: ir.Value) -> bool:
+    """Whether a value is a transpose that moves the last dimension, or a padding of one."""
+    op = build.producer(value)
+    if isinstance(op, placed.ConcatOp):
+        return any(map(_has_strided_rows, op.inputs))
+    return isinstance(op, placed.TransposeOp) and list(op.order)[-1] != len(op.order) - 1
+
+
 def _is_library_call(op: ir.OpView) -> bool:
     return isinstance(op, placed.MatmulOp) and suits_library(op)
 
@@ -103,6 +112,7 @@ class _Fuser:
         self.function = function
         self.uses: dict[ir.Value, dict[Use, None]] = defaultdict(dict)
         self.stored: set[ir.Value] = set(terminator(function).operands)
+        self.opaque: set[ir.Value] = set()  # views that are stored, and read only from there
         self.groups: list[Group] = []
         self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
 
@@ -116,13 +126,15 @@ class _Fuser:
 
     def _visit(self, op: ir.OpView) -> None:
         uses = list(self.uses.pop(op.result, ()))
-        if uses and not (
-            self._fits_in(uses) and (_is_free(op) or (op.result not in self.stored and self._pays(op, uses)))
-        ):
-            self.stored.add(op.result)
-        elif op.result not in self.stored or not isinstance(op, placed.ConcatOp):
+        if isinstance(op, placed.WindowsOp) and _has_strided_rows(op.input):
+            self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
+        is_stored = op.result in self.stored
+        is_free = _is_free(op) and op.result not in self.opaque and not (is_stored and isinstance(op, placed.ConcatOp))
+        if uses and self._fits_in(uses) and (is_free or (not is_stored and not _is_free(op) and self._pays(op, uses))):
             for use in uses:
                 self._inline(op, use)
+        elif uses:
+            self.stored.add(op.result)
         if op.result in self.stored:
             self._store(op)
 
@@ -188,29 +200,33 @@ class _Fuser:
             self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
 
     def _read_factors(self, op: ir.OpView, group: Group) -> None:
-        """Panels are in memory. A library reads evenly spaced elements where they lie, and a GPU kernel any view."""
+        """A CPU kernel reads panels and long runs, a library evenly spaced elements, and a GPU kernel any view."""
         if isinstance(op, placed.PackedMatmulOp):
-            self.stored.update(op.operands)
+            left = left_of(op)
+            self.opaque.add(left.source if is_worth_reading(op, left) else op.lhs)
+            self._read_operand(op.lhs, group)
+            self.stored.add(op.rhs)
         elif _is_library_call(op):
             self.stored.update(_library_reads(op, group) or ())
             for operand, matrix in zip(op.operands, as_matrices(op), strict=True):
                 if matrix is None:
                     self.stored.add(operand)
                 else:
-                    self._read_views(operand, group)
-        else:
-            self._read_whole(op, group)
+                    self._read_operand(operand, group)
+        else:  # with few rows it reads the right operand once, and so can widen a narrow weight on the way
+            self._read_operand(op.lhs, group)
+            self._read_operand(op.rhs, group, views_only=extents_of(op)[1] > FEW_ROWS)
 
-    def _read_views(self, operand: ir.Value, group: Group) -> None:
+    def _read_operand(self, operand: ir.Value, group: Group, views_only: bool = True) -> None:
         loops = tuple(map(Variable, shape_of(operand)))
-        self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=True)] = None
+        self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=views_only)] = None
 
     def _read_whole(self, op: ir.OpView, group: Group) -> None:
         for position, operand in enumerate(op.operands):
             if isinstance(op, placed.ScatterOp) and position == 0:
                 self.stored.add(operand)
             else:
-                self._read_views(operand, group)
+                self._read_operand(operand, group)
 
     def _rewrite(self) -> None:
         """Builds all kernels from the old ops first, and only then points everything at the new values."""

@@ -15,6 +15,7 @@ from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.gemm import extents_of
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
@@ -37,6 +38,8 @@ def pack_weights(module: ir.Module, options: Options) -> None:
         with before(op):
             if found and packings[_stored(found[0])] == found[1]:
                 _multiply(op, packed[found[0]], found[1].interleave > 1)
+            elif _is_thin(op):
+                replace(op, _as_reduction(op))
             else:
                 _multiply(op, _pack(op.rhs, _panel_width(op.rhs, options.cpu)), False)
     clean_up(module)
@@ -51,6 +54,21 @@ def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool) -> None:
     if not others and user is not None and build.is_cast(user) and dtype_of(user.result) == wide:
         op = user
     replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels).result)
+
+
+def _is_thin(op: placed.MatmulOp) -> bool:
+    """Whether panels would be mostly padding, or be packed to be read only once."""
+    _, rows, _, columns = extents_of(op)
+    return min(rows, columns) == 1
+
+
+def _as_reduction(op: placed.MatmulOp) -> ir.Value:
+    """Products in the shape [batch..., rows..., depth, columns], summed. Fusion never stores them."""
+    lhs, rhs, dtype = shape_of(op.lhs), shape_of(op.rhs), dtype_of(op.result)
+    shape, depth = (*lhs, rhs[-1]), len(lhs) - 1
+    operands = ((op.lhs, range(depth + 1)), (op.rhs, [*range(len(rhs) - 2), depth, depth + 1]))
+    factors = (build.broadcast(build.cast(x, dtypes.accumulator(dtype)), shape, dims) for x, dims in operands)
+    return build.cast(build.reduce("sum", build.elementwise("mul", *factors), [depth]), dtype)
 
 
 def _stored(op: placed.ParameterOp) -> Stored:
@@ -75,7 +93,7 @@ def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, P
     if isinstance(op := producer(value), placed.TransposeOp):
         value, order = op.input, tuple(op.order)
     weight = producer(through_reshapes(value))
-    if len(shape_of(rhs)) != 2 or not isinstance(weight, placed.ParameterOp):
+    if len(shape_of(rhs)) != 2 or shape_of(rhs)[1] == 1 or not isinstance(weight, placed.ParameterOp):
         return None
     rows, columns = shape_of(rhs)
     in_pairs = target.multiplies_pairs and dtype_of(weight.result) == dtype_of(rhs) == dtypes.BFLOAT16 and rows % 2 == 0

@@ -14,8 +14,9 @@ from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
-from placedc.ir.rewrite import before, clean_up, copy_op, replace
-from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.ir.kernels import SORTED
+from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
+from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
 from placedc.passes.options import Options
 
 
@@ -36,11 +37,26 @@ def simplify(module: ir.Module, options: Options) -> None:
 def _simpler(op: ir.OpView) -> ir.Value | None:
     if not all(map(size_of, [op.result, *op.operands])):
         return _without_empties(op)
+    if isinstance(op, placed.SortOp):
+        _note_needed(op)
     if isinstance(op, placed.TransposeOp):
         return build.transpose(op.input, list(op.order))
     if isinstance(op, placed.ReshapeOp):
         return build.reshape(op.input, shape_of(op.result))
     return _sink_transposes(op) if isinstance(op, placed.ElementwiseOp) else None
+
+
+def _note_needed(op: placed.SortOp) -> None:
+    """Top-k reads only the start of a sort."""
+    *outer, size = shape_of(op.result)
+    ends = [
+        user.start.value + shape_of(user.result)[-1]
+        if isinstance(user, placed.SliceOp) and (user.dim.value, user.step.value) == (len(outer), 1)
+        else size
+        for user, _ in users(op.result)
+    ]
+    if 0 < max(ends, default=0) < size:
+        op.attributes[SORTED] = integer(max(ends))
 
 
 def _without_empties(op: ir.OpView) -> ir.Value:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from placedc.arrays import reserve
+from placedc.arrays import address_of, reserve
 
 
 class Addressed(Protocol):
@@ -27,4 +27,4 @@ class Cell:
 
     def point_at(self, array: np.ndarray) -> None:
         self.array = array  # keeps it alive
-        self._pointer.value = array.ctypes.data
+        self._pointer.value = address_of(array)

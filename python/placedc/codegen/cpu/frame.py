@@ -7,8 +7,8 @@ from mlir.dialects import memref
 
 from placedc.arrays import round_up
 from placedc.codegen.buffer import Buffer, as_index, buffer_type
+from placedc.codegen.cpu.emitter import CpuEmitter
 from placedc.codegen.cpu.target import CpuTarget
-from placedc.codegen.emitter import Emitter
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, long
 from placedc.dtypes import DType
@@ -35,7 +35,7 @@ class Frame:
         buffers = {
             value: Buffer(self.nest, memory, dtype_of(value)) for value, memory in zip(values, inputs, strict=True)
         }
-        self.emitter = Emitter(self.nest, buffers, target.vector_bytes // 4)
+        self.emitter = CpuEmitter(self.nest, buffers, target, result.owner.owner.parent)
 
     def scratch(self, size: int, dtype: DType) -> Buffer:
         memory = memref.view(buffer_type(size, dtype), self._scratch, as_index(long(self.scratch_bytes)), [])

@@ -11,6 +11,7 @@ from placedc.codegen.cpu.attention import generate_attention
 from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.matmul import generate_matmul
 from placedc.codegen.cpu.rows import generate_rows, generate_serial
+from placedc.codegen.cpu.sort import generate_sort
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.codegen.demand import demand_of
 from placedc.codegen.register import integer_type
@@ -27,7 +28,7 @@ _GENERATORS: dict[str, Callable[[Frame], Work]] = {
     "matmul": generate_matmul,
     "attention": generate_attention,
     "scan": generate_serial,
-    "sort": generate_serial,
+    "sort": generate_sort,
     "scatter": generate_serial,
 }
 

@@ -68,6 +68,7 @@ def link(objects: Sequence[bytes], target: CpuTarget) -> bytes:
                 *map(str, paths),
                 str(_executor()),
                 "-l:libm.so.6",
+                *(["-l:libmvec.so.1"] if target.vector_abi else []),
             ]
         )
         return library.read_bytes()

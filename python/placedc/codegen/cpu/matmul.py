@@ -23,6 +23,7 @@ from placedc.codegen.cpu.target import CACHE_LINE
 from placedc.codegen.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
 from placedc.codegen.register import Register, integer_type, long, shaped
 from placedc.ir.dialect import placed
+from placedc.ir.implicit import left_of
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
@@ -48,11 +49,12 @@ class _Matmul:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, target = frame, frame.nest, frame.target
         self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
-        self.lhs, self.rhs = frame.emitter.buffers[op.lhs], frame.emitter.buffers[op.rhs]
+        self.left = left_of(op)
+        self.lhs, self.rhs = frame.emitter.buffers[self.left.source], frame.emitter.buffers[op.rhs]
         *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
         # With bf16 on the left, a step of the depth is a pair of rows, and an element of either operand is two bf16.
         self.pair = 2 if self.lhs.dtype == dtypes.BFLOAT16 else 1
-        self.depth //= self.pair
+        self.depth, self.run = self.depth // self.pair, self.left.run // self.pair
         self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
         self.rows = math.prod(shape_of(op.result)[len(batch) : -1])
         self.dtype = dtypes.accumulator(dtype_of(op.result))
@@ -64,10 +66,12 @@ class _Matmul:
             self.rows, BLOCK_ROWS * 3 // 2 if self.rows < 2 * BLOCK_ROWS else BLOCK_ROWS, self.tile_rows
         )
         cached = target.l2_bytes // self.dtype.itemsize
-        self.block_depth = _even_blocks(
-            self.depth, int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), UNROLL
+        self.block_depth = _even_blocks(self.run, int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), UNROLL)
+        self.blocks_in_run = -(-self.run // self.block_depth)
+        self.row_blocks, self.depth_blocks = (
+            -(-self.rows // self.block_rows),
+            self.depth // self.run * self.blocks_in_run,
         )
-        self.row_blocks, self.depth_blocks = -(-self.rows // self.block_rows), -(-self.depth // self.block_depth)
         self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
         held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
@@ -87,7 +91,7 @@ class _Matmul:
 
     def _block(self, batch: Index, row_block: Index, layer: Index, panel: Index, first: Index, stop: Register) -> None:
         nest, top = self.nest, row_block * self.block_rows
-        weights = ((batch * self.panels + panel) * self.depth + layer * self.block_depth) * self.width
+        weights = ((batch * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
         upcoming = self._upcoming(weights, layer, panel, first, stop)
         bottom = nest.compute(top + self.block_rows).at_most(self.rows)
         with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
@@ -95,19 +99,25 @@ class _Matmul:
             share = upcoming + nest.compute(row - top) / self.tile_rows * self._prefetch_stride * (
                 self.block_depth // UNROLL
             )
-            left = (batch * self.rows + row) * self.depth + layer * self.block_depth
             height = (bottom - nest.compute(row)).at_most(self.tile_rows)
             for rows in filter(None, (self.tile_rows, self.rows % self.tile_rows)):
                 with nest.only_if(height.compare("eq", rows)):
-                    self._tile(rows, left, weights, sums, layer, share)
+                    self._tile(rows, batch * self.rows + row, weights, sums, layer, share)
             with nest.only_if(nest.compute(layer).compare("eq", self.depth_blocks - 1)):
                 self._epilogue(batch * self.rows + row, height, panel, sums)
+
+    def _depth_at(self, layer: Index) -> Index:
+        """Where a block of the depth starts. Blocks do not cross the runs in which the left operand lies."""
+        run, block = divmod(layer, self.blocks_in_run)
+        return run * self.run + block * self.block_depth
 
     def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
         """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
         nest, panel_size = self.nest, self.depth * self.width
-        next_layer = weights + (first - panel) * panel_size + self.block_depth * self.width
-        next_group = weights + panel_size - layer * (self.block_depth * self.width)
+        next_layer = (
+            weights + (first - panel) * panel_size + (self._depth_at(layer + 1) - self._depth_at(layer)) * self.width
+        )
+        next_group = weights + panel_size - self._depth_at(layer) * self.width
         wraps = (nest.compute(layer) < self.depth_blocks - 1).select(nest.compute(next_layer), nest.compute(next_group))
         return (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
 
@@ -116,7 +126,7 @@ class _Matmul:
         """Elements for each round of a tile, such that the tiles of a block prefetch one block between them."""
         return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
 
-    def _tile(self, rows: int, left: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
+    def _tile(self, rows: int, top: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
         nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
         zero = elements.number(0, self.dtype, self.lanes)
         places = [[sums + row * self.width + self._vector(v) for v in range(self.vectors)] for row in range(rows)]
@@ -124,21 +134,26 @@ class _Matmul:
         if self.depth_blocks > 1:
             is_first = nest.compute(layer).compare("eq", 0)
             tile = [[is_first.select(zero, self.sums[place]) for place in line] for line in places]
-        if self.depth % self.block_depth:
-            stop = (long(self.depth) - nest.compute(layer) * self.block_depth).at_most(self.block_depth)
+        run, block = divmod(layer, self.blocks_in_run)
+        if self.run % self.block_depth:
+            stop = (long(self.run) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
+        starts = [self.left.offset(((top + row) * self.depth + run * self.run) * self.pair) for row in range(rows)]
+
+        def left(row: int, k: Index) -> Register:
+            return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
 
         def prefetch(number: Index) -> None:
             for offset in range(0, self._prefetch_stride, CACHE_LINE // self.rhs.dtype.itemsize // self.pair):
                 self.rhs.prefetch((share + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
 
         def right(k: Index, number: int) -> Register:
-            return self._read(self.rhs, weights + k * self.width + number * self.lanes, self.lanes)
+            return self._read(self.rhs, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
 
         tile = multiply_tile(
             nest,
             tile,
             self.block_depth,
-            lambda row, k: self._read(self.lhs, left + row * self.depth + k, 0),
+            left,
             right,
             stop,
             prefetch,
@@ -151,7 +166,7 @@ class _Matmul:
     def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:
         if self.pair == 1:
             return elements.cast(buffer[start + self.nest.lanes(lanes) if lanes else start], buffer.dtype, self.dtype)
-        halves = replace(buffer, dtype=dtypes.INT16)[start * 2 + self.nest.lanes(2 * max(lanes, 1))]
+        halves = replace(buffer, dtype=dtypes.INT16)[start + self.nest.lanes(2 * max(lanes, 1))]
         pairs = Register(vector.bitcast(shaped(integer_type(32), max(lanes, 1)), halves.value))
         return pairs.splat(lanes)
 

@@ -1,42 +1,93 @@
 """Kernels that give each thread some rows: elementwise chains with the reductions between them, and serial ops."""
 
+import math
+
+from mlir import ir
+
 from placedc.codegen import serial
 from placedc.codegen.cpu.frame import Frame, Work
-from placedc.codegen.vectorise import choose_walk
+from placedc.codegen.cpu.tiles import transpose
+from placedc.codegen.vectorise import Walk, choose_walk, cost_across
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import stored_value
-from placedc.ir.types import shape_of, size_of
+from placedc.ir.types import dtype_of, shape_of, size_of
 
 # Several machine vectors at a time hide the latency of a long chain of arithmetic.
 # They are used unless they cost more instructions, as they do where they straddle views.
 INTERLEAVE = 4
+# Instructions for each vector of a square that is transposed.
+TRANSPOSE_COST = 8
+MIN_SQUARE = 4
 
 
 def generate_rows(frame: Frame) -> Work:
-    value, nest = stored_value(frame.kernel), frame.nest
+    value, width = stored_value(frame.kernel), frame.emitter.width
     if not size_of(value):
         return Work(0, 0)
-    narrow, wide = (choose_walk(value, frame.emitter.width * count) for count in (1, INTERLEAVE))
-    is_wide = wide.cost * INTERLEAVE <= narrow.cost * 1.25
-    rows, columns, width, cost, has_row_work = wide._replace(cost=narrow.cost) if is_wide else narrow
-    frame.emitter.width = width
+    narrow, wide = (choose_walk(value, width * count) for count in (1, INTERLEAVE))
+    cost, dim, side = min(_squares(value, width), default=(math.inf, 0, 0))
+    if cost < narrow.cost and not narrow.has_row_work:
+        return Work(_in_squares(frame, value, dim, side), cost)
+    return Work(_in_rows(frame, value, wide if wide.cost * INTERLEAVE <= narrow.cost * 1.5 else narrow), narrow.cost)
+
+
+def _in_rows(frame: Frame, value: ir.Value, walk: Walk) -> int:
+    nest, emitter = frame.nest, frame.emitter
+    rows, columns, emitter.width = walk.rows, walk.columns, walk.width
 
     def store(offset: Index) -> None:
-        frame.result[offset] = frame.emitter.at(value, unflatten(offset, shape_of(value)))
+        frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
-    if rows > 1 or has_row_work or columns < width:
+    if rows > 1 or walk.has_row_work or columns < walk.width:
         with nest.loop(rows, frame.begin, frame.end) as row:
-            nest.sweep(columns, width, lambda column: store(row * columns + column))
-        return Work(rows, cost)
+            emitter.cover(columns, lambda column: store(row * columns + column))
+        return rows
 
     # One long row: a task is a vector, and the last task takes what is left over.
-    vectors, rest = divmod(columns, width)
+    vectors, rest = divmod(columns, walk.width)
     with nest.loop(vectors, frame.begin, frame.end) as step:
-        store(step * width + nest.lanes(width))
+        store(step * walk.width + nest.lanes(walk.width))
     if rest:
         with nest.only_if(frame.end >= vectors):
-            store(nest.lanes(rest) + vectors * width)
-    return Work(vectors, cost)
+            store(emitter.last_vector(columns))
+    return vectors
+
+
+def _squares(value: ir.Value, width: int) -> list[tuple[float, int, int]]:
+    """The cost of computing vectors along each earlier dimension and transposing them; the dimension; their lanes."""
+    shape, options = shape_of(value), []
+    for dim, size in enumerate(shape[:-1]):
+        side = 1 << (min(size, math.prod(shape[dim + 1 :]), width).bit_length() - 1)
+        if side >= MIN_SQUARE:
+            options.append((cost_across(value, dim, side) + TRANSPOSE_COST * size_of(value) / side, dim, side))
+    return options
+
+
+def _in_squares(frame: Frame, value: ir.Value, dim: int, side: int) -> int:
+    """A task is a strip of `side` rows. Squares at the edges step back to be whole, but store only their own rows."""
+    nest, shape = frame.nest, shape_of(value)
+    outer, rows, columns = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    strips, square = -(-rows // side), frame.scratch(side * side, dtype_of(value))
+
+    def start(block: Index, size: int) -> Index:
+        return (
+            nest.bind(nest.compute(block * side).at_most(size - side), size - side + 1) if size % side else block * side
+        )
+
+    with nest.loop(outer * strips, frame.begin, frame.end) as task, nest.loop(-(-columns // side)) as block:
+        batch, strip = divmod(task, strips)
+        top, left = start(strip, rows), start(block, columns)
+        with nest.loop(side) as column:
+            position = (
+                *unflatten(batch, shape[:dim]),
+                top + nest.lanes(side),
+                *unflatten(left + column, shape[dim + 1 :]),
+            )
+            square[column * side + nest.lanes(side)] = frame.emitter.at(value, position)
+        for row, vector in enumerate(transpose([square[nest.lanes(side) + i * side] for i in range(side)])):
+            with nest.only_if(nest.compute(top + row - strip * side) >= 0):
+                frame.result[(batch * rows + top + row) * columns + left + nest.lanes(side)] = vector
+    return outer * strips
 
 
 def generate_serial(frame: Frame) -> Work:

@@ -49,6 +49,14 @@ class CpuTarget:
         """Whether one instruction adds two bf16 products to each f32 lane."""
         return {"avx512f", "avx512bf16"} <= set(self.features)
 
+    @property
+    def vector_abi(self) -> str | None:
+        """The letter of this CPU's functions in glibc's vector math library, if it has any."""
+        letters = {"avx512f": "e", "avx2": "d", "avx": "c"}
+        if self.architecture != "x86_64" or self.vector_bytes == 16:
+            return None
+        return next(letter for feature, letter in letters.items() if feature in self.features)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

@@ -1,0 +1,58 @@
+"""Reading a CPU matmul's left operand through its views, as a convolution reads patches straight from the image."""
+
+import math
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.ir.access import view
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Variable, flatten, unflatten
+from placedc.ir.types import dtype_of, shape_of
+
+# Between two runs a tile's sums go to memory and back, which takes as long as a few steps of the depth.
+MIN_RUN = 16
+MAX_RUNS = 256
+
+
+class Left(NamedTuple):
+    """Each row of the operand is dense runs of `run` elements of `source`."""
+
+    source: ir.Value
+    views: list[ir.OpView]  # from the operand to the source
+    run: int
+
+    def offset(self, element: Index) -> Index:
+        """In the source, of the operand's element at this offset."""
+        position = unflatten(element, shape_of(self.views[0].result if self.views else self.source))
+        for op in self.views:
+            position = view[op](op, position)
+        return flatten(position, shape_of(self.source))
+
+
+def left_of(op: placed.PackedMatmulOp) -> Left:
+    """The views end at the image that windows are taken of. A run of 1 always does."""
+    source, views = op.lhs, list[ir.OpView]()
+    while (step := producer(source)) is not None and step in view:
+        if views and isinstance(views[-1], placed.WindowsOp) and not isinstance(step, placed.WindowsOp):
+            break
+        views.append(step)
+        source = step.input
+    *rows, depth = shape_of(op.lhs)
+    left, row = Left(source, views, 1), Index.of(Variable(math.prod(rows)))
+    for runs in range(1, min(depth, MAX_RUNS) + 1):
+        run, rest = divmod(depth, runs)
+        within = Variable(run)
+        if (
+            not rest
+            and left.offset(row * depth + Index.of(Variable(runs)) * run + Index.of(within)).stride(within) == 1
+        ):
+            return left._replace(run=run)
+    return left
+
+
+def is_worth_reading(op: placed.PackedMatmulOp, left: Left) -> bool:
+    """Whether to leave the operand where it lies. Pairs of bf16 are read as one element, so they must be dense."""
+    return dtype_of(op.lhs) != dtypes.BFLOAT16 and left.run >= min(MIN_RUN, shape_of(op.lhs)[-1])
