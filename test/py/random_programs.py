@@ -292,7 +292,8 @@ def map_shards(p, x):
     placement = p.any_placement()
     sbp = p.any_sbp(placement, x.shape)
     require("P" not in sbp and x.shape and x.example.numel())
-    p.emit(f"pc.local_map(lambda s: s.flip(-1), '{placement}', '{sbp}', '{sbp}')({{}})", x, home=placement)
+    mapped = f"pc.local_map(lambda s: s.flip(-1), '{placement}', '{sbp}', '{sbp}')"
+    p.emit(f"{mapped}(pc.to_global({{}}, '{placement}'))", x, home=placement)
 
 
 def index(p, x):
