@@ -79,8 +79,6 @@ class Kernel:
 def load_module(text):
     """The kernels by name."""
     names = re.findall(r"define ptx_kernel void @(\w+)\(", text)
-    if not names:
-        return {}
     _threads()
     # The instructions for bf16 flush small numbers to zero.
     flags = ["-O1", "-mcpu=native", "-mattr=-avx512bf16,-avxneconvert", "-relocation-model=pic", "-filetype=obj"]
@@ -115,7 +113,7 @@ def _for_host(text):
     assert len(re.findall(r" = load |^  store ", text, re.M)) == text.count("@standin_access")
     text = re.sub(r"^declare (.*) @(llvm\.nvvm\.[\w.]+)\((.*)\).*$", _declared, text, flags=re.M)
     text = re.sub(r"@(llvm\.nvvm\.[\w.]+)", lambda call: "@" + _CALLS.get(call[1], f"host.{call[1]}"), text)
-    return re.sub(r"define ptx_kernel void @(\w+)\((.*)\) #?\d* ?\{", _with_entry, text) + _PRELUDE
+    return re.sub(r"define ptx_kernel void @(\w+)\((.*)\) #\d+ \{", _with_entry, text) + _PRELUDE
 
 
 def _checked(is_write, access):

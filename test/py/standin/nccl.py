@@ -39,9 +39,13 @@ class Nccl:
         self._group = [], []
 
     def ncclGroupEnd(self):
+        """Sends cannot be put off: another process may need them while this one waits for something else."""
         (sends, receives), self._group = self._group, None
-        for stream, work in sends + receives:
-            stream.add(work)
+        for stream, send in sends:
+            stream.add(send)
+            stream.mark()()
+        for stream, receive in receives:
+            stream.add(receive)
 
     def ncclSend(self, *arguments):
         self._add(True, *arguments)

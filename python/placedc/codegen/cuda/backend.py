@@ -14,8 +14,9 @@ from placedc.codegen.cuda.lower import to_cubin, to_llvm_ir, to_ptx
 from placedc.codegen.cuda.target import VECTOR_BYTES, GpuTarget
 from placedc.ir.dialect import placed
 from placedc.ir.memory import storage_of
+from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
-from placedc.plan.program import CudaKernel, Gemm, Launch
+from placedc.plan.program import CudaKernel, Launch
 
 KERNELS_PER_MODULE = 16
 
@@ -26,14 +27,14 @@ def alignments_of(kernel: placed.KernelOp) -> tuple[int, ...]:
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
-    """The `gpu.module` of this number, with a function for each kernel that cuBLASLt does not run."""
+    """The `gpu.module` of this number, with a function for each kernel that has work and is not cuBLASLt's."""
     module, records = ir.Module.create(ir.Location.unknown()), list[CudaKernel]()
     module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
     with ir.InsertionPoint(module.body):
         body = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
     for position, kernel in enumerate(kernels, number * KERNELS_PER_MODULE):
         symbol, alignments = f"{kernel.kind.value}_{position}", alignments_of(kernel)
-        record: Gemm | Launch | None = library_call(kernel, alignments)
+        record = library_call(kernel, alignments) if size_of(kernel.result) else Launch(number, symbol, 0, 0)
         with ir.InsertionPoint(body), kernel.location:
             records.append(record or Launch(number, symbol, *generate_kernel(kernel, symbol, alignments)))
     module.operation.verify()

@@ -16,14 +16,16 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, unflatten
 from placedc.ir.types import shape_of
 
-# The lowering to NVVM refuses LLVM's own intrinsics for these.
+# The lowering to NVVM refuses LLVM's intrinsics for these, or a GPU has a quicker way than the CPU's polynomials.
 _LIBDEVICE = {
     "abs": functions.absf,
     "ceil": functions.ceil,
+    "erf": functions.erf,
+    "exp": functions.exp,
     "floor": functions.floor,
     "round": functions.roundeven,
     "sqrt": functions.sqrt,
-    "trunc": functions.trunc,
+    "tanh": functions.tanh,
 }
 
 

@@ -59,6 +59,5 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
     if shared:
         aligned = ir.DictAttr.get({"llvm.align": integer(VECTOR_BYTES)})
         function.attributes["workgroup_attrib_attrs"] = ir.ArrayAttr.get([aligned] * shared)
-    if frame.threads:
-        function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
+    function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
     return frame.blocks, frame.threads

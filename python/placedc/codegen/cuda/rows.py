@@ -16,8 +16,6 @@ from placedc.ir.types import shape_of, size_of
 
 def generate_rows(frame: Frame) -> None:
     value = stored_value(frame.kernel)
-    if not size_of(value):
-        return
     rows, columns, _, _, has_row_work = choose_walk(value, frame.width)
     width = math.gcd(columns, frame.width)
     reductions = [op for op in body_of(frame.kernel).operations if isinstance(op, placed.ReduceOp)]

@@ -23,7 +23,7 @@ class CudaEntry(LoadedEntry):
 
     def __init__(self, entry: Entry, machine: CudaMachine, states: Mapping[str, Port]) -> None:
         super().__init__(entry, machine, states)
-        self._devices = machine.devices
+        self._devices, self._has_peers = machine.devices, machine.world.has_peers
         ports = (*self.inputs, *self._outputs, *self._mutated.values())
         self._mirrors = {port: machine.mirrors[port] for port in ports if port in machine.mirrors}
 
@@ -42,25 +42,28 @@ class CudaEntry(LoadedEntry):
             if given and not sharded and port in self._mirrors
         }
         changed = {port: values[n] for n, port in self._mutated.items() if isinstance(values[n], DeviceArray)}
-        direct = {
-            x: array
-            for x, array in (fresh | changed).items()
-            if x in self._mirrors and self._mirrors[x].can_give(array)
-        }
+        targets = fresh | changed
+        direct = {port: array for port, array in targets.items() if self._is_direct(port, array)}
         if given and self._devices.are_several:  # only an array's own GPU has been told to wait for its owner
             self._devices.synchronize()
         self._run(values, direct, sharded)
 
-        for port, array in (fresh | changed).items():
-            if port not in direct:
-                array.write(port.read())
+        # Processes read together, so the order must not depend on where their arguments are.
+        wanted = [*([] if sharded else self._outputs), *self._mutated.values()]
+        wholes = {port: port.read() for port in wanted if port not in direct}
+        for port in targets.keys() & wholes.keys():
+            targets[port].write(wholes[port])
         for position, port in self._mutated.items():
             if port not in changed:
-                overwrite(leaves[position], values[position], port.read())
+                overwrite(leaves[position], values[position], wholes[port])
         if sharded:
             return self.signature.unflatten([port.read_shards() for port in self._outputs])
         to_caller = arrays.numpy_to_torch if any(map(arrays.is_torch_tensor, leaves)) else np.asarray
-        return self.signature.unflatten([fresh[x].owner if x in fresh else to_caller(x.read()) for x in self._outputs])
+        return self.signature.unflatten([fresh[x].owner if x in fresh else to_caller(wholes[x]) for x in self._outputs])
+
+    def _is_direct(self, port: Port, array: DeviceArray) -> bool:
+        """Whether a result reaches the array without going by the host, which is where processes gather it."""
+        return not self._has_peers and port in self._mirrors and self._mirrors[port].fits(array)
 
     def _run(self, values: list[Any], direct: Mapping[Port, DeviceArray], sharded: bool) -> None:
         """Leaves each result in its array in `direct`, or else in its port."""
@@ -88,7 +91,7 @@ class CudaEntry(LoadedEntry):
 
     def _feed(self, port: Port, value: Any) -> None:
         mirror = self._mirrors.get(port)
-        if isinstance(value, DeviceArray) and mirror and mirror.can_take(value):
+        if isinstance(value, DeviceArray) and mirror and mirror.fits(value):
             mirror.take(value)
             return
         port.write(value.read() if isinstance(value, DeviceArray) else value)

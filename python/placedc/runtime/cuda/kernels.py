@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from placedc.errors import PlanError
 from placedc.plan.manifest import CudaCode
-from placedc.plan.program import Gemm
+from placedc.plan.program import Gemm, Launch
 from placedc.runtime.cuda.blas import Blas, Product
 from placedc.runtime.cuda.gpu import Gpu
 from placedc.runtime.cuda.library import CudaError
@@ -18,8 +18,9 @@ class Kernels:
     def __init__(self, gpu: Gpu, code: CudaCode, images: Sequence[bytes]) -> None:
         self._gpu, self._code = gpu, code
         own = images[_image_for(gpu, code.architectures) :: len(code.architectures) + 1]
+        used = {kernel.module for kernel in code.kernels if isinstance(kernel, Launch) and kernel.blocks}
         try:
-            self._modules = [gpu.load_module(image) for image in own]
+            self._modules = {number: gpu.load_module(own[number]) for number in used}
         except CudaError as error:
             raise PlanError(f"cannot load the plan's code on GPU {gpu.ordinal}: {error}") from None
         self._ready: dict[int, Kernel] = {}

@@ -35,7 +35,6 @@ class Mirror:
             distinct.setdefault((layout.term(rank), layout.runs(port.shape, rank)), parts[gpus[rank], host])
         self._all, self._distinct = list(parts.values()), list(distinct.values())
         self._is_direct = layout.combiner is None and all(part.start is not None for part in self._all)
-        self._is_alone = len(port.cells) == len(layout.placement.ranks)
 
     def upload(self) -> None:
         for part in self._all:
@@ -45,12 +44,9 @@ class Mirror:
         for part in self._all if replicas else self._distinct:
             part.cell.gpu.download(part.host, part.own)
 
-    def can_take(self, array: DeviceArray) -> bool:
-        """Whether its shards reach the kernels without going by the host."""
+    def fits(self, array: DeviceArray) -> bool:
+        """Whether each shard is one run of its bytes."""
         return self._is_direct and array.is_dense
-
-    def can_give(self, array: DeviceArray) -> bool:
-        return self.can_take(array) and self._is_alone
 
     def take(self, array: DeviceArray) -> None:
         for part in self._all:

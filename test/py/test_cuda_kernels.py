@@ -1,0 +1,153 @@
+"""Each kind of CUDA kernel on the stand-in device, and the stand-in's own eye for faults."""
+
+import os
+import re
+import subprocess
+import sys
+
+import gpu_cases
+import gpu_check
+import gpu_pack
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import placedc as pc
+from compare import Function, assert_matches, check
+from placedc.codegen.cuda.lower import ptxas_command
+from placedc.plan.program import Gemm, Run
+
+
+def kernels_of(plan):
+    steps = plan.manifest.entries[0].programs[0].steps
+    return [plan.manifest.cuda.kernels[step.kernel] for step in steps if isinstance(step, Run)]
+
+
+def kinds_of(plan):
+    return ["gemm" if isinstance(x, Gemm) else x.symbol.partition("_")[0] for x in kernels_of(plan)]
+
+
+@pytest.mark.parametrize("name", gpu_cases.KERNELS)
+def test_the_cases_that_are_packed_for_a_gpu(standin, name):
+    case = gpu_cases.KERNELS[name]
+    assert gpu_check.check(gpu_pack.compile_case(case), case, "cpu") <= 1
+
+
+def test_a_pack_runs_without_the_compiler(tmp_path):
+    """As far as it can here: to the plan's request for a GPU."""
+    gpu_pack.pack(tmp_path, {"rows-fp32": gpu_cases.KERNELS["rows-fp32"]}, "sm_90")
+    program = "import sys, placedc; print(placedc.__file__); placedc.load(sys.argv[1])"
+    site = [path for path in sys.path if path.endswith("site-packages")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(site), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-S", "-c", program, "plans/rows-fp32.plan"]
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert finished.stdout.startswith(str(tmp_path))
+    assert "PlanError: the plan needs an NVIDIA GPU" in finished.stderr
+
+
+@pytest.mark.parametrize("name", ["minilm", "gpt2"])
+def test_models_compile_to_cubins_without_spills(name, tmp_path):
+    with torch.device("meta"):
+        model, (ids,) = gpu_cases.language_model(name, 1)
+    ids, model = torch.zeros_like(ids, device="cpu"), model.to_empty(device="cpu").eval().to(torch.bfloat16)
+    plan = pc.compile(model, entries={"prompt": ((ids,), None), "token": ((ids[:, :1],), None)}, placement="cuda:0")
+    assert plan.manifest.cpu is None and plan.manifest.cuda.architectures == [80, 89, 90, 100]
+    assert [image[:4] == b"\x7fELF" for image in plan.images[:5]] == [True] * 4 + [False]
+    for ptx in plan.images[4::5]:
+        (tmp_path / "kernels.ptx").write_bytes(ptx)
+        for architecture in plan.manifest.cuda.architectures:
+            command = [*ptxas_command(architecture), "--verbose", "kernels.ptx"]
+            report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    assert any(b"mma.sync.aligned.m16n8k16" in ptx and b"ld.global.nc.v4" in ptx for ptx in plan.images[4::5])
+
+
+def test_bias_residual_and_layer_norm_are_one_kernel(standin):
+    model = gpu_cases.Function(
+        lambda x, linear, norm: norm(linear(x) + x), linear=nn.Linear(64, 64), norm=nn.LayerNorm(64)
+    )
+    plan = check(model, [torch.randn(10, 64)], placement="cuda:0")
+    assert kinds_of(plan) == ["gemm", "rows"]
+    assert (kernels_of(plan)[0].rhs.row_stride, plan.manifest.entries[0].programs[0].init) == (1, None)
+
+
+def gpt2_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + cubic * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "dtype", "is_taken"),
+    [
+        (lambda x: F.gelu(x, approximate="tanh"), torch.bfloat16, True),
+        (gpt2_gelu, torch.float16, True),
+        (lambda x: gpt2_gelu(x, 0.05), torch.float16, False),
+        (gpt2_gelu, torch.float32, False),
+        (F.gelu, torch.bfloat16, False),
+        (F.relu, torch.bfloat16, False),
+    ],
+)
+def test_the_library_only_takes_epilogues_that_are_the_same_function(standin, activation, dtype, is_taken):
+    model = gpu_cases.Function(lambda x, linear: activation(linear(x)), linear=nn.Linear(32, 48)).to(dtype)
+    plan = check(model, [torch.randn(2, 5, 32).to(dtype)], gpu_cases.TOLERANCES[dtype], placement="cuda:0")
+    assert kinds_of(plan) == ["gemm"] + ["rows"] * (not is_taken)
+    assert kernels_of(plan)[0].has_gelu == is_taken
+
+
+def test_few_rows_take_any_epilogue_and_narrow_weights(standin):
+    model = nn.Sequential(nn.Linear(256, 40), nn.SiLU())
+    assert kinds_of(check(model, [torch.randn(2, 256)], 2e-2, placement="cuda:0", precision="int8")) == ["matmul"]
+
+
+def test_a_convolution_reorders_its_weight_once_at_load(standin):
+    plan = check(nn.Conv2d(4, 8, 3), [torch.randn(1, 4, 6, 6)], placement="cuda:0")
+    assert len(plan.manifest.entries[0].programs[0].init.results) == 1
+    assert kinds_of(plan).count("gemm") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_attention_under_extreme_masks(standin, dtype):
+    q, k, v = (torch.randn(1, 1, 80, 16).to(dtype) for _ in range(3))
+    mask = torch.zeros(80, 80, dtype=dtype)
+    mask[0], mask[1], mask[2, :70], q[0, 0, 3, 0] = -torch.inf, torch.finfo(dtype).min, -torch.inf, torch.nan
+    with pc.load(pc.compile(Function(F.scaled_dot_product_attention), (q, k, v, mask), placement="cuda:0")) as run:
+        got = run(q, k, v, mask)
+    expected = ((q.float() @ k.float().mT / 4 + mask.float()).softmax(-1) @ v.float()).to(dtype)
+    expected[0, 0, 0] = 0
+    assert_matches(got, expected, gpu_cases.TOLERANCES[dtype])
+
+
+def without_barriers(llvm_ir):
+    return re.sub(r"  call void @llvm.nvvm.barrier.*\n", "", llvm_ir)
+
+
+def off_by_a_vector(llvm_ir):
+    return re.sub(r"(getelementptr .*?)float(, ptr %0,)", r"\1<2 x float>\2", llvm_ir)
+
+
+def off_by_a_word(llvm_ir):
+    return re.sub(r"(getelementptr .*?)float(, ptr %0,)", r"\1i8\2", llvm_ir)
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [(without_barriers, "race in shared memory"), (off_by_a_vector, "out of bounds"), (off_by_a_word, "misaligned")],
+)
+def test_the_stand_in_catches_a_planted_fault(standin, fault, report):
+    standin.edit = fault
+    with pytest.raises(pc.RankError, match=report):
+        check(lambda x: x.softmax(-1), [torch.randn(3, 1024)], placement="cuda:0")
+    standin.edit = str
+    check(lambda x: x.softmax(-1), [torch.randn(3, 1024)], placement="cuda:0")
+
+
+def test_the_stand_in_poisons_fresh_memory(standin):
+    standin.edit = lambda llvm_ir: re.sub(r"  store .*\n", "", llvm_ir)
+    with pc.load(pc.compile(Function(torch.exp), (torch.ones(8),), placement="cuda:0")) as run:
+        assert run(torch.ones(8)).isnan().all()
+
+
+@pytest.mark.parametrize("gpu", ["sm_75", "h100", [], 90, ["sm_90", "sm90"], "sm_99"])
+def test_an_unknown_gpu_is_refused(gpu):
+    with pytest.raises(pc.CompileError, match=r"unknown gpu|sm_99"):
+        pc.compile(Function(torch.exp), (torch.ones(8),), placement="cuda:0", gpu=gpu)

@@ -1,0 +1,187 @@
+"""The CUDA runtime on the stand-in device: graphs, the caller's device arrays, several GPUs, cpus and processes."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+
+import gpu_headers
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import placedc as pc
+from compare import Function, assert_matches, check
+from placedc.runtime.cuda import driver, mirror, segment
+from standin import StandIn
+from test_mpi import JOBS, MPIEXEC
+
+
+def affine(x):
+    return x * 2 + 1
+
+
+def random(*shape):
+    return torch.randn(shape).numpy()
+
+
+def compile_affine(shape=(8, 64), **options):
+    return pc.compile(Function(affine), (torch.empty(shape),), **{"placement": "cuda:0", **options})
+
+
+def perceptron():
+    return nn.Sequential(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 8)), torch.randn(6, 16)
+
+
+SPLIT = {"0.weight": "S(0)", "2.weight": "S(1)"}
+
+
+class Roaming(nn.Module):
+    """Its value visits every kind of neighbour: the host and a GPU, of its own rank and of another."""
+
+    def forward(self, ids, x):
+        x = x[ids]
+        for where, sbp in [("cuda:0,1", "S1"), ("cuda:1,0", "S0"), ("cpu:0,1", "S1"), ("cpu:1", "B"), ("cuda:0", "B")]:
+            x = pc.to_global(x, where, sbp).sin() + 1
+        return x, pc.to_global(x, "cpu:1", "B") * 2
+
+
+def test_the_declarations_agree_with_the_header(monkeypatch):
+    folder = importlib.metadata.distribution("nvidia-cuda-runtime-cu12").locate_file("nvidia/cuda_runtime/include")
+    assert gpu_headers.mismatches("cuda.h", [folder]) == ""
+    monkeypatch.setitem(driver.DECLARATIONS, "cuMemFree_v2", driver.DECLARATIONS["cuInit"])
+    assert "cuMemFree_v2" in gpu_headers.mismatches("cuda.h", [folder])
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [({"gpus": 0}, "needs an NVIDIA GPU"), ({"architecture": 75}, "needs sm_80"), ({"memory": 3000}, "too little")],
+)
+def test_a_machine_that_cannot_run_the_plan_says_why(monkeypatch, machine, message):
+    standin = StandIn(**machine).install(monkeypatch.setattr)
+    with pytest.raises(pc.PlanError, match=message):
+        pc.load(compile_affine())
+    assert not (standin.driver.objects or standin.driver.blocks or any(standin.driver.retained))
+
+
+def test_each_gpu_gets_the_closest_cubin_or_else_the_ptx(standin, monkeypatch, tmp_path):
+    compile_affine(gpu=["sm_90", "sm_80", "sm_89"]).save(tmp_path / "a.plan")
+    plan = pc.Plan.open(tmp_path / "a.plan")
+    for architecture, number in {80: 0, 86: 0, 89: 1, 90: 2, 120: 3}.items():
+        machine = StandIn(architecture=architecture).install(monkeypatch.setattr)
+        pc.load(plan).close()
+        assert machine.driver.images == [plan.images[number].partition(b"\0")[2][:64]]
+    assert "sm_80, sm_89, sm_90" in plan.explain()
+
+
+def test_ranks_on_one_gpu_replay_one_graph_and_leave_nothing_behind(standin):
+    model, x = perceptron()
+    with pc.load(pc.compile(model, x, placement="cuda:0,1,2", sbp=SPLIT), devices=[1, 1, 1]) as run:
+        run(x), run(x)
+        standin.calls.clear()
+        assert_matches(run(-x), model(-x).detach())
+        work = {name: count for name, count in standin.calls.items() if "Ctx" not in name}
+        copies = {"cuMemcpyHtoDAsync_v2": 1, "cuMemcpyDtoHAsync_v2": 1}
+        assert work == {"cuGraphLaunch": 1, "cuStreamSynchronize": 1, **copies}
+        assert standin.driver.retained == [0, 1]
+    assert not (standin.driver.objects or standin.driver.blocks or any(standin.driver.retained))
+
+
+@pytest.mark.parametrize(
+    ("devices", "error"),
+    [({0: 0}, pc.InputError), ("0,1", pc.InputError), ([0, 2], pc.PlanError), ([0, -1], pc.PlanError)],
+)
+def test_bad_devices_are_refused(standin, devices, error):
+    with pytest.raises(error, match=r"rank|devices"):
+        pc.load(compile_affine(placement="cuda:0,1"), devices=devices)
+
+
+@pytest.mark.parametrize("devices", [[0, 0], [0, 1]])
+def test_one_plan_on_cpus_and_gpus(standin, devices):
+    inputs = torch.tensor([4, 0, 2, 2, 1]), torch.randn(6, 7)
+    with pc.load(pc.compile(Roaming(), inputs), devices=devices) as run:
+        for scale in (1, 2, 3):
+            assert_matches(run(inputs[0], inputs[1] * scale), Roaming()(inputs[0], inputs[1] * scale))
+            with pytest.raises(pc.InputError, match="ind"):
+                run(inputs[0] + 2, inputs[1])
+        on_gpu, on_host = run(*(standin.arrays.asarray(x.numpy()) for x in inputs))
+        assert_matches([on_gpu.memory, on_host], Roaming()(*inputs))
+
+
+def test_a_pipeline_with_microbatches_over_a_cpu_and_two_gpus(standin):
+    model, x = perceptron()
+    check(model, [x], stages=["cuda:0", "cpu:0", "cuda:1"], stage_of={"0": 0, "1": 1, "2": 2}, microbatches=3)
+
+
+def test_large_device_arrays_are_used_where_they_lie(standin, monkeypatch):
+    monkeypatch.setattr(mirror, "IN_PLACE_BYTES", 1024)
+    monkeypatch.setattr(segment, "MAX_GRAPHS", 2)
+    with pc.load(compile_affine()) as run:
+        values = [random(8, 64) for _ in range(4)]
+        results = [run(standin.arrays.asarray(x)) for x in values]
+        for result, x in zip(results, values, strict=True):
+            np.testing.assert_array_equal(result.memory, affine(x))
+
+        # As a caching allocator does, give the same few addresses again and again.
+        for result in results:
+            monkeypatch.setattr(standin.arrays, "empty", lambda *_, result=result, **__: result, raising=False)
+            given = results[0] if result is not results[0] else results[1]
+            for _ in range(3):
+                given.memory[...] = random(8, 64)
+                np.testing.assert_array_equal(run(given).memory, affine(given.memory))
+        assert (standin.calls["cuGraphLaunch"], standin.calls["cuGraphExecDestroy"]) == (8, 2)
+        assert not any(name.startswith("cuMemcpy") for name in standin.calls)
+
+
+@pytest.mark.parametrize(
+    ("placement", "sbp"), [("cuda:0", "B"), ("cuda:0,1", "S0"), ("cuda:0,1", "S1"), ("cuda:1,0", "P")]
+)
+def test_device_arrays_of_any_strides_alignment_and_gpu(standin, monkeypatch, placement, sbp):
+    monkeypatch.setattr(mirror, "IN_PLACE_BYTES", 0)
+    x, put = random(16, 64), standin.arrays.asarray
+    with pc.load(compile_affine(placement=placement, sbp={"*": sbp})) as run:
+        shifted = put(x.ravel())[1:513]
+        shifted.memory = shifted.memory.reshape(8, 64)
+        for given in (put(x)[:8], put(x, device=1)[8:], put(x)[::-2], shifted):
+            result = run(given)
+            np.testing.assert_array_equal(result.memory, affine(given.memory))
+            assert result.device == given.device and given.memory.any()
+        np.testing.assert_array_equal(run.sharded(put(x[:8])).numpy(), affine(x[:8]))
+        with pytest.raises(pc.InputError, match="wrong shape"):
+            run(put(x))
+        with pytest.raises(pc.InputError, match="not supported"):
+            run(put(x.astype(np.complex64)))
+
+
+def test_a_device_array_that_the_model_mutates(standin):
+    def bump(total, x, ids):
+        total += x[ids]
+        return x + 1
+
+    x, ids, put = random(4), np.arange(4), standin.arrays.asarray
+    plan = pc.compile(Function(bump), (torch.zeros(4), torch.zeros(4), torch.arange(4)), placement="cuda:0")
+    with pc.load(plan) as run:
+        whole = put(np.zeros(8, np.float32))
+        run(whole[:4], x, ids), run(whole[::2], x, ids)
+        with pytest.raises(pc.InputError, match="ind"):
+            run(whole[4:], x, ids + 1)
+        with pytest.raises(pc.InputError, match="cannot share memory"):
+            run(whole[:4], whole[3:7], ids)
+    np.testing.assert_array_equal(whole.memory, np.pad(x, (0, 4)) + np.stack([x, 0 * x], 1).ravel())
+
+
+def test_processes_use_nccl_between_gpus_and_mpi_otherwise(standin, tmp_path):
+    inputs = torch.tensor([4, 0, 2, 2, 1]), torch.randn(6, 7)
+    pc.compile(Roaming(), inputs).save(tmp_path / "roaming.plan")
+    np.savez(tmp_path / "values.npz", *inputs, *Roaming()(*inputs))
+    command = [MPIEXEC, "-n", "2", sys.executable, JOBS / "gpus.py", tmp_path]
+    environment = {**os.environ, "PYTHONPATH": str(JOBS.parent)}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    assert (finished.returncode, finished.stdout.count("done")) == (0, 2), finished.stderr
+
+
+def test_a_cpu_plan_loads_without_the_cuda_runtime(tmp_path):
+    compile_affine(placement="cpu:0").save(tmp_path / "a.plan")
+    program = "import sys, placedc; placedc.load(sys.argv[1]); sys.exit(any('cuda' in name for name in sys.modules))"
+    subprocess.run([sys.executable, "-c", program, tmp_path / "a.plan"], check=True)
