@@ -3,6 +3,8 @@
 // Each worker has a team of threads. The only synchronisation is that a thread counts the kernels it has finished,
 // and others wait for that count: its team before a kernel, and other workers before they read what it has sent.
 // The caller is thread 0. Where ranks are processes, there is one team, and the caller also sends and receives.
+//
+// Each thread works through a queue of calls, so one stage of a pipeline can be some calls ahead of the next.
 #define _GNU_SOURCE
 #include "counter.h"
 #include "mailbox.h"
@@ -38,31 +40,42 @@ typedef struct {
   int64_t thread_count; // 0 if the worker has no part in this schedule
 } Program;
 
+/// One call at a time uses a schedule, and the memory that it points to.
 typedef struct {
   const Program *programs; // by worker
   int64_t worker_count;
   int64_t span;     // more than any program's kernels
   Mailbox *mailbox; // NULL if all ranks are in this process
+  // Of the call:
+  int64_t base; // of its counts; before the first call, -span
+  _Atomic int64_t failed_check;
+  _Atomic bool cancelled;
+  bool follows; // whether the call before it, which has the same programs, may still be running
 } Schedule;
+
+typedef struct {
+  Schedule *schedule; // NULL ends the thread
+  const Program *program;
+} Part;
+
+enum { QUEUE = 64 }; // the most calls that may be unfinished
 
 typedef struct Pool Pool;
 
 typedef struct {
-  Counter progress; // the call's base, plus the kernels that it has finished in it, plus 1 at its end
-  Counter start;    // the base of the latest call that it has a part in
+  Counter progress; // its call's base, plus the kernels that it has finished in it, plus 1 at its end
+  Counter queued;   // how many parts it has been given
+  UNSHARED Part queue[QUEUE];
   UNSHARED Pool *pool;
   pthread_t handle;
   void *scratch;
-  int64_t worker, step, finished;
+  int64_t served, step, finished; // whole parts; and of the current one, steps and kernels
 } Thread;
 
 struct Pool {
   Thread *threads;
   int64_t thread_count, spin;
-  const Schedule *schedule; // NULL between calls; a thread that is started then ends
-  int64_t base, end;        // of the counts that the current call uses
-  _Atomic int64_t failed_check;
-  _Atomic bool cancelled;
+  UNSHARED int64_t next_base;
 };
 
 enum { DONE = -1, PENDING = -2 };
@@ -71,13 +84,18 @@ enum { DONE = -1, PENDING = -2 };
 static const int64_t SPIN = 1000000, IDLE_SPIN = 300000;
 // The caller returns to Python this often, so that signals are handled.
 static const struct timespec SLICE = {0, 100000000};
+// While it waits for other processes in Python, the caller works on its queue for this long at a time.
+static const struct timespec MOMENT = {0, 200000};
 
 static bool await_team(Pool *pool, const Program *team, int64_t count, const struct timespec *patience) {
   for (int64_t i = team->first_thread; i < team->first_thread + team->thread_count; i++)
-    if (!counter_await(&pool->threads[i].progress, pool->base + count, pool->spin, patience))
+    if (!counter_await(&pool->threads[i].progress, count, pool->spin, patience))
       return false;
   return true;
 }
+
+/// The count at which a thread has finished its part of the call with this base.
+static int64_t end_of(const Program *program, int64_t base) { return base + program->kernel_count + 1; }
 
 static void run_kernel(const Step *step, Thread *self, int64_t member, int64_t members) {
   members = members < step->threads ? members : step->threads;
@@ -96,33 +114,37 @@ static void run_kernel(const Step *step, Thread *self, int64_t member, int64_t m
 }
 
 /// Of several failures the lowest number is reported, whichever rank gets there first.
-static void run_check(const Step *step, Pool *pool) {
+static void run_check(const Step *step, Schedule *schedule) {
   if (*address_of(step->operands))
     return;
-  int64_t known = atomic_load(&pool->failed_check);
+  int64_t known = atomic_load(&schedule->failed_check);
   while ((known == DONE || step->number < known) &&
-         !atomic_compare_exchange_weak(&pool->failed_check, &known, step->number)) {
+         !atomic_compare_exchange_weak(&schedule->failed_check, &known, step->number)) {
   }
 }
 
-/// Goes on from the thread's current step. With `patience`, it may stop early, and then returns false.
-static bool run_steps(Thread *self, const struct timespec *patience) {
+/// Goes on with the thread's oldest part. With `patience`, it may stop early, and then returns false.
+static bool run_part(Thread *self, const struct timespec *patience) {
   Pool *pool = self->pool;
-  const Program *programs = pool->schedule->programs, *program = &programs[self->worker];
-  int64_t base = pool->base, member = self - pool->threads - program->first_thread;
+  Schedule *schedule = self->queue[self->served % QUEUE].schedule;
+  const Program *programs = schedule->programs, *program = self->queue[self->served % QUEUE].program;
+  int64_t base = schedule->base, member = self - pool->threads - program->first_thread;
   int64_t deadline = patience ? nanoseconds() + patience->tv_nsec : 0;
-  Mailbox *mailbox = member ? NULL : pool->schedule->mailbox;
+  Mailbox *mailbox = member ? NULL : schedule->mailbox;
+  // The team may still be writing the state that this call reads.
+  if (schedule->follows && !await_team(pool, program, end_of(program, base - schedule->span), patience))
+    return false;
   for (; self->step < program->step_count; self->step++) {
     const Step *step = &program->steps[self->step];
-    if (step->after && !await_team(pool, &programs[step->worker], step->after, patience))
+    if (step->after && !await_team(pool, &programs[step->worker], base + step->after, patience))
       return false;
     if (step->action == WAIT)
       continue;
     if (patience && step->threads > 1 && nanoseconds() > deadline)
       return false;
-    bool cancelled = atomic_load_explicit(&pool->cancelled, memory_order_relaxed);
+    bool cancelled = atomic_load_explicit(&schedule->cancelled, memory_order_relaxed);
     if (step->action == CHECK)
-      run_check(step, pool);
+      run_check(step, schedule);
     else if (step->action == RUN && !cancelled)
       run_kernel(step, self, member, program->thread_count);
     else if (mailbox && !cancelled && !mailbox_transfer(mailbox, step->number, deadline))
@@ -131,24 +153,34 @@ static bool run_steps(Thread *self, const struct timespec *patience) {
     if (mailbox && !cancelled)
       mailbox_advance(mailbox);
   }
-  counter_set(&self->progress, base + program->kernel_count + 1);
+  self->served++;
+  self->step = self->finished = 0;
+  counter_set(&self->progress, end_of(program, base));
   return true;
+}
+
+static bool has_parts(Thread *self) { return counter_reached(&self->queued, self->served + 1); }
+
+static void give(Thread *thread, Part part) {
+  int64_t count = atomic_load_explicit(&thread->queued.value, memory_order_relaxed);
+  thread->queue[count % QUEUE] = part;
+  counter_set(&thread->queued, count + 1);
 }
 
 static void *serve(void *argument) {
   Thread *self = argument;
-  Pool *pool = self->pool;
-  for (int64_t served = 0;; served = atomic_load(&self->progress.value)) {
-    counter_await(&self->start, served + 1, pool->spin ? IDLE_SPIN : 0, NULL);
-    if (!pool->schedule)
+  for (;;) {
+    counter_await(&self->queued, self->served + 1, self->pool->spin ? IDLE_SPIN : 0, NULL);
+    if (!self->queue[self->served % QUEUE].schedule)
       return NULL;
-    run_steps(self, NULL);
+    run_part(self, NULL);
   }
 }
 
+/// Every call must have finished.
 void placed_close(Pool *pool) {
   for (int64_t i = 1; i < pool->thread_count; i++) {
-    counter_set(&pool->threads[i].start, INT64_MAX);
+    give(&pool->threads[i], (Part){NULL, NULL});
     pthread_join(pool->threads[i].handle, NULL);
   }
   free(pool->threads);
@@ -157,15 +189,14 @@ void placed_close(Pool *pool) {
 
 /// Threads spin only if each has a core. Returns NULL if the system refuses a thread.
 Pool *placed_open(int64_t thread_count, bool spin, char *scratch, int64_t scratch_bytes) {
-  Pool *pool = calloc(1, sizeof(Pool));
+  Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool));
   Thread *threads = aligned_alloc(_Alignof(Thread), thread_count * sizeof(Thread));
   if (!pool || !threads) {
     free(pool);
     free(threads);
     return NULL;
   }
-  pool->threads = memset(threads, 0, thread_count * sizeof(Thread));
-  pool->spin = spin ? SPIN : 0;
+  *pool = (Pool){.threads = memset(threads, 0, thread_count * sizeof(Thread)), .spin = spin ? SPIN : 0};
   // Signals are for the application's threads.
   sigset_t all, previous;
   sigfillset(&all);
@@ -183,41 +214,63 @@ Pool *placed_open(int64_t thread_count, bool spin, char *scratch, int64_t scratc
   return NULL;
 }
 
-/// Goes on with a call that is PENDING. With `cancel`, its remaining kernels and transfers are skipped.
-int64_t placed_resume(Pool *pool, bool cancel) {
-  const Schedule *schedule = pool->schedule;
-  if (!schedule)
-    return DONE;
-  if (cancel)
-    atomic_store(&pool->cancelled, true);
-  if (pool->threads->worker >= 0 && !run_steps(pool->threads, &SLICE))
-    return PENDING;
-  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
-    if (!await_team(pool, program, program->kernel_count + 1, &SLICE))
-      return PENDING;
-  pool->schedule = NULL;
-  return atomic_load(&pool->failed_check);
-}
-
-/// Returns DONE, PENDING, or the number of the check that failed.
-int64_t placed_run(Pool *pool, const Schedule *schedule) {
-  pool->base = pool->end + 1;
-  pool->end = pool->base + schedule->span;
-  pool->schedule = schedule;
-  atomic_store_explicit(&pool->failed_check, DONE, memory_order_relaxed);
-  atomic_store_explicit(&pool->cancelled, false, memory_order_relaxed);
-  pool->threads->worker = -1;
+/// Queues a call. Any unfinished ones must have the same programs, and then this one `follows`.
+void placed_start(Pool *pool, Schedule *schedule, bool follows) {
+  schedule->base = pool->next_base;
+  pool->next_base += schedule->span;
+  schedule->follows = follows;
+  atomic_store_explicit(&schedule->failed_check, DONE, memory_order_relaxed);
+  atomic_store_explicit(&schedule->cancelled, false, memory_order_relaxed);
   if (schedule->mailbox)
     mailbox_reset(schedule->mailbox);
-  for (int64_t worker = 0; worker < schedule->worker_count; worker++) {
-    const Program *program = &schedule->programs[worker];
-    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++) {
-      Thread *thread = &pool->threads[i];
-      thread->worker = worker;
-      thread->step = thread->finished = 0;
-      if (i)
-        counter_set(&thread->start, pool->base);
-    }
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
+      give(&pool->threads[i], (Part){schedule, program});
+}
+
+/// The call's remaining kernels and transfers are skipped.
+void placed_cancel(Schedule *schedule) { atomic_store(&schedule->cancelled, true); }
+
+/// Does a little of the caller's part of the queued calls. Returns whether there was any.
+bool placed_work(Pool *pool) {
+  Thread *caller = pool->threads;
+  if (!has_parts(caller))
+    return false;
+  Mailbox *mailbox = caller->queue[caller->served % QUEUE].schedule->mailbox;
+  run_part(caller, &MOMENT);
+  if (mailbox)
+    mailbox->waiting_since = 0; // the caller has its own wait to time
+  return true;
+}
+
+static bool has_ended(Pool *pool, const Schedule *schedule) {
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
+      if (!counter_reached(&pool->threads[i].progress, end_of(program, schedule->base)))
+        return false;
+  return true;
+}
+
+/// Works towards the end of the oldest unfinished call. Returns DONE, PENDING, or the number of the check that failed.
+int64_t placed_finish(Pool *pool, Schedule *schedule) {
+  Thread *caller = pool->threads;
+  if (has_parts(caller) && caller->queue[caller->served % QUEUE].schedule == schedule && !run_part(caller, &SLICE))
+    return PENDING;
+  // Rather than wait for later stages, the caller goes on to its part of the next call.
+  if (has_parts(caller) && !schedule->mailbox && !has_ended(pool, schedule)) {
+    run_part(caller, &SLICE);
+    return PENDING;
   }
-  return placed_resume(pool, false);
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    if (!await_team(pool, program, end_of(program, schedule->base), &SLICE))
+      return PENDING;
+  if (schedule->mailbox && !atomic_load(&schedule->cancelled) && !mailbox_drain(schedule->mailbox, SLICE.tv_nsec))
+    return PENDING;
+  return atomic_load(&schedule->failed_check);
+}
+
+/// A call from its start, when no other is unfinished. Returns what `placed_finish` does.
+int64_t placed_run(Pool *pool, Schedule *schedule) {
+  placed_start(pool, schedule, false);
+  return placed_finish(pool, schedule);
 }

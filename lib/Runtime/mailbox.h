@@ -107,3 +107,12 @@ static inline bool mailbox_transfer(Mailbox *box, int64_t number, int64_t deadli
   box->waiting_since = 0;
   return true;
 }
+
+/// Waits for the last sends of a call. Returns false as `mailbox_transfer` does.
+static inline bool mailbox_drain(Mailbox *box, int64_t patience) {
+  for (int64_t deadline = nanoseconds() + patience; box->oldest < box->started; box->oldest++)
+    if (!mailbox_await(box, &box->messages[box->oldest], deadline))
+      return false;
+  box->waiting_since = 0;
+  return true;
+}

@@ -148,6 +148,11 @@ def test_calls(folder):
         ("sleeps", "rank 1 stalled or died"),
         ("stopped", "rank 1 stalled or died"),
         ("never-loads", "rank 1 stalled or died"),
+        ("killed-in-a-stream", None),
+        ("raises-in-a-stream", "rank 1 raised ValueError: no such data set"),
+        ("interrupted-in-a-stream", "rank 1 raised KeyboardInterrupt"),
+        ("exits-in-a-stream", "rank 1 closed the runner"),
+        ("stopped-in-a-stream", "rank 1 stalled or died"),
     ],
 )
 def test_a_failed_rank_ends_the_job(folder, fault, verdict):

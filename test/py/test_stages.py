@@ -166,23 +166,27 @@ def small_gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+GPT2_ON_EIGHT_RANKS = {
+    "stages": ["cpu:0,1/2,3", "cpu:4,5/6,7"],
+    "stage_of": {"*.w?e": 0, "*.h.[01]": 0, "*.h.[23]": 1},
+    "sbp": {
+        "input_ids": "S(0),B",
+        "attention_mask": "S(0),B",
+        "*.c_attn.weight": "B,S(1)",
+        "*.c_fc.weight": "B,S(1)",
+        "*.c_proj.weight": "B,S(0)",
+    },
+    "microbatches": 2,
+}
+
+
 def test_gpt2_on_two_stages_of_data_and_tensor_parallelism_with_one_tied_embedding():
     model = small_gpt2()
     inputs = {
         "input_ids": torch.randint(101, (8, 9)),
         "attention_mask": (torch.arange(9) < torch.arange(2, 10)[:, None]).long(),
     }
-    sbp = {
-        "input_ids": "S(0),B",
-        "attention_mask": "S(0),B",
-        "*.c_attn.weight": "B,S(1)",
-        "*.c_fc.weight": "B,S(1)",
-        "*.c_proj.weight": "B,S(0)",
-    }
-    stage_of = {"*.w?e": 0, "*.h.[01]": 0, "*.h.[23]": 1}
-    plan = pc.compile(
-        model, (), inputs, stages=["cpu:0,1/2,3", "cpu:4,5/6,7"], stage_of=stage_of, sbp=sbp, microbatches=2
-    )
+    plan = pc.compile(model, (), inputs, **GPT2_ON_EIGHT_RANKS)
     with pc.load(plan) as run, torch.no_grad():
         assert_matches(run(**inputs)["logits"], model(**inputs).logits)
         assert_matches(run.state_dict()["lm_head.weight"], model.lm_head.weight.detach(), 0)
@@ -194,6 +198,7 @@ def test_the_automatic_cut_balances_time_and_obeys_the_memory_limit():
     model, x = mlp(*[256] * 7), torch.randn(64, 256)
     plan = check(model, [x], stages=["cpu:0", "cpu:1", "cpu:2"], microbatches=2)
     assert [ranks_holding(plan, f"{i}.0.weight") for i in range(6)] == [[0], [0], [1], [1], [2], [2]]
+    assert "Stages: 3; microbatches: 2\n  stage 0  cpu:0  0.0 ... 1.0\n  stage 1  cpu:1  2.0 ... 3.0" in plan.explain()
 
     # The table is large and quick, so time alone would put half of the layers beside it.
     model, ids = nn.Sequential(nn.Embedding(1024, 256), *mlp(*[256] * 5)), torch.randint(1024, (8,))
@@ -204,11 +209,15 @@ def test_the_automatic_cut_balances_time_and_obeys_the_memory_limit():
         pc.compile(model, (ids,), stages=["cpu:0", "cpu:1"], memory_limit="900KiB")
 
 
-def test_a_resnet_is_cut_into_one_stage():
+def small_resnet():
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 8, 16, 16], depths=[2] * 4, layer_type="basic"
     )
-    model, x = transformers.ResNetModel(config).eval(), torch.randn(2, 3, 32, 32)
+    return transformers.ResNetModel(config).eval()
+
+
+def test_a_resnet_is_cut_into_one_stage():
+    model, x = small_resnet(), torch.randn(2, 3, 32, 32)
     plan = pc.compile(model, (x,), stages=["cpu:3"])
     with pc.load(plan) as run, torch.no_grad():
         assert_matches(run(x), dict(model(x)))

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Mapping
 
 from mlir import ir
+from mlir.dialects import func
 
+from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, body_ops, functions, result_ports, terminator
 from placedc.ir.source import module_of, source_of
+from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, layout_of, shape_of
-from placedc.layout import sbp_text
+from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
 from placedc.plan.explain import tensor_text
-from placedc.plan.manifest import Boxing, Entry, PlacedTensor
+from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
 
@@ -25,6 +28,8 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature]) -> 
             arguments=_tensors(argument_ports(function), function.arguments),
             results=_tensors(result_ports(function), terminator(function).operands),
             programs=[],
+            stages=_stages(function),
+            microbatches=function.attributes[MICROBATCHES].value if MICROBATCHES in function.attributes else 1,
         )
         for function in functions(module)
     ]
@@ -45,6 +50,27 @@ def _tensors(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[tuple[Ro
         (port.role, PlacedTensor.of(port.name, shape_of(value), dtype_of(value), layout_of(value)))
         for port, value in zip(ports, values, strict=True)
     ]
+
+
+def _stages(function: func.FuncOp) -> list[Stage]:
+    """In the order in which the inputs reach them, each with the first and the last module whose weights it uses."""
+    ports = zip(function.arguments, argument_ports(function), strict=True)
+    flowing, shards = {value for value, port in ports if port.role == "input"}, set[ir.Value]()
+    weighted: set[ir.Value] = set()
+    modules: dict[Placement, dict[str, None]] = {}
+    for op in body_ops(function):
+        operands = set(op.operands)
+        if isinstance(op, placed.ToLocalOp) or (operands & shards and not isinstance(op, placed.FromLocalOp)):
+            shards.update(op.results)  # the ranks of a local_map work side by side
+        elif operands & flowing or operands & shards:
+            flowing.update(op.results)
+            if op.results and not (is_view(op) or isinstance(op, placed.BoxingOp)):
+                names = modules.setdefault(layout_of(op.results[0]).placement, {})
+                if operands & weighted and (name := module_of(op.location)):
+                    names[name] = None
+        elif isinstance(op, placed.ParameterOp) or operands & weighted:
+            weighted.update(op.results)
+    return [Stage(str(where), next(iter(names), ""), next(reversed(names), "")) for where, names in modules.items()]
 
 
 def _boxing(op: placed.BoxingOp, entry: str) -> Boxing:

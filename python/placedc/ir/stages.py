@@ -8,6 +8,7 @@ from placedc.ir.types import integer, placement_from, to_attribute
 from placedc.layout import Placement
 
 _STAGE, _PLACEMENT, _MICROBATCH = "placed.stage", "placed.placement", "placed.microbatch"
+MICROBATCHES = "placed.microbatches"  # on a function: how many its batch was split into
 
 
 class Stage(NamedTuple):
@@ -15,8 +16,13 @@ class Stage(NamedTuple):
     placement: Placement
 
 
+def stage_attributes(stage: Stage | None) -> dict[str, ir.Attribute]:
+    return {} if stage is None else {_STAGE: integer(stage.number), _PLACEMENT: to_attribute(stage.placement)}
+
+
 def set_stage(op: ir.OpView, stage: Stage) -> None:
-    op.attributes[_STAGE], op.attributes[_PLACEMENT] = integer(stage.number), to_attribute(stage.placement)
+    for name, attribute in stage_attributes(stage).items():
+        op.attributes[name] = attribute
 
 
 def copy_stage(source: ir.OpView, target: ir.OpView) -> None:
@@ -28,15 +34,23 @@ def has_stage(op: ir.OpView) -> bool:
     return _STAGE in op.attributes
 
 
+def stage_of(op: ir.OpView) -> Stage | None:
+    return Stage(op.attributes[_STAGE].value, placement_from(op.attributes[_PLACEMENT])) if has_stage(op) else None
+
+
 def take_stage(op: ir.OpView) -> Stage | None:
     """Reads the op's stage and removes it, so that equal ops can merge."""
-    if not has_stage(op):
-        return None
-    return Stage(_take(op, _STAGE).value, placement_from(_take(op, _PLACEMENT)))
+    if stage := stage_of(op):
+        del op.attributes[_STAGE], op.attributes[_PLACEMENT]
+    return stage
 
 
 def set_microbatch(op: ir.OpView, number: int) -> None:
     op.attributes[_MICROBATCH] = integer(number)
+
+
+def microbatch_of(op: ir.OpView) -> int | None:
+    return op.attributes[_MICROBATCH].value if _MICROBATCH in op.attributes else None
 
 
 def take_microbatch(op: ir.OpView) -> int | None:

@@ -22,8 +22,8 @@ from placedc.ir.functions import argument_ports, body_ops, functions, terminator
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
-from placedc.ir.stages import set_microbatch
-from placedc.ir.types import dtype_of, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
+from placedc.ir.stages import MICROBATCHES, set_microbatch
+from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split
 from placedc.passes.options import Options
 
@@ -73,6 +73,7 @@ class _Splitter:
         for op in reversed(split):
             op.operation.erase()
         drop_dead_ops(function)
+        function.attributes[MICROBATCHES] = integer(self.count)
 
     def _signature(self, op: ir.OpView) -> Signature | None:
         """One that takes an operand in the pieces that it has, if there is any."""

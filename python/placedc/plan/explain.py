@@ -60,6 +60,8 @@ def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
     yield f"Entry {entry.name}: up to {kernels} kernels a rank"
     ports = [*entry.arguments, *(result for result in entry.results if result[0] == "output")]
     yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
+    if len(entry.stages) > 1 or entry.microbatches > 1:
+        yield from _stages(entry)
     boxings = [boxing for boxing in manifest.boxings if boxing.entry == entry.name]
     if not boxings:
         yield "  No boxing: nothing moves between ranks."
@@ -77,6 +79,12 @@ def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
         for b in boxings
     )
     yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _stages(entry: Entry) -> Iterator[str]:
+    yield f"\n  Stages: {len(entry.stages)}; microbatches: {entry.microbatches}"
+    for_each = ((x.placement, " ... ".join(dict.fromkeys((x.first_module, x.last_module)))) for x in entry.stages)
+    yield from table((f"stage {number}", *row) for number, row in enumerate(for_each))
 
 
 def _weights(manifest: Manifest) -> Iterator[str]:

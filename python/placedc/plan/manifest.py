@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -56,12 +56,22 @@ class Shard(Struct, frozen=True):
         return math.prod(self.stored_shape) * self.tensor.dtype.itemsize
 
 
+class Stage(NamedTuple):
+    """A placement on which something is computed from the inputs."""
+
+    placement: str
+    first_module: str
+    last_module: str
+
+
 class Entry(Struct):
     name: str
     signature: dict[str, Any]  # see Signature
     arguments: list[tuple[Role, PlacedTensor]]
     results: list[tuple[Role, PlacedTensor]]
     programs: list[Program]
+    stages: list[Stage] = []  # noqa: RUF012
+    microbatches: int = 1
 
 
 class Boxing(Struct, frozen=True):

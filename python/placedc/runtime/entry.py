@@ -20,7 +20,7 @@ Value = np.ndarray | GlobalTensor
 
 
 class LoadedEntry:
-    def __init__(self, entry: Entry, machine: Machine, states: Mapping[str, Port]) -> None:
+    def __init__(self, entry: Entry, machine: Machine, states: Mapping[str, Port], own_arenas: bool = False) -> None:
         self.name, self.signature = entry.name, Signature.from_json(entry.signature)
         arguments, results = (
             {(role, x.name): states[x.name] if role == "state" else machine.port(x, is_written) for role, x in tensors}
@@ -33,7 +33,7 @@ class LoadedEntry:
         self._large = [port for port in (*self.inputs, *self._outputs) if port.is_large]
         # A step that is cut short would leave the state half written.
         self._may_cancel = not any(role == "state" for role, _ in results)
-        self._schedule = machine.link(entry, arguments, results)
+        self._schedule = machine.link(entry, arguments, results, own_arenas)
 
     def __str__(self) -> str:
         inputs = (f"{port.name}: {tensor_text(port.shape, port.dtype.name)}" for port in self.inputs)
@@ -62,6 +62,9 @@ class LoadedEntry:
             outputs = [port.read_shards() if sharded else port.read() for port in self._outputs]
         for position, port in self._mutated.items():
             overwrite(leaves[position], values[position], port.read())
+        return self._returned(leaves, outputs, sharded)
+
+    def _returned(self, leaves: list[Any], outputs: list[Any], sharded: bool) -> Any:
         for leaf in leaves:
             if type(leaf) is not np.ndarray and not sharded and arrays.is_torch_tensor(leaf):
                 return self.signature.unflatten([arrays.numpy_to_torch(output) for output in outputs])

@@ -88,13 +88,24 @@ class Machine:
             if any(program.init for program in entry.programs):
                 self._link_init(entry).run()
 
+    def settle(self) -> None:
+        """Finishes the calls that a stream has started."""
+        if self._processors:
+            self._processors.executor.settle()
+
+    def cancel(self, stream: object) -> None:
+        if self._processors:
+            self._processors.executor.cancel(stream)
+
     def close(self) -> None:
         """Ends the threads and frees the memory."""
         if self._processors:
             self._processors.executor.close()
         self._shards, self._arenas, self._folded = [], {}, {}
 
-    def link(self, entry: Entry, arguments: Ports, results: Ports) -> Runnable:
+    def link(self, entry: Entry, arguments: Ports, results: Ports, own_arenas: bool = False) -> Runnable:
+        """With `own_arenas`, a call of it can overlap others."""
+
         def cells(ports: Ports, slots: list[Slot], worker: int) -> list[Addressed]:
             return [self._port_cell(worker, ports[slot.role, slot.name]) for slot in slots]
 
@@ -102,7 +113,7 @@ class Machine:
             worker: self._bind(
                 program,
                 position,
-                arena=[self._arenas[worker]],
+                arena=[self._allocate(worker, program.arena) if own_arenas else self._arenas[worker]],
                 argument=cells(arguments, program.arguments, worker),
                 result=cells(results, program.results, worker),
                 folded=self._folded.get((entry.name, worker), []),

@@ -6,12 +6,12 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from placedc.errors import InputError, PlanError
+from placedc.errors import InputError, PlanError, RankError
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
 from placedc.plan.plan import Plan
@@ -23,6 +23,7 @@ from placedc.runtime.entry import LoadedEntry, Value
 from placedc.runtime.given_weights import Weights, read_weights
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
+from placedc.runtime.stream import Stream, as_arguments, calls_in_flight
 from placedc.runtime.timeline import Event
 from placedc.runtime.world import World
 
@@ -143,8 +144,12 @@ class Runner:
         return {entry.name: functools.partial(self._call_entry, entry.name) for entry in self._entries}
 
     def stream(self, batches: Iterable[Sequence[Any]]) -> Iterator[Any]:
-        """The result for each tuple of arguments, in order."""
-        return (self(*batch) if isinstance(batch, tuple | list) else self(batch) for batch in batches)
+        """The result for each tuple of arguments, in order. A pipeline reads one batch ahead for each stage."""
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise InputError(f"`batches` must be an iterable of argument tuples, not a {type(batches).__name__}")
+        if calls_in_flight(self._manifest) == 1:
+            return (self(*as_arguments(batch)) for batch in batches)
+        return self._overlapped(batches)
 
     def record(self, entry: str, /, *args: Any, **kwargs: Any) -> list[Event]:
         """Calls an entry, and gives the times at which each thread ran each kernel."""
@@ -213,6 +218,7 @@ class Runner:
         if not self._machine.is_inherited:
             with self._lock:
                 if self._close and self._close.alive:
+                    self._settle_with_peers()
                     self._close()
                     self._entries, self._states, self._stored = [], {}, []
                     self._world.leave(error)
@@ -224,15 +230,16 @@ class Runner:
         with self._own_lock():
             self._require_open()
             if self._world.has_peers:
-                return self._call_in_step(entries, args, kwargs, sharded)
+                with self._world.operation():
+                    purpose = "makes a sharded call of" if sharded else "calls"
+                    entry, leaves, values = self._admit(entries, args, kwargs, purpose)
+                    return entry.call(leaves, values, sharded)
             if len(entries) == 1:
                 return entries[0].call(*entries[0].accept(args, kwargs), sharded)
             entry, leaves, values = _fitting(entries, args, kwargs)
             return entry.call(leaves, values, sharded)
 
-    def _call_in_step(
-        self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool
-    ) -> Any:
+    def _admit(self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], purpose: str) -> Call:
         """No process starts before all have accepted their arguments, and mean to make the same call."""
 
         def describe(call: Call) -> str:
@@ -240,18 +247,46 @@ class Runner:
             layouts = (f"`{entry.inputs[n].name}` in {x.layout}" for n, x in entry.misplaced(values).items())
             return ", ".join([entry.name, *layouts])
 
-        with self._world.operation():
-            purpose = "makes a sharded call of" if sharded else "calls"
-            entry, leaves, values = self._world.together(purpose, lambda: _fitting(entries, args, kwargs), describe)
-            for position, tensor in entry.misplaced(values).items():
-                values[position] = self._world.complete(tensor)
-            return entry.call(leaves, values, sharded)
+        entry, leaves, values = self._world.together(purpose, lambda: _fitting(entries, args, kwargs), describe)
+        for position, tensor in entry.misplaced(values).items():
+            values[position] = self._world.complete(tensor)
+        return entry, leaves, values
+
+    def _overlapped(self, batches: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        turn = functools.partial(self._turn, settle=False)
+        stream = Stream(self._machine, self._states, turn, lambda args: self._admit(self._entries, args, {}, "streams"))
+        try:
+            yield from stream.results(batches)
+        finally:
+            # The collector can run this in any thread, at any time. Whoever holds the lock settles the calls instead.
+            if not self._machine.is_inherited and self._lock.acquire(blocking=False):
+                try:
+                    if self._entries:
+                        self._abandon(stream)
+                finally:
+                    self._lock.release()
+
+    def _abandon(self, stream: Stream) -> None:
+        if self._world.has_peers:
+            self._settle_with_peers()
+        elif RANDOM_STATE in self._states:  # its replicas must all advance
+            self._machine.settle()
+        else:
+            self._machine.cancel(stream.series)
+
+    def _settle_with_peers(self) -> None:
+        """Other processes count on our part of the calls that a stream has started, unless the job has failed."""
+        if self._world.has_peers:
+            with suppress(RankError), self._world.operation():
+                self._machine.settle()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, settle: bool = True) -> Iterator[None]:
         with self._own_lock():
             self._require_open()
             with self._world.operation():
+                if settle:
+                    self._machine.settle()
                 yield
 
     def _own_lock(self) -> threading.Lock:

@@ -54,12 +54,27 @@ class Schedule(ABC):
         self._check_messages: list[str] = []
         programs = [self._program(worker, team) for worker, team in enumerate(processors.teams)]
         span = max((program.kernel_count for program in programs), default=0) + 1
-        self._table = native.Schedule(native.array(native.Program, programs), len(programs), span)
-        self._address = ctypes.addressof(self._table)
+        self._table = native.Schedule(native.array(native.Program, programs), len(programs), span, base=-span)
+        self.address = ctypes.addressof(self._table)
 
     def run(self, may_cancel: bool = False) -> None:
         """Raises InputError if one of the program's checks fails."""
-        status = self._executor.run(self._address, may_cancel)
+        status = self._executor.run(self, may_cancel)
+        if status != native.DONE:
+            self._report(status)
+
+    def start(self, series: object) -> None:
+        """A run in two halves, between which other schedules of the same programs can start."""
+        self._executor.start(self, series)
+
+    def finish(self) -> None:
+        self._executor.settle(until=self)
+        self._report(self._table.failed_check)
+
+    def watch(self) -> None:  # noqa: B027
+        """Threads cannot fail or go missing."""
+
+    def _report(self, status: int) -> None:
         if status != native.DONE:
             raise InputError(self._check_messages[status])
 

@@ -1,6 +1,7 @@
 """A job of three in which rank 1 goes wrong: `faults.py FOLDER FAULT`. Each process prints its id and its RankError."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -13,7 +14,8 @@ from mpi4py import MPI
 
 import placedc as pc
 
-COMM, FOLDER, FAULT = MPI.COMM_WORLD, Path(sys.argv[1]), sys.argv[2]
+COMM, FOLDER, FAULT = MPI.COMM_WORLD, Path(sys.argv[1]), sys.argv[2].removesuffix("-in-a-stream")
+IS_STREAMED = FAULT != sys.argv[2]
 SIGNALS = {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP, "interrupted": signal.SIGINT}
 
 
@@ -22,8 +24,9 @@ def say(text):
 
 
 def signal_inside_a_schedule(number):
-    """The main thread is in native code whenever this thread sees `Executor.run` on top of its stack."""
-    while sys._current_frames()[threading.main_thread().ident].f_code.co_qualname != "Executor.run":
+    """The main thread is in native code whenever this thread sees one of these on top of its stack."""
+    native = ("Executor.run", "Executor.work", "Executor.settle")
+    while sys._current_frames()[threading.main_thread().ident].f_code.co_qualname not in native:
         time.sleep(0.0003)
     os.kill(os.getpid(), number)
 
@@ -47,13 +50,14 @@ try:
         go_wrong()
     run = pc.load(FOLDER / "relay.plan", comm=COMM, timeout=2 if FAULT in ("sleeps", "never-loads", "stopped") else 600)
     with contextlib.nullcontext() if FAULT in ("raises-outside-with", "exits") else run:
-        run(*inputs)
+        results = run.stream(itertools.repeat(inputs)) if IS_STREAMED else (run(*inputs) for _ in itertools.count())
+        next(results)
         if COMM.rank == 1:
             go_wrong()
         if FAULT == "raises-before-barrier":
             COMM.Barrier()
-        while True:
-            run(*inputs)
+        for _ in results:
+            pass
 except pc.RankError as error:
     say(f"rank {COMM.rank} saw: {error}")
     raise

@@ -12,6 +12,7 @@ import xxhash
 from mpi4py import MPI
 
 from placedc.runtime.mpi.watchdog import Watchdog
+from placedc.runtime.native import Executor
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class Group:
         self.watchdog = Watchdog(comm, timeout)
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._digests, self._extremes = np.empty(2, np.int64), np.empty(2, np.int64)
+        self._executor: Executor | None = None
         # Our own, so that neither the user's messages nor another runner's can meet ours.
         self.comm, request = comm.Idup()
         self._wait([request], self._peers, self.comm)
@@ -80,6 +82,16 @@ class Group:
         ]
         self._wait(requests, {peer for peer, _ in (*sent, *received)}, (sent, received))
 
+    def work_while_waiting(self, executor: Executor) -> None:
+        """From now on its queued calls go on during every wait, so that no agreement holds up a pipeline."""
+        if self._executor is None:
+            self._executor = executor
+            self.watchdog.keep(executor)
+
+    def settle(self) -> None:
+        if self._executor:
+            self._executor.settle()
+
     def free(self) -> None:
         self.watchdog.dismiss()
         self.comm.Free()
@@ -94,6 +106,8 @@ class Group:
             if now - watched > WATCH_SECONDS:
                 watched = now
                 self.watchdog.watch(now - began, self._peers if peers is None else peers)
+            if self._executor and self._executor.work():
+                continue
             if now - began < EAGER_SECONDS:
                 os.sched_yield()
             else:

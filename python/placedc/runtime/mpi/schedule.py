@@ -1,7 +1,7 @@
 """Exchanges between ranks that are processes.
 
 Each piece is a non-blocking message. A send starts at its exchange, and nothing waits for it until its memory is
-reclaimed.
+reclaimed, or the call is finished.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ class MpiSchedule(Schedule):
         ranks: Sequence[int],
         share_verdict: Callable[[str | None], None] | None,
     ) -> None:
-        self._watchdog, self._ranks, self._share_verdict = group.watchdog, ranks, share_verdict
+        self._group, self._watchdog, self._ranks, self._share_verdict = group, group.watchdog, ranks, share_verdict
         self._messages: list[Message] = []
         self._transfers: list[Transfer] = []
         self._buffers: list[Cell] = []
@@ -43,15 +43,22 @@ class MpiSchedule(Schedule):
     def run(self, may_cancel: bool = False) -> None:
         try:
             # Whatever interrupts this ends the job, so there is no state left to protect by finishing the call.
-            status = self._executor.run(self._address, may_cancel=True, watch=self._watch)
+            status = self._executor.run(self, may_cancel=True)
         except BaseException:
             cells = (cell for x in self._bindings.values() for space in x.cells.values() for cell in space)
             self._watchdog.keep(self, [cell.array for cell in cells if isinstance(cell, Cell)])
             raise
+        self._report(status)
+
+    def start(self, series: object) -> None:
+        self._group.work_while_waiting(self._executor)
+        super().start(series)
+
+    def _report(self, status: int) -> None:
         if self._share_verdict:
             self._share_verdict(None if status == native.DONE else self._check_messages[status])
 
-    def _watch(self) -> None:
+    def watch(self) -> None:
         box = self._mailbox
         if box.error:
             self._watchdog.fail(f"rank {box.peer} cannot be reached: MPI gave the error code {box.error}")
@@ -98,7 +105,6 @@ class MpiSchedule(Schedule):
             ]
             start_receives(moment)
             transfer(arriving.pop(step.id, []) + [number for x in step.reclaims for number in leaving.pop(x)])
-        transfer([number for numbers in leaving.values() for number in numbers])
         return steps
 
     def _add(self, place: native.Operand, size: int, worker: int, is_sent: bool) -> range:

@@ -174,6 +174,7 @@ class MpiWorld(World):
             self.leave(getattr(sys, "last_value", None))
 
     def _close(self, reason: str) -> None:
+        self._group.settle()
         if not self._group.is_unanimous(CLOSE):
             self._resolve(Report(CLOSE, message=reason), InputError)
         self._group.free()
