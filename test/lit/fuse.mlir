@@ -25,7 +25,7 @@ func.func @columns(%x: !t) -> !t {
 }
 
 // CHECK-LABEL: @epilogue
-// CHECK-NEXT: placed.kernel matmul(%arg0, %arg1)
+// CHECK-NEXT: placed.kernel matmul(%arg1, %arg0)
 // CHECK: placed.elementwise tanh
 // CHECK-NEXT: placed.yield
 // CHECK-NOT: placed.kernel

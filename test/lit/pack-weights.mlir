@@ -4,7 +4,7 @@
 // CHECK-LABEL: @tied
 // CHECK: %[[W:.*]] = placed.parameter "w" {packing = {{.*}}} : tensor<2x5x16xf32>
 // CHECK-NOT: placed.parameter
-// CHECK: placed.transpose %[[W]]
+// CHECK: placed.reshape %[[W]]
 // CHECK: placed.packed_matmul %arg0, %[[W]]
 // CHECK: placed.gather
 func.func @tied(%x: tensor<3x5xf32>, %i: tensor<3xi64>) -> (tensor<3x32xf32>, tensor<3x5xf32>)

@@ -12,7 +12,7 @@ import xxhash
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.access import is_view
+from placedc.ir.access import dense_source, is_view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import (
@@ -32,6 +32,7 @@ from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
 
 MAX_GROWTH = 2
+MANY_READS = 32
 INIT = "placed.init"  # on a function: the name of its init function
 
 
@@ -105,7 +106,14 @@ def _worth_storing(varying_ops: list[ir.OpView], leaves: dict[ir.Value, frozense
 
 
 def _is_needed_in_memory(operand: ir.Value, user: ir.OpView) -> bool:
-    """Panels are views, but a matmul needs them in memory. So does a library, of a view with no even strides."""
+    """Panels are views, but a matmul needs them in memory. So does a library, of a view with no even strides.
+
+    Small weights that are read again and again, such as a depthwise filter, are worth laying out as they are read.
+    """
+    if isinstance(user, placed.BroadcastOp):
+        source, _ = dense_source(operand) or (operand, 0)
+        is_transposed = isinstance(producer(source), placed.TransposeOp)
+        return is_transposed and bytes_of(user.result) >= MANY_READS * bytes_of(operand)
     if isinstance(user, placed.MatmulOp):
         return operand == user.rhs and suits_library(user) and as_matrices(user)[1] is None
     return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs

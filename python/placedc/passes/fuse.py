@@ -28,6 +28,7 @@ from placedc.ir.kernels import new_kernel
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
+from placedc.passes.split_reductions import is_lopsided
 
 # A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
 MAX_EVALUATIONS = 3.5
@@ -74,10 +75,6 @@ class Use:
 
 def fuse(module: ir.Module, options: Options) -> None:
     for function in functions(module):
-        for op in body_ops(function):
-            if isinstance(op, placed.CheckOp):
-                with before(op):
-                    op.operands[0] = build.reduce("min", op.condition, range(len(shape_of(op.condition))))
         _Fuser(function).run()
     clean_up(module)
 
@@ -155,6 +152,8 @@ class _Fuser:
             fits = in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
             return fits and (not _is_library_call(op) or _library_reads(op, group) is not None)
         if isinstance(op, placed.ReduceOp):
+            if is_lopsided(op, group.root) and not is_lopsided(op, op):
+                return False
             return repeats <= 1 and group.kind == "rows" and not any(use.is_indirect for use in uses)
         return repeats <= MAX_EVALUATIONS
 

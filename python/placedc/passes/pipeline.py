@@ -7,6 +7,7 @@ from mlir import ir
 from placedc.passes.assign_placements import assign_placements
 from placedc.passes.bufferize import bufferize
 from placedc.passes.cut_stages import cut_stages
+from placedc.passes.expand_attention import expand_attention
 from placedc.passes.fold_constants import fold_constants
 from placedc.passes.fuse import fuse
 from placedc.passes.guard_state import guard_state
@@ -22,6 +23,7 @@ from placedc.passes.scatter_in_place import scatter_in_place
 from placedc.passes.schedule import schedule
 from placedc.passes.simplify import simplify
 from placedc.passes.split_microbatches import split_microbatches
+from placedc.passes.split_reductions import split_reductions
 from placedc.passes.verify_schedule import verify_schedule
 
 Pass = Callable[[ir.Module, Options], None]
@@ -30,6 +32,7 @@ Pass = Callable[[ir.Module, Options], None]
 GLOBAL_PASSES: tuple[Pass, ...] = (
     narrow_weights,
     guard_state,
+    expand_attention,
     cut_stages,
     assign_placements,
     refine_splits,
@@ -45,6 +48,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     scatter_in_place,
     pack_weights,
     fold_constants,
+    split_reductions,
     fuse,
     bufferize,
     plan_memory,

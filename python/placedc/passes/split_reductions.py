@@ -1,0 +1,58 @@
+"""Do a long reduction with few results in two steps, so that threads can share the first.
+
+Before:  %s = reduce sum %x over [0, 1] : tensor<1000x1000> -> tensor<>
+After:   %r = reduce sum %x over [1] -> tensor<1000>;  %s = reduce sum %r over [0]
+
+A check becomes such a reduction here, of its condition to one byte.
+"""
+
+import math
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.ir import build
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions
+from placedc.ir.rewrite import before, replace
+from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.passes.options import Options
+
+FEW_RESULTS = 16
+LONG = 2**17  # elements, which keep a second thread busy for longer than it takes to start
+BLOCK = 2**12
+
+
+def split_reductions(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.CheckOp):
+                with before(op):
+                    op.operands[0] = build.reduce("min", op.condition, range(len(shape_of(op.condition))))
+        for op in body_ops(function):
+            # A 16-bit result between the steps would be rounded.
+            if is_lopsided(op, op) and dtypes.accumulator(dtype_of(op.result)) == dtype_of(op.result):
+                with before(op):
+                    replace(op, _in_two_steps(op.combiner.value, op.input, list(op.dims)))
+
+
+def is_lopsided(op: ir.OpView, root: ir.OpView) -> bool:
+    """Whether a kernel that stores the result of `root` has too few tasks for the reduction `op`."""
+    return isinstance(op, placed.ReduceOp) and size_of(op.input) >= LONG and size_of(root.result) < FEW_RESULTS
+
+
+def _in_two_steps(combiner: str, x: ir.Value, dims: list[int]) -> ir.Value:
+    shape = shape_of(x)
+    cut = next((n for n in range(1, len(dims)) if math.prod(shape[dim] for dim in dims[:n]) >= FEW_RESULTS), None)
+    if cut is not None:
+        return build.reduce(combiner, build.reduce(combiner, x, dims[cut:]), dims[:cut])
+    dim = dims[-1]
+    blocks, rest = divmod(shape[dim], BLOCK)
+    if not blocks:
+        return build.reduce(combiner, x, dims)
+    whole = build.reshape(build.slice_(x, dim, range(blocks * BLOCK)), build.resized(shape, dim, blocks, BLOCK))
+    total = build.reduce(combiner, build.reduce(combiner, whole, [dim + 1]), dims)
+    if not rest:
+        return total
+    others = build.reduce(combiner, build.slice_(x, dim, range(blocks * BLOCK, shape[dim])), dims)
+    return build.elementwise(build.COMBINERS[combiner], total, others)

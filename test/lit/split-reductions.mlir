@@ -1,0 +1,30 @@
+// RUN: placedc-opt --split-reductions %s | FileCheck %s
+// RUN: placedc-opt --split-reductions --fuse %s | FileCheck %s --check-prefix=FUSED
+
+// CHECK-LABEL: @matrix
+// CHECK-NEXT: %[[ROWS:.*]] = placed.reduce max %arg0 over [1]
+// CHECK-NEXT: placed.reduce max %[[ROWS]] over [0]
+// FUSED-LABEL: @matrix
+// FUSED: placed.kernel rows(%arg0) {{.*}} -> tensor<500xf32>
+// FUSED: placed.kernel rows({{.*}} -> tensor<f32>
+func.func @matrix(%x: tensor<500x500xf32>) -> tensor<f32> {
+  %0 = placed.reduce max %x over [0, 1] : tensor<500x500xf32> -> tensor<f32>
+  return %0 : tensor<f32>
+}
+
+// CHECK-LABEL: @vector
+// CHECK: placed.reduce sum {{.*}} : tensor<48x4096xf32> -> tensor<48xf32>
+// CHECK: placed.slice %arg0 dim 0 start 196608 step 1 {{.*}} -> tensor<3392xf32>
+// CHECK: placed.elementwise add
+func.func @vector(%x: tensor<200000xf32>) -> tensor<f32> {
+  %0 = placed.reduce sum %x over [0] : tensor<200000xf32> -> tensor<f32>
+  return %0 : tensor<f32>
+}
+
+// CHECK-LABEL: @check
+// CHECK-NEXT: %[[ALL:.*]] = placed.reduce min %arg0 over [0, 1]
+// CHECK-NEXT: placed.check %[[ALL]]
+func.func @check(%x: tensor<3x4xi1>) {
+  placed.check %x, "in range" : tensor<3x4xi1>
+  return
+}
