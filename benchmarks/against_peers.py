@@ -18,17 +18,17 @@ from pathlib import Path
 from contenders import CONTENDERS, CORES
 from workloads import WORKLOADS
 
-TOLERANCE = 1e-4
 TURN_SECONDS = 0.4
 # Long enough for the last contender's threads to stop spinning.
 PAUSE_SECONDS = 0.25
 
-ENGINES = ["onnx-runtime", "openvino", "aot-inductor"]
+ENGINES = ["onnx-runtime", "openvino", "aot-inductor", "placedc-bf16", "openvino-bf16"]
+DTENSOR = ["dtensor-compiled", "dtensor-aot-inductor"]
 # The first contender of a workload is the one that the others are compared with.
 DEFAULTS = {
-    "minilm-1x32": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, "dtensor-compiled"],
-    "bert-1x128": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, "dtensor-compiled"],
-    "minilm-8x128": ["placedc-data-parallel", "placedc-1-rank", *ENGINES],
+    "minilm-1x32": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
+    "bert-1x128": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
+    "minilm-8x128": ["placedc-1-rank", "placedc-data-parallel", *ENGINES],
     "gpt2-1x128": ["placedc-1-rank", "placedc-tensor-parallel", *ENGINES],
     "vit-base": ["placedc-1-rank", *ENGINES],
     "resnet-50": ["placedc-1-rank", *ENGINES],
@@ -36,13 +36,13 @@ DEFAULTS = {
 
 
 class Server:
-    def __init__(self, contender: str, workload: str, python: str, stack: ExitStack) -> None:
+    def __init__(self, contender: str, workload: str, python: str, built: Path, stack: ExitStack) -> None:
         self.name, folder = contender, stack.enter_context(tempfile.TemporaryDirectory())
         self.log = stack.enter_context(Path(folder, "log").open("w+"))
         # These two pin OpenBLAS to slower kernels.
         environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
         environment |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [python, str(Path(__file__).with_name("serve.py")), contender, workload, folder]
+        command = [python, str(Path(__file__).with_name("serve.py")), contender, workload, folder, str(built)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True, "bufsize": 1}
         self.processes = []
         for rank in range(CONTENDERS[contender].processes):
@@ -51,16 +51,19 @@ class Server:
             )
             stack.callback(self.processes[-1].kill)
         self.report = self._reply()
-        if not self.report["error"] <= TOLERANCE:
+        if not self.report["error"] <= CONTENDERS[contender].tolerance:
             sys.exit(f"{contender} is wrong on {workload}: its error is {self.report['error']:.1e}")
         self.calls = max(2, round(TURN_SECONDS / self.time(2)))
         self.rounds: list[float] = []
 
     def time(self, calls: int) -> float:
+        return statistics.median(self.ask(calls))
+
+    def ask(self, request: int | str):
         time.sleep(PAUSE_SECONDS)
         for process in self.processes:
-            print(calls, file=process.stdin)
-        return statistics.median(self._reply())
+            print(request, file=process.stdin)
+        return self._reply()
 
     def _reply(self):
         """That of the last rank, which is the one with a pipeline's result."""
@@ -71,21 +74,24 @@ class Server:
         return json.loads(line)
 
 
-def compare(workload: str, contenders: list[str], peer_python: str, rounds: int) -> None:
+def compare(workload: str, contenders: list[str], peer_python: str, rounds: int, keep: Path | None) -> None:
     with ExitStack() as stack:
+        built = (keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))) / workload
+        built.mkdir(parents=True, exist_ok=True)
         pythons = {name: sys.executable if name.startswith("placedc") else peer_python for name in contenders}
-        servers = [Server(name, workload, python, stack) for name, python in pythons.items()]
+        servers = [Server(name, workload, python, built, stack) for name, python in pythons.items()]
         for _ in range(rounds):
             for server in servers:
                 server.rounds.append(server.time(server.calls))
+        remarks = [f"\n{server.name}: {remark}" for server in servers if (remark := server.ask("remark"))]
     print(f"\n| {workload} | ms | times as long as the first | error | set-up, s |\n| --- | --- | --- | --- | --- |")
     for server in servers:
         ratio = statistics.median(theirs / ours for theirs, ours in zip(server.rounds, servers[0].rounds, strict=True))
         milliseconds, report = 1000 * statistics.median(server.rounds), server.report
         print(
             f"| {server.name} | {milliseconds:.2f} | {ratio:.2f} | {report['error']:.0e} | {report['setup']:.1f} |",
-            flush=True,
         )
+    print(*remarks, sep="\n", flush=True)
 
 
 def main() -> None:
@@ -93,11 +99,18 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(DEFAULTS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has requirements.txt installed")
+    parser.add_argument("--keep", type=Path, help="a folder for the peers' exports, so that later runs set up quickly")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     for workload in arguments.workloads:
-        compare(workload, arguments.contenders or DEFAULTS[workload], arguments.peer_python, arguments.rounds)
+        compare(
+            workload,
+            arguments.contenders or DEFAULTS[workload],
+            arguments.peer_python,
+            arguments.rounds,
+            arguments.keep,
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Each way to run a workload on two cores in fp32, set up as its makers advise. Each gives a function of no arguments."""
+"""Each way to run a workload on two cores, set up as its makers advise. Each gives a function of no arguments."""
 
 import fnmatch
+import functools
 import os
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 CORES = 2
+MICROBATCHES = 8
 
 
 class Job(NamedTuple):
@@ -17,22 +20,31 @@ class Job(NamedTuple):
     splits: dict[str, str]
     folder: Path  # shared by the contender's processes
     rank: int
+    built: Path  # for the peers' exports, which take minutes; one that is there already is used again
 
     @property
     def arrays(self):
         return [tensor.numpy() for tensor in self.inputs]
 
 
-def _placedc(job, **options):
+def _load(job, **options):
     import placedc as pc
 
     pc.compile(job.model, job.inputs, **options).save(job.folder / "model.plan")
-    run, arrays = pc.load(job.folder / "model.plan", threads=CORES), job.arrays
+    return pc.load(job.folder / "model.plan", threads=CORES)
+
+
+def _placedc(job, **options):
+    run, arrays = _load(job, **options), job.arrays
     return lambda: run(*arrays)
 
 
 def placedc_one_rank(job):
     return _placedc(job)
+
+
+def placedc_bf16(job):
+    return _placedc(job, precision="bf16")
 
 
 def placedc_tensor_parallel(job):
@@ -43,14 +55,37 @@ def placedc_data_parallel(job):
     return _placedc(job, placement="cpu:0,1", sbp={"input_ids": "S(0)", "attention_mask": "S(0)"})
 
 
+class PlacedcPipeline:
+    """A stage on each core, cut by the compiler."""
+
+    def __init__(self, job):
+        self.run = _load(job, stages=[f"cpu:{rank}" for rank in range(CORES)], microbatches=MICROBATCHES)
+        self.arrays = job.arrays
+
+    def __call__(self):
+        return self.run(*self.arrays)
+
+    def remark(self) -> str:
+        from placedc.cli.profile import busy_and_whole
+
+        (entry,) = self.run.entries
+        calls = [self.run.record(entry, *self.arrays) for _ in range(7)]
+        spans = [[busy_and_whole(call, worker) for call in calls] for worker in range(CORES)]
+        idle = [statistics.median(1 - busy / whole for busy, whole in stage) for stage in spans]
+        least = (CORES - 1) / (MICROBATCHES + CORES - 1)
+        stages = ", ".join(f"{share:.1%}" for share in idle)
+        return f"idle {statistics.mean(idle):.1%} of the time (by stage: {stages}); (p-1)/(m+p-1) is {least:.1%}"
+
+
 def eager(job):
     return lambda: job.model(*job.inputs)
 
 
 def _onnx_file(job) -> str:
-    path = str(job.folder / "model.onnx")
-    torch.onnx.export(job.model, job.inputs, path, dynamo=True, optimize=True, verbose=False)
-    return path
+    path = job.built / "model.onnx"
+    if not path.exists():
+        torch.onnx.export(job.model, job.inputs, path, dynamo=True, optimize=True, verbose=False)
+    return str(path)
 
 
 def onnx_runtime(job):
@@ -65,22 +100,21 @@ def onnx_runtime(job):
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(job):
+def openvino(job, precision="f32"):
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": CORES, "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": CORES, "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.Core().compile_model(_onnx_file(job), "CPU", settings).create_infer_request()
     arrays = job.arrays
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
-def aot_inductor(job):
-    path = torch._inductor.aoti_compile_and_package(
-        torch.export.export(job.model, job.inputs),
-        package_path=str(job.folder / f"rank{job.rank}.pt2"),
-        inductor_configs={"freezing": True},
-    )
-    compiled = torch._inductor.aoti_load_package(path)
+def aot_inductor(job, name="whole"):
+    path = job.built / f"{name}.pt2"
+    if not path.exists():
+        program = torch.export.export(job.model, job.inputs)
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": True})
+    compiled = torch._inductor.aoti_load_package(str(path))
     return lambda: compiled(*job.inputs)
 
 
@@ -90,7 +124,7 @@ def _join_group(job):
     torch.distributed.init_process_group("gloo", f"file://{job.folder}/store", rank=job.rank, world_size=CORES)
 
 
-def dtensor_compiled(job):
+def _as_dtensors(job):
     """The same splits as ours, on models whose matmuls are nn.Linear."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -103,22 +137,52 @@ def dtensor_compiled(job):
         for glob, sbp in job.splits.items()
         if isinstance(module, torch.nn.Linear) and fnmatch.fnmatchcase(f"{name}.weight", glob)
     }
-    compiled = torch.compile(parallelize_module(job.model, init_device_mesh("cpu", (CORES,)), plan))
+    return parallelize_module(job.model, init_device_mesh("cpu", (CORES,)), plan)
+
+
+def dtensor_compiled(job):
+    compiled = torch.compile(_as_dtensors(job))
     return lambda: compiled(*job.inputs)
+
+
+def dtensor_aot_inductor(job):
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    torch.utils._pytree.register_constant(DTensorSpec)
+    return aot_inductor(job._replace(model=_as_dtensors(job)), f"rank{job.rank}")
+
+
+def torch_pipelining(job):
+    """GPipe, cut in the middle of the model's list of layers. Only the last rank has a result."""
+    from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
+
+    _join_group(job)
+    lists = {name: len(x) for name, x in job.model.named_modules() if isinstance(x, torch.nn.ModuleList)}
+    layers = max(lists, key=lists.get)
+    cuts = {f"{layers}.{lists[layers] * stage // CORES}": SplitPoint.BEGINNING for stage in range(1, CORES)}
+    pipe = pipeline(job.model, tuple(x.chunk(MICROBATCHES)[0] for x in job.inputs), split_spec=cuts)
+    schedule = ScheduleGPipe(pipe.build_stage(job.rank, torch.device("cpu")), MICROBATCHES)
+    return lambda: schedule.eval(*(job.inputs if job.rank == 0 else ()))
 
 
 class Contender(NamedTuple):
     prepare: Callable[[Job], Callable[[], object]]
     processes: int = 1
+    tolerance: float = 1e-4  # of the error over eager PyTorch's largest value
 
 
 CONTENDERS = {
     "placedc-1-rank": Contender(placedc_one_rank),
     "placedc-tensor-parallel": Contender(placedc_tensor_parallel),
     "placedc-data-parallel": Contender(placedc_data_parallel),
+    "placedc-pipeline": Contender(PlacedcPipeline),
+    "placedc-bf16": Contender(placedc_bf16, tolerance=0.1),
+    "openvino-bf16": Contender(functools.partial(openvino, precision="bf16"), tolerance=0.1),
+    "dtensor-aot-inductor": Contender(dtensor_aot_inductor, CORES),
     "eager": Contender(eager),
     "onnx-runtime": Contender(onnx_runtime),
     "openvino": Contender(openvino),
     "aot-inductor": Contender(aot_inductor),
     "dtensor-compiled": Contender(dtensor_compiled, CORES),
+    "torch-pipelining": Contender(torch_pipelining, CORES),
 }

@@ -12,14 +12,14 @@ from contenders import CONTENDERS, CORES, Job
 from workloads import WORKLOADS
 
 
-def main(contender: str, workload: str, folder: str, rank: str) -> None:
+def main(contender: str, workload: str, folder: str, built: str, rank: str) -> None:
     # Libraries print what they like, so replies go to the real standard output and all else to standard error.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     torch.set_num_threads(CORES)
     torch.set_grad_enabled(False)
     chosen = WORKLOADS[workload]
-    job = Job(chosen.model(), chosen.inputs(), chosen.splits, Path(folder), int(rank))
+    job = Job(chosen.model(), chosen.inputs(), chosen.splits, Path(folder), int(rank), Path(built))
     expected = job.model(*job.inputs).numpy()
 
     start = time.perf_counter()
@@ -30,6 +30,9 @@ def main(contender: str, workload: str, folder: str, rank: str) -> None:
     print(json.dumps({"setup": seconds, "error": error}), file=replies)
 
     for line in sys.stdin:
+        if line.strip() == "remark":
+            print(json.dumps(call.remark() if hasattr(call, "remark") else None), file=replies)
+            continue
         call()  # wakes the threads and fills the caches
         times = []
         for _ in range(int(line)):
