@@ -15,7 +15,6 @@ import placedc as pc
 
 LIMIT = 60 << 20
 WHEELS = ("ml_dtypes", "msgspec", "safetensors", "transformers", "xxhash")  # the machine has PyTorch and NumPy
-RUNTIME = ("layout", "plan", "runtime")
 
 
 def compile_case(case, gpu=None):
@@ -29,10 +28,7 @@ def pack(folder, cases, gpu=None):
         print(f"compiling {name}", flush=True)
         compile_case(case, gpu).save(folder / "plans" / f"{name}.plan", weights=False)
     package, scripts = Path(pc.__file__).parent, Path(__file__).parent
-    for part in RUNTIME:
-        shutil.copytree(package / part, folder / "placedc" / part, ignore=shutil.ignore_patterns("__pycache__"))
-    for module in package.glob("*.py"):
-        shutil.copy(module, folder / "placedc")
+    shutil.copytree(package, folder / "placedc", ignore=shutil.ignore_patterns("__pycache__"))
     for script in ("gpu_cases.py", "gpu_check.py"):
         shutil.copy(scripts / script, folder)
 

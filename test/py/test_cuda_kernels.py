@@ -99,6 +99,24 @@ def test_few_rows_take_any_epilogue_and_narrow_weights(standin):
     assert kinds_of(check(model, [torch.randn(2, 256)], 2e-2, placement="cuda:0", precision="int8")) == ["matmul"]
 
 
+def test_many_reductions_of_different_lengths_in_one_kernel(standin):
+    def columns(*parts):
+        return sum(x.sum(0) for x in parts)
+
+    def rows(short, long, middling):
+        return short - long.amax(-1, keepdim=True) + middling.sum(-1, keepdim=True)
+
+    assert kinds_of(check(columns, list(torch.randn(26, 8, 512)), placement="cuda:0")).count("rows") <= 2
+    check(rows, [torch.randn(3, size) for size in (7, 9000, 200)], placement="cuda:0")
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(1, torch.bfloat16), (600, torch.float64), (256, torch.float16)], ids=str)
+def test_attention_of_unusual_depths(standin, depth, dtype):
+    q, k, v = (torch.randn(1, 1, length, depth).to(dtype) for length in (5, 40, 40))
+    inputs = [q, k, v, torch.randn(5, 40) > 0]
+    check(F.scaled_dot_product_attention, inputs, gpu_cases.TOLERANCES[dtype], placement="cuda:0")
+
+
 def test_a_convolution_reorders_its_weight_once_at_load(standin):
     plan = check(nn.Conv2d(4, 8, 3), [torch.randn(1, 4, 6, 6)], placement="cuda:0")
     assert len(plan.manifest.entries[0].programs[0].init.results) == 1

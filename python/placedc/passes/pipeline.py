@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mlir import ir
 
 from placedc.passes.assign_placements import assign_placements
+from placedc.passes.bucket_boxings import bucket_boxings
 from placedc.passes.bufferize import bufferize
 from placedc.passes.cut_stages import cut_stages
 from placedc.passes.expand_attention import expand_attention
@@ -13,14 +14,18 @@ from placedc.passes.fuse import fuse
 from placedc.passes.guard_state import guard_state
 from placedc.passes.infer_sbp import infer_sbp
 from placedc.passes.insert_boxing import insert_boxing
+from placedc.passes.narrow_matmuls import narrow_matmuls
 from placedc.passes.narrow_weights import narrow_weights
 from placedc.passes.options import Options
 from placedc.passes.pack_weights import pack_weights
 from placedc.passes.partition import partition
 from placedc.passes.plan_memory import plan_memory
+from placedc.passes.recompute import recompute
 from placedc.passes.refine_splits import refine_splits
+from placedc.passes.repeat_collectives import repeat_collectives
 from placedc.passes.scatter_in_place import scatter_in_place
 from placedc.passes.schedule import schedule
+from placedc.passes.schedule_training import schedule_training
 from placedc.passes.simplify import simplify
 from placedc.passes.split_microbatches import split_microbatches
 from placedc.passes.split_reductions import split_reductions
@@ -31,15 +36,20 @@ Pass = Callable[[ir.Module, Options], None]
 # On the whole program, with global shapes.
 GLOBAL_PASSES: tuple[Pass, ...] = (
     narrow_weights,
+    recompute,
     guard_state,
     expand_attention,
     cut_stages,
     assign_placements,
     refine_splits,
     split_microbatches,
+    repeat_collectives,
+    schedule_training,
     schedule,
     infer_sbp,
     insert_boxing,
+    bucket_boxings,
+    narrow_matmuls,
 )
 # On what each worker runs, with the shapes of its shards.
 LOCAL_PASSES: tuple[Pass, ...] = (

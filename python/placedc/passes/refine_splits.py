@@ -20,6 +20,7 @@ from placedc.ir.factors import Dims, Factors, choices_near, exact_choice, split_
 from placedc.ir.functions import argument_ports, body_ops, functions, set_argument_ports
 from placedc.ir.rewrite import users
 from placedc.ir.rules import factors_of, rule
+from placedc.ir.training import settings_of
 from placedc.ir.types import sbp_from, shape_of, to_attribute
 from placedc.layout import Sbp, Split
 from placedc.passes.options import Options
@@ -34,7 +35,8 @@ class Reach(NamedTuple):
 
 def refine_splits(module: ir.Module, options: Options) -> None:
     follower = _Follower()
-    for function in functions(module):
+    # A training step has the splits that were chosen for its forward pass alone.
+    for function in (function for function in functions(module) if not settings_of(function)):
         for op in body_ops(function):
             if isinstance(op, placed.ParameterOp) and op.sbp is not None:
                 op.sbp = to_attribute(follower.refine(op.result, sbp_from(op.sbp)))
@@ -43,6 +45,11 @@ def refine_splits(module: ir.Module, options: Options) -> None:
             for argument, port in zip(function.arguments, argument_ports(function), strict=True)
         ]
         set_argument_ports(function, ports)
+
+
+def splits_reached(value: ir.Value, split: Split) -> dict[ir.Value, Split]:
+    """What becomes of a split of `value` in every value that it carries over to."""
+    return _Follower().follow(value, split).splits
 
 
 class _Follower:
@@ -62,11 +69,11 @@ class _Follower:
 
     def _settle(self, value: ir.Value, split: Split) -> Split:
         if (value, split.dim) not in self._settled:
-            for other, found in self._follow(value, split).splits.items():
+            for other, found in self.follow(value, split).splits.items():
                 self._settled.setdefault((other, found.dim), found)
         return self._settled[value, split.dim]
 
-    def _follow(self, start: ir.Value, seed: Split) -> Reach:
+    def follow(self, start: ir.Value, seed: Split) -> Reach:
         splits, pending, blocked = {start: seed}, [start], 0
         while pending:
             value = pending.pop()
@@ -88,7 +95,7 @@ class _Follower:
     def _best(self, start: ir.Value, seeds: list[Split]) -> Reach:
         reaches = []
         for seed in seeds:
-            reaches.append(self._follow(start, seed))
+            reaches.append(self.follow(start, seed))
             if not reaches[-1].blocked:
                 break
         return min(reaches, key=lambda reach: reach.blocked)

@@ -11,14 +11,14 @@ from mlir import ir
 
 from placedc.codegen.cuda.softmax import Attention, weight
 from placedc.codegen.cuda.target import BUSY_THREADS, WARP
-from placedc.codegen.cuda.team import MAX_BLOCK, Team, butterfly, power_of_two
+from placedc.codegen.cuda.team import Team, butterfly, power_of_two
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
 from placedc.codegen.scalars import combine_lanes
 from placedc.ir.index import Index, Position, unflatten
 
 HELD_ELEMENTS = 16  # of a query, by one thread
-MERGE_BYTES = 32 * 1024  # of shared memory
+MAX_THREADS = 256  # for one query, so that their outputs can merge in shared memory
 
 
 class ScalarAttention(Attention):
@@ -40,9 +40,8 @@ class ScalarAttention(Attention):
 
     def _splits(self, tasks: int) -> int:
         """How many sets of threads share a query's keys."""
-        warps = max(1, MERGE_BYTES // (power_of_two(self.width + 2 * self.parts) * self.dtype.itemsize))
-        threads = min(MAX_BLOCK, warps * WARP) if warps >= 4 else WARP
-        return min(power_of_two(-(-self.keys // 2)), power_of_two(-(-BUSY_THREADS // tasks)), threads // self.parts)
+        most = MAX_THREADS // self.parts
+        return min(power_of_two(-(-self.keys // 2)), power_of_two(-(-BUSY_THREADS // tasks)), most)
 
     def _vectors(self, size: int) -> list[tuple[Index, Register]]:
         """This thread's vectors of a row, each with whether it exists."""

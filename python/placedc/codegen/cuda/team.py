@@ -1,10 +1,12 @@
 """The threads that share a task, and how they combine their values: by shuffles in a warp, then in shared memory."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 
 from mlir.dialects import arith, gpu
 
+from placedc.codegen.buffer import Buffer
 from placedc.codegen.cuda.buffer import from_lanes
 from placedc.codegen.cuda.frame import Frame
 from placedc.codegen.cuda.target import BUSY_THREADS, WARP
@@ -77,8 +79,9 @@ class Team:
         self.task, self.is_active = self.nest.bind(number.at_most(tasks - 1), tasks), number < tasks
         self.leads = self.is_active & self.nest.compute(self.member).compare("eq", 0)
         # One variable for one meaning, so that the nest knows a value that an earlier pass over the row computed.
-        self.lanes = functools.cache(self.nest.lanes)
+        self.lanes = {1 << power: self.nest.lanes(1 << power) for power in range(frame.width.bit_length())}.__getitem__
         self._held_item = functools.cache(lambda step, count: self.item(Index(step), count))
+        self._partials: dict[tuple[DType, int], list[Buffer]] = defaultdict(list)
 
     def shares(self, position: Position) -> bool:
         """Whether every thread is about to ask for a value, and those of a team for the same one."""
@@ -122,7 +125,10 @@ class Team:
         if warps == 1:
             return x
         width = x.lanes or 1
-        partials = self.frame.shared(self.frame.threads // WARP * spread * width, dtype)
+        # Two buffers take turns: the barrier of each comes after the last reads of the other.
+        turns, size = self._partials[dtype, width], self.frame.threads // WARP * spread * width
+        turns.append(turns[-2] if len(turns) >= 2 else self.frame.shared(size, dtype))
+        partials = turns[-1]
 
         def slot(warp: Index) -> Index:
             return (warp * spread + self._neighbour) * width + self.lanes(width)
