@@ -16,9 +16,10 @@ from placedc.text.sampling import Sampling
 
 if TYPE_CHECKING:
     from placedc.driver.compile import compile
+    from placedc.driver.compile_training import compile_training
     from placedc.driver.generator import compile_generator
     from placedc.frontend.annotations import local_map, to_global
-    from placedc.frontend.stages import set_stage
+    from placedc.frontend.stages import set_checkpointing, set_stage
 
 __all__ = [
     "CompileError",
@@ -37,6 +38,7 @@ __all__ = [
     "broadcast",
     "compile",
     "compile_generator",
+    "compile_training",
     "from_local",
     "global_tensor",
     "load",
@@ -44,6 +46,7 @@ __all__ = [
     "local_map",
     "partial_sum",
     "placement",
+    "set_checkpointing",
     "set_stage",
     "split",
     "to_global",
@@ -52,7 +55,9 @@ __all__ = [
 _COMPILER_NAMES = {
     "compile": "placedc.driver.compile",
     "compile_generator": "placedc.driver.generator",
+    "compile_training": "placedc.driver.compile_training",
     "local_map": "placedc.frontend.annotations",
+    "set_checkpointing": "placedc.frontend.stages",
     "set_stage": "placedc.frontend.stages",
     "to_global": "placedc.frontend.annotations",
 }

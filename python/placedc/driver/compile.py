@@ -1,7 +1,7 @@
 """`pc.compile`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
@@ -15,11 +15,12 @@ from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
 from placedc.driver.shards import ShardTable, stored_weights
 from placedc.errors import CompileError
-from placedc.frontend.importer import import_model
+from placedc.frontend.importer import Imported, import_model
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
 from placedc.passes.narrow_weights import encodings_of
+from placedc.passes.options import Options
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
 from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
@@ -65,6 +66,16 @@ def compile(
     if not isinstance(sbp, Mapping | None):
         raise CompileError(f"`sbp` must map globs to SBPs, as in {{'*.weight': 'S(0)'}}, not be {sbp!r}")
     examples = entry_examples(args, kwargs, entries)
+    return build_plan(lambda: import_model(model, examples, sbp or {}, claims), options, gpus, dump_ir, progress)
+
+
+def build_plan(
+    import_module: Callable[[], Imported],
+    options: Options,
+    gpus: GpuTarget,
+    dump_ir: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> Plan:
     steps = len(GLOBAL_PASSES) + len(LOCAL_PASSES) + 3
     with new_context(), ir.Location.unknown(), Progress(steps, progress, dump_ir) as tracker:
 
@@ -75,7 +86,7 @@ def compile(
                     tracker.dump(module)
 
         with tracker.step("import"):
-            imported = import_model(model, examples, sbp or {}, claims)
+            imported = import_module()
             module = imported.module
             tracker.dump(module)
         run_passes(GLOBAL_PASSES)

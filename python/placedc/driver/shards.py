@@ -52,7 +52,7 @@ class ShardTable:
 
 def _is_blank(weight: Weight) -> bool:
     """Whether it is all zero bits and outside the state_dict, as a cache is. Storing it would tell nothing."""
-    return not weight.names and weight.value is not None and not weight.value.reshape(-1).view("u1").any()
+    return not weight.names and weight.value is not None and not weight.value.ravel().view("u1").any()
 
 
 def _contents(tensor: PlacedTensor, rank: int) -> Hashable:

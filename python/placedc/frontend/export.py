@@ -70,10 +70,14 @@ def implied_arguments(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, 
 
 def export(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ExportedProgram:
     """The program for these arguments, with static shapes, no mutation, and only ops that do not decompose."""
-    with _reported(type(model).__name__), _quiet(), torch.no_grad():
-        if isinstance(model, torch.nn.Module):
-            return decomposed(trace_module(model, args, kwargs))
-        return decomposed(trace_program(model, *_inputs_of(model, args, kwargs)))
+    with guarded(type(model).__name__), torch.no_grad():
+        return decomposed(exported(model, args, kwargs))
+
+
+def exported(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ExportedProgram:
+    if isinstance(model, torch.nn.Module):
+        return trace_module(model, args, kwargs)
+    return trace_program(model, *_inputs_of(model, args, kwargs))
 
 
 def _inputs_of(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -94,17 +98,18 @@ def _inputs_of(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[
 
 
 @contextlib.contextmanager
-def _reported(model: str) -> Iterator[None]:
+def guarded(model: str, tracer: str = "torch.export") -> Iterator[None]:
     """Tracing runs the user's code, so it can raise anything."""
     try:
-        yield
+        with _quiet():
+            yield
     except Exception as error:
         if isinstance(error, PlacedError):
             message = str(error)
         else:
             # What follows the first line is for debugging PyTorch.
             cause = str(error).strip().partition("\n")[0]
-            message = f"torch.export failed: {type(error).__name__}: {cause}"
+            message = f"{tracer} failed: {type(error).__name__}: {cause}"
         raise SourceError(error_location(error, model), message) from error
 
 

@@ -1,7 +1,7 @@
 """Lowers the nodes of an FX graph, and collects the ones that cannot be."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +15,11 @@ from placedc.errors import CompileError, LayoutError
 from placedc.frontend.aten import lowering_of
 from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
 from placedc.frontend.frames import node_location
-from placedc.frontend.stages import StageClaims
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value
 from placedc.ir import source
-from placedc.ir.stages import Stage, set_stage
+
+Marks = Callable[[Node], Mapping[str, ir.Attribute]]  # the attributes for the ops that a node gives
 
 # The result's type already says what these ask for, or they mean nothing here.
 _IGNORED = frozenset(
@@ -49,14 +49,19 @@ class Refusals:
 
 
 def lower_graph(
-    graph: torch.fx.Graph, bound: dict[str, Any], random: RandomStream, refusals: Refusals, claims: StageClaims
+    graph: torch.fx.Graph,
+    bound: dict[str, Any],
+    random: RandomStream,
+    refusals: Refusals,
+    marks: Marks,
+    skipped: Container[Node] = (),
 ) -> list[Any]:
     """The graph's outputs, given a value for each placeholder. They mean nothing if something was refused."""
     values = dict(bound)
     for node in graph.nodes:
-        if node.op == "call_function":
+        if node.op == "call_function" and node not in skipped:
             try:
-                with _claimed_by(claims.stage(node)):
+                with marked(marks(node)):
                     values[node.name] = _lower(node, values, random)
             except Unsupported as reason:
                 refusals.add(node, str(reason))
@@ -65,16 +70,18 @@ def lower_graph(
 
 
 @contextmanager
-def _claimed_by(stage: Stage | None) -> Iterator[None]:
-    """Gives the ops that are added meanwhile to a stage."""
-    if stage is None:
+def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
+    """Gives these attributes to the ops that are added meanwhile."""
+    if not attributes:
         yield
         return
     ops = ir.InsertionPoint.current.block.operations
     before = len(ops)
     yield
     for back in range(1, len(ops) - before + 1):
-        set_stage(ops[-back], stage)
+        op = ops[-back]
+        for name, attribute in attributes.items():
+            op.attributes[name] = attribute
 
 
 def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:

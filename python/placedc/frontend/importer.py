@@ -1,6 +1,6 @@
 """Imports a model as a module of the placed dialect, with one function for each entry."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +23,14 @@ from placedc.frontend.weights import Weight, WeightTable
 from placedc.ir import source
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, body_ops, finish_function, new_function, set_argument_ports, update_type
+from placedc.ir.stages import stage_attributes
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Sbp
 from placedc.plan.signature import RANDOM_STATE, Signature
 
-__all__ = ["Imported", "Weight", "import_model"]
+__all__ = ["Entry", "Imported", "Importer", "Results", "Scope", "Weight", "import_model"]
+
+Results = list[tuple[Port, ir.Value]]
 
 _WEIGHT_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
@@ -40,7 +43,7 @@ class Imported:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
     name: str
     program: ExportedProgram
     signature: Signature
@@ -67,36 +70,67 @@ def import_model(
     for name, (args, kwargs) in entries.items():
         implied = implied_arguments(model, args, kwargs)
         program = export(model, args, {**kwargs, **implied})
-        exported.append(_Entry(name, program, signature_of(program, model, implied), table.add_program(program)))
-    claims = claims or StageClaims()
-    claims.match_globs([entry.program for entry in exported])
+        exported.append(Entry(name, program, signature_of(program, model, implied), table.add_program(program)))
+    chosen = claims or StageClaims()
+    chosen.match_globs([entry.program for entry in exported])
     states = {entry.keys[name] for entry in exported for name in entry.written() if name in entry.keys}
-    for key in sorted(states):
-        table.require_own_memory(key)
 
-    weights = table.weights()
-    globs = SbpGlobs(sbp, [*table.keys, *{name: None for entry in exported for name in entry.signature.input_names}])
-    asked = {key: globs.sbp_of(table.names_of(key), weight.shape) for key, weight in weights.items()}
-    with ir.Location.unknown():
-        module = ir.Module.create()
-    importer = _Importer(weights, states, asked, globs)
-    with ir.InsertionPoint(module.body):
-        for entry in exported:
-            with source.location(entry.name, None):
-                importer.add_function(entry, claims)
-    importer.refusals.raise_any()
-    module.operation.verify()
-    return Imported(module, weights, {entry.name: entry.signature for entry in exported})
+    def body(entry: Entry, scope: Scope) -> Results:
+        values = lower_graph(
+            entry.program.graph, scope.bound, scope.random, scope.refusals, lambda x: stage_attributes(chosen.stage(x))
+        )
+        return [] if scope.refusals else _results(entry, values, scope)
+
+    return Importer(exported, table, sbp, states).build(body)
 
 
-class _Importer:
-    def __init__(
-        self, weights: dict[str, Weight], states: set[str], asked: dict[str, tuple[Sbp, ...] | None], globs: SbpGlobs
-    ) -> None:
-        self.weights, self.states, self.asked, self.globs = weights, states, asked, globs
-        self.refusals = Refusals()
+@dataclass(frozen=True)
+class Scope:
+    """What the body of a function is built from."""
 
-    def add_function(self, entry: _Entry, claims: StageClaims) -> None:
+    bound: dict[str, Any]  # the value of each placeholder
+    ports: dict[str, Port]
+    random: RandomStream
+    refusals: Refusals
+    weights: dict[str, Weight]
+    add_argument: Callable[[Port, ir.Type], Value]
+
+    def add_state(self, key: str, weight: Weight, sbp: tuple[Sbp, ...] | None = None) -> Value:
+        """A state that is the plan's own, and not the model's."""
+        self.weights[key] = weight
+        return self.add_argument(Port("state", key, sbp), tensor_type(weight.shape, weight.dtype))
+
+    def writes(self, values: Mapping[str, Value]) -> Results:
+        """The results that give these placeholders new values."""
+        updates = {}
+        for name, value in values.items():
+            old, port = self.bound[name], self.ports[name]
+            updates[Port(port.role, port.name)] = value.cast(old.dtype).expand(old.shape).ir
+        return list(updates.items())
+
+
+class Importer:
+    """Makes a function for each entry. `states` are the keys of the weights that calls change."""
+
+    def __init__(self, entries: list[Entry], table: WeightTable, sbp: Mapping[str, object], states: set[str]) -> None:
+        for key in sorted(states):
+            table.require_own_memory(key)
+        self.entries, self.weights, self.states, self.refusals = entries, table.weights(), states, Refusals()
+        self.globs = SbpGlobs(sbp, [*table.keys, *{name: None for x in entries for name in x.signature.input_names}])
+        self.asked = {key: self.globs.sbp_of(table.names_of(key), x.shape) for key, x in self.weights.items()}
+
+    def build(self, body: Callable[[Entry, Scope], Results]) -> Imported:
+        with ir.Location.unknown():
+            module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            for entry in self.entries:
+                with source.location(entry.name, None):
+                    self._add_function(entry, body)
+        self.refusals.raise_any()
+        module.operation.verify()
+        return Imported(module, self.weights, {entry.name: entry.signature for entry in self.entries})
+
+    def _add_function(self, entry: Entry, body: Callable[[Entry, Scope], Results]) -> None:
         function = new_function(entry.name, [])
         arguments: dict[Port, Value] = {}
 
@@ -107,17 +141,16 @@ class _Importer:
         with ir.InsertionPoint(function.entry_block):
             bound, ports = self._bind(entry, add_argument)
             random = RandomStream(add_argument(Port("state", RANDOM_STATE), tensor_type((), dtypes.INT64)))
-            values = lower_graph(entry.program.graph, bound, random, self.refusals, claims)
+            results = body(entry, Scope(bound, ports, random, self.refusals, self.weights, add_argument))
             if self.refusals:
                 return
-            results = _results(entry, values, bound, ports)
             if random.draws:
                 self.weights[RANDOM_STATE] = Weight((), dtypes.INT64, np.zeros((), dtypes.INT64), ())
                 results.append((Port("state", RANDOM_STATE), (random.state + 1).ir))
         finish_function(function, results)
         _remove_unused(function, list(arguments), {port for port, _ in results})
 
-    def _bind(self, entry: _Entry, add_argument: Any) -> tuple[dict[str, Any], dict[str, Port]]:
+    def _bind(self, entry: Entry, add_argument: Any) -> tuple[dict[str, Any], dict[str, Port]]:
         """The value of each placeholder, and the port of those that are arguments. Inputs come before states."""
         examples = {node.name: node.meta.get("val") for node in entry.program.graph.find_nodes(op="placeholder")}
         given = [spec.arg for spec in entry.program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
@@ -143,18 +176,15 @@ def _parameter(port: Port, type_: ir.Type) -> Value:
     return Value(placed.ParameterOp(type_, port.name, sbp=sbp, loc=source.location(port.name, None)).result)
 
 
-def _results(
-    entry: _Entry, values: list[Any], bound: dict[str, Any], ports: dict[str, Port]
-) -> list[tuple[Port, ir.Value]]:
+def _results(entry: Entry, values: list[Any], scope: Scope) -> Results:
     outputs, updates = [], {}
     for spec, written, value in zip(entry.program.graph_signature.output_specs, entry.written(), values, strict=True):
         if written is not None:
-            old = bound[written]
-            updates[Port(ports[written].role, ports[written].name)] = value.cast(old.dtype).expand(old.shape).ir
+            updates[written] = value
         elif not isinstance(spec.arg, ConstantArgument):
             outputs.append(value.ir)
     names = entry.signature.output_names
-    return [*((Port("output", name), x) for name, x in zip(names, outputs, strict=True)), *updates.items()]
+    return [*((Port("output", name), x) for name, x in zip(names, outputs, strict=True)), *scope.writes(updates)]
 
 
 def _remove_unused(function: func.FuncOp, ports: list[Port], results: set[Port]) -> None:

@@ -1,4 +1,7 @@
-"""Which pipeline stage the user gave each node to: by `pc.set_stage` in the model, or by `stage_of` at compile time."""
+"""Which pipeline stage the user gave each node to: by `pc.set_stage` in the model, or by `stage_of` at compile time.
+
+Checkpointed modules are marked in the same way.
+"""
 
 import functools
 import operator
@@ -10,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from placedc import layout
 from placedc.errors import CompileError
@@ -21,29 +25,47 @@ from placedc.layout import Placement
 
 StageOf = Mapping[str, int] | Callable[[Node], int | None] | None
 
-_MARK = "placedc_stage"  # in a node's custom metadata, which torch.export saves and loads
+# In a node's custom metadata, which torch.export saves and loads.
+_MARK, _CHECKPOINT = "placedc_stage", "placedc_checkpoint"
 
 
 def set_stage(module: torch.nn.Module, stage_id: int, placement: Placement | str) -> torch.nn.Module:
     """The module and its parameters live on `placement`, and its inputs are moved there. Eagerly it changes nothing."""
     if not isinstance(module, torch.nn.Module):
         raise CompileError(f"set_stage takes an nn.Module, not a {type(module).__name__}")
-    mark = [_stage_id(stage_id, "set_stage"), str(layout.placement(placement))]
+    return _mark(module, _MARK, [_stage_id(stage_id, "set_stage"), str(layout.placement(placement))])
+
+
+def set_checkpointing(module: torch.nn.Module) -> torch.nn.Module:
+    """Training keeps only the module's inputs, and computes its activations again for the gradient."""
+    if not isinstance(module, torch.nn.Module):
+        raise CompileError(f"set_checkpointing takes an nn.Module, not a {type(module).__name__}")
+    return _mark(module, _CHECKPOINT, True)
+
+
+def checkpointed_call(node: Node) -> str | None:
+    """Names the call of the checkpointed module that a node belongs to."""
+    return (node.meta.get("custom") or {}).get(_CHECKPOINT)
+
+
+def _mark(module: torch.nn.Module, name: str, mark: object) -> torch.nn.Module:
     if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):  # which are never called themselves
         for child in module.children():
-            set_stage(child, stage_id, placement)
+            _mark(child, name, mark)
         return module
-    forward = module.forward
+    forward, marks = module.forward, {}
     if isinstance(forward, functools.partial) and forward.func is _marked:
-        forward = forward.args[0]
-    module.forward = functools.update_wrapper(functools.partial(_marked, forward, mark), forward)
+        forward, marks = forward.args
+    module.forward = functools.update_wrapper(functools.partial(_marked, forward, {**marks, name: mark}), forward)
     return module
 
 
-def _marked(forward: Callable[..., Any], mark: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+def _marked(forward: Callable[..., Any], marks: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_exporting():
         return forward(*args, **kwargs)
-    with fx_traceback.preserve_node_meta(), fx_traceback.annotate({_MARK: mark}):
+    if _CHECKPOINT in marks:  # the innermost module that is being called is this one
+        marks = {**marks, _CHECKPOINT: next(reversed(get_proxy_mode().tracer.module_stack), "")}
+    with fx_traceback.preserve_node_meta(), fx_traceback.annotate(marks):
         return forward(*args, **kwargs)
 
 

@@ -67,7 +67,7 @@ def _examples(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[st
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:
     """Without mutation, and with only the ops that have a lowering or no decomposition. This uses `program` up."""
-    _merge_tied(program)
+    merge_tied(program)
     _separate_copies(program)
     # PyTorch cannot remove a write to an input that shares memory with another, so those get stand-ins for now.
     holders = (program.state_dict, program.constants)
@@ -77,7 +77,7 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
         holder.update(
             {name: _stand_in(x) for name, x in originals.items() if name in holder and sharers[storage_of(x)] > 1}
         )
-    result = program.run_decompositions(_decompositions())
+    result = program.run_decompositions(decompositions())
     for holder in (result.state_dict, result.constants):
         holder.update({name: x for name, x in originals.items() if name in holder})
     return result
@@ -88,7 +88,7 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else empty
 
 
-def _merge_tied(program: ExportedProgram) -> None:
+def merge_tied(program: ExportedProgram) -> None:
     """Leaves one placeholder in use for each tied weight."""
     held = {**program.state_dict, **program.constants}
     first: dict[object, torch.fx.Node] = {}
@@ -108,7 +108,7 @@ def _separate_copies(program: ExportedProgram) -> None:
     program.graph_module.recompile()
 
 
-def _decompositions() -> dict[Any, Any]:
+def decompositions() -> dict[Any, Any]:
     table = {
         op: decomposition
         for op, decomposition in decomposition_table.items()

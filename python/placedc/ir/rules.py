@@ -129,9 +129,10 @@ def gather(op: placed.GatherOp) -> Factors:
 
 @rule(placed.ScatterOp)
 def scatter(op: placed.ScatterOp) -> Factors:
-    """A rank that lacks the row drops the update."""
+    """A rank that lacks the row drops the update. Updates that are added to zeros can be added in parts."""
     batch, looked_up, picks, rest = _indexed(op, None)
-    picks = (UNSPLITTABLE,) * len(picks)
+    is_sum = op.combiner.value == "sum" and _constant_in(op.input) == 0
+    picks = each("i", shape_of(op.indices[0])[len(batch) :], "sum") if is_sum else (UNSPLITTABLE,) * len(picks)
     target = batch + looked_up + rest
     return Factors((target, batch + picks + rest, *[batch + picks] * len(op.indices)), target)
 

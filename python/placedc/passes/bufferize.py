@@ -8,17 +8,22 @@ place by the kernel marked `placed.result`; the next value of a state is, if the
 memory that stays as it is until the peers have read it may be sent.
 """
 
+import math
+
 from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
-from placedc.ir.kernels import copy_kernel
+from placedc.ir.kernels import body_of, copy_kernel
 from placedc.ir.memory import RESULT, is_scatter, last_uses, storage_of
-from placedc.ir.rewrite import before
-from placedc.ir.types import integer, size_of
+from placedc.ir.rewrite import before, users
+from placedc.ir.types import integer, shape_of, size_of
 from placedc.passes.options import Options
+
+# In a row of another length, a kernel's last vector may step back, and would update some elements twice.
+WHOLE_VECTORS = 64
 
 
 def bufferize(module: ir.Module, options: Options) -> None:
@@ -65,9 +70,30 @@ def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
                     op.operands[0] = copy_kernel(target)
 
 
+def _may_overwrite(
+    kernel: placed.KernelOp, state: ir.Value, last: dict[ir.Value, int], times: dict[ir.OpView, int]
+) -> bool:
+    """Whether the state is dead by then, or the kernel reads each of its elements only to store the same element."""
+    if last[state] != times[kernel]:
+        return last[state] < times[kernel]
+    pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
+    pending = [argument for value, argument in pairs if storage_of(value)[0] == state]
+    if kernel.kind.value != "rows" or math.prod(shape_of(kernel.result)[-1:]) % WHOLE_VECTORS:
+        return False
+    seen = set(pending)
+    while pending:
+        for op, _ in users(pending.pop()):
+            if not isinstance(op, placed.ElementwiseOp | placed.ReshapeOp | placed.YieldOp):
+                return False
+            pending += set(op.results) - seen
+            seen.update(op.results)
+    return True
+
+
 def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
     end, last = terminator(function), last_uses(function)
-    times = {op: time for time, op in enumerate(body_ops(function))}
+    ops = body_ops(function)
+    times = {op: time for time, op in enumerate(ops)}
     waiting = []
     for number, port in enumerate(result_ports(function)):
         value = end.operands[number]
@@ -76,7 +102,11 @@ def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
         is_whole = size_of(storage) == size_of(value)
         if state is not None and storage == state:
             continue
-        is_free = state is None or (_is_temporary(storage) and last[state] < times[storage.owner.opview])
+        is_free = state is None or (_is_temporary(storage) and _may_overwrite(storage.owner.opview, state, last, times))
+        if not is_free and _is_temporary(storage) and last[state] < len(ops):
+            with ir.InsertionPoint.after(ops[max(last[state], times[value.owner.opview])]), value.location:
+                storage = end.operands[number] = copy_kernel(value)
+            is_whole = is_free = True
         if not (is_whole and _is_temporary(storage) and is_free):
             # States change last, and from copies if need be: other results may still be read from them.
             if state is None or storage in states.values():

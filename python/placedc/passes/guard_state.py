@@ -1,4 +1,4 @@
-"""Keep all state as it is in a call whose indices are bad, if the call writes to a state at indices.
+"""Keep all state as it is in a call whose indices are bad, if the call trains or writes to a state at indices.
 
 Before:  check %fits;  %c = scatter %cache[%at], %new;  %n = add %length, 4
 After:   check %fits;  %ok = all %fits;  %c = scatter %cache[%ok ? %at : -1], %new;  %n = %ok ? add %length, 4 : %length
@@ -22,6 +22,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import before, replace
 from placedc.ir.stages import take_stage
+from placedc.ir.training import Part, part_of, settings_of, take_part
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
 from placedc.plan.signature import RANDOM_STATE
@@ -42,14 +43,20 @@ def _guard(function: func.FuncOp) -> None:
         n: states[x.name] for n, x in enumerate(result_ports(function)) if x.role == "state" and x.name in states
     }
     writes = {number: _scatters(end.operands[number], state) for number, state in updated.items()}
-    if not any(writes.values()) or (ok := _hoist_guards(function)) is None:
+    is_training = settings_of(function) is not None
+    if not (any(writes.values()) or is_training) or (ok := _hoist_guards(function)) is None:
         return
     for number, scatters in writes.items():
         for op in scatters:
             with before(op):
                 index = op.indices[0]
                 op.operands[2] = _select(ok, index, build.full(shape_of(index), -1, dtype_of(index)))
-        if not scatters:
+        if (source := producer(new := end.operands[number])) and part_of(source) == Part("update"):
+            # At once, and for all users: an update then stays one kernel that works in place.
+            with ir.InsertionPoint.after(source), source.location:
+                kept = _select(ok, new, updated[number])
+            new.replace_all_uses_except(kept, kept.owner.operation)
+        elif not scatters:
             with ir.InsertionPoint(end), end.operands[number].location:
                 end.operands[number] = _select(ok, end.operands[number], updated[number])
 
@@ -86,6 +93,7 @@ def _hoist_guards(function: func.FuncOp) -> ir.Value | None:
     distinct: dict[Hashable, ir.OpView] = {}
     for op in [op for op in body_ops(function) if op in needed]:  # an op's hash changes with its operands
         take_stage(op)
+        take_part(op)
         attributes = tuple(op.attributes[n].attr for n in range(len(op.attributes)))
         twin = distinct.setdefault((op.name, attributes, *op.operands, *(x.type for x in op.results)), op)
         if twin == op:

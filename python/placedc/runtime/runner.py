@@ -15,7 +15,7 @@ from placedc.errors import InputError, PlanError, RankError
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
 from placedc.plan.plan import Plan
-from placedc.plan.signature import RANDOM_STATE
+from placedc.plan.signature import LEARNING_RATES, RANDOM_STATE
 from placedc.plan.weights import Stored, restore_weight, store_shards
 from placedc.runtime.ceilings import Ceilings
 from placedc.runtime.checkpoint import Checkpoint, read_checkpoint, save_checkpoint
@@ -182,6 +182,21 @@ class Runner:
         with self._turn():
             self._world.together("resets the state", lambda: None)
             self._restore_states(key for key in self._states if key != RANDOM_STATE)
+
+    def set_learning_rate(self, rate: float | Sequence[float]) -> None:
+        """For the steps from now on: one for all of the optimizer's groups, or one for each."""
+        with self._turn():
+            rates = self._world.together(f"sets the learning rate {rate}", lambda: self._learning_rates(rate))
+            self._machine.write_state(self._states[LEARNING_RATES], rates)
+
+    def _learning_rates(self, rate: object) -> np.ndarray:
+        if LEARNING_RATES not in self._states:
+            raise InputError("only a plan from pc.compile_training has a learning rate")
+        (groups,) = self._manifest.states[LEARNING_RATES].shape
+        rates = list(rate) if isinstance(rate, tuple | list) else [rate] * groups
+        if len(rates) != groups or not all(isinstance(x, numbers.Real) and 0 <= float(x) < np.inf for x in rates):
+            raise InputError(f"a learning rate is a number of 0 or more, or a list of {groups} of them, not {rate!r}")
+        return np.array(rates, np.float64)
 
     def save_state(self, folder: PathLike, weights: bool = True) -> None:
         """Writes a checkpoint, atomically. Without `weights`, it has only what calls change."""

@@ -1,6 +1,7 @@
 """Lowerings of ATen ops, a file for each kind. An op that has none goes through PyTorch's own decomposition."""
 
 from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the table)
+    backward,
     convolution,
     creation,
     embeddings,

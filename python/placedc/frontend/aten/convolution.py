@@ -41,7 +41,7 @@ def convolution(
             weight, stride[axis] = flip(call, weight, [dim]), 1
         else:
             x = x.pad(dim, padding[axis], padding[axis])
-    patches = _patches(x, taps, stride, dilation)
+    patches = patches_of(x, taps, stride, dilation)
     if groups == 1:
         depth = weight.size // max(weight.shape[-1], 1)
         result = patches.reshape((*patches.shape[: 1 + axes], depth)) @ weight.reshape((depth, weight.shape[-1]))
@@ -52,7 +52,7 @@ def convolution(
     return (result if bias is None else result + bias.cast(result.dtype)).move(-1, 1)
 
 
-def _patches(x: Value, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Value:
+def patches_of(x: Value, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Value:
     """[batch, positions..., channels] as [batch, windows..., taps..., channels], less taps of size 1."""
     tap_dims: list[int] = []
     for axis, count in enumerate(taps):

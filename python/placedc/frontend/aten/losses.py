@@ -6,7 +6,7 @@ from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Value, as_value, where
 
 # PyTorch's numbers for reduction="none" and "mean"; the third is "sum".
-_NONE, _MEAN = 0, 1
+NONE, MEAN = 0, 1
 
 
 @lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
@@ -23,7 +23,7 @@ def nll_loss(
         weights = where(counted, weight.gather(labels).cast(losses.dtype), 0)
         losses *= weights
     losses = where(counted, losses, 0)
-    if reduction == _NONE:
+    if reduction == NONE:
         return losses, as_value(0, losses.dtype) if labels.ndim else weights
     total, total_weight = (x.reduce("sum", range(x.ndim)) for x in (losses, weights))
-    return total / total_weight if reduction == _MEAN else total, total_weight
+    return total / total_weight if reduction == MEAN else total, total_weight

@@ -64,29 +64,30 @@ class _Adaptive:
 
 
 _Axis = _Regular | _Adaptive
+Axes = Sequence[_Axis]
 
 
-def _regular(
+def regular(
     call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: Sequence[int] = (1,)
 ) -> list[_Regular]:
-    axes = _axis_count(call)
+    axes = axis_count(call)
     options = (per_axis(option, axes) for option in (kernel, stride or kernel, padding, dilation))
     return list(map(_Regular, x.shape[-axes:], call.shape[-axes:], *options))
 
 
-def _adaptive(call: Call, x: Value) -> list[_Axis]:
-    axes = _axis_count(call)
+def adaptive(call: Call, x: Value) -> list[_Axis]:
+    axes = axis_count(call)
     return [
         _Adaptive(size, count) if size % count else _Regular(size, count, size // count, size // count)
         for size, count in zip(x.shape[-axes:], call.shape[-axes:], strict=True)
     ]
 
 
-def _axis_count(call: Call) -> int:
+def axis_count(call: Call) -> int:
     return 3 if "3d" in call.node.target.name() else 2
 
 
-def _windows(x: Value, axes: Sequence[_Axis], fill: float) -> tuple[Value, list[int]]:
+def windows_of(x: Value, axes: Axes, fill: float) -> tuple[Value, list[int]]:
     """[..., channels, positions...] as [..., windows..., taps..., channels], and the dimensions of the taps."""
     first = x.ndim - len(axes) - 1
     x = x.move(first, -1)
@@ -99,30 +100,34 @@ def _windows(x: Value, axes: Sequence[_Axis], fill: float) -> tuple[Value, list[
     return x.transpose([*x.others(taps)[:-1], *taps, -1]), list(range(first + len(axes), x.ndim - 1))
 
 
-def _max_pool(x: Value, axes: Sequence[_Axis]) -> list[Value]:
-    windows, taps = _windows(x, axes, dtypes.identity("max", x.dtype))
-    places, _ = _windows(linear_positions((1, *x.shape[-len(axes) :])), axes, dtypes.identity("min", dtypes.INT64))
+def _max_pool(x: Value, axes: Axes) -> list[Value]:
+    windows, taps = windows_of(x, axes, dtypes.identity("max", x.dtype))
+    places, _ = windows_of(linear_positions((1, *x.shape[-len(axes) :])), axes, dtypes.identity("min", dtypes.INT64))
     return [result.move(-1, -1 - len(axes)) for result in first_extreme("max", windows, taps, places)]
 
 
-def _average_pool(x: Value, axes: Sequence[_Axis], with_padding: bool = False, divisor: int | None = None) -> Value:
-    windows, taps = _windows(x.wide(), axes, 0)
+def _average_pool(x: Value, axes: Axes, with_padding: bool = False, divisor: int | None = None) -> Value:
+    windows, taps = windows_of(x.wide(), axes, 0)
     total = windows.reduce("sum", taps)
+    return (total / divisors(axes, total.dtype, with_padding, divisor)).move(-1, -1 - len(axes))
+
+
+def divisors(axes: Axes, dtype: dtypes.DType, with_padding: bool = False, divisor: int | None = None) -> Value:
+    """What divides each window's sum, with channels last."""
     lengths = [divisor] if divisor else [axis.lengths(with_padding) for axis in axes]
     # The length of each window along each axis multiplies to a divisor for each position.
     factors: list[Operand] = [
         length.reshape([length.size] + [1] * (len(axes) - position)) if isinstance(length, Value) else length
         for position, length in enumerate(lengths)
     ]
-    count = as_value(functools.reduce(operator.mul, factors), total.dtype)
-    return (total / count).move(-1, -1 - len(axes))
+    return as_value(functools.reduce(operator.mul, factors), dtype)
 
 
 @lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
 def max_pool(
     call: Call, x: Value, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
 ) -> list[Value]:
-    return _max_pool(x, _regular(call, x, kernel, stride, padding, dilation))
+    return _max_pool(x, regular(call, x, kernel, stride, padding, dilation))
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d)
@@ -136,14 +141,14 @@ def average_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Value:
-    return _average_pool(x, _regular(call, x, kernel, stride, padding), count_include_pad, divisor)
+    return _average_pool(x, regular(call, x, kernel, stride, padding), count_include_pad, divisor)
 
 
 @lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(call: Call, x: Value, size: list[int]) -> list[Value]:
-    return _max_pool(x, _adaptive(call, x))
+    return _max_pool(x, adaptive(call, x))
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_average_pool(call: Call, x: Value, size: list[int]) -> Value:
-    return _average_pool(x, _adaptive(call, x))
+    return _average_pool(x, adaptive(call, x))

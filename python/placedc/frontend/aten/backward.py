@@ -1,0 +1,130 @@
+"""Gradients for which PyTorch has no decomposition, or one that moves far more memory than it must."""
+
+import math
+from dataclasses import replace
+
+import placedc.frontend.differentiable  # noqa: F401 (defines the ops)
+from placedc import dtypes
+from placedc.frontend.aten import linear, pooling
+from placedc.frontend.aten.convolution import convolution, patches_of, per_axis
+from placedc.frontend.aten.layouts import annotation
+from placedc.frontend.aten.losses import MEAN
+from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.value import Value, full, linear_positions, positions, where
+
+lowers(annotation.product)(linear.matmul)
+
+
+@lowers(annotation.attend)
+def attend(call: Call, query: Value, key: Value, value: Value, mask: Value | None, scale: float) -> Value:
+    return linear.attention(call, query, key, value, mask, 0.0, False, scale, False)
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def nll_loss_backward(
+    call: Call,
+    gradient: Value,
+    scores: Value,
+    labels: Value,
+    weight: Value | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Value,
+) -> Value:
+    """A comparison, where a scatter would have to store a tensor of zeros first."""
+    classes = min(scores.ndim - 1, 1)
+    labels = labels.cast(dtypes.INT64).reshape([scores.shape[dim] for dim in scores.others([classes])])
+    slopes = -(gradient.wide() / total_weight.wide() if reduction == MEAN else gradient.wide()).expand(labels.shape)
+    if weight is not None:
+        slopes *= weight.gather(labels).wide()
+    slopes = where(labels.ne(ignore_index), slopes, 0).spread(scores, [classes])
+    return where(positions(scores.shape, classes).eq(labels.spread(scores, [classes])), slopes, 0)
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(call: Call, gradient: Value, index: Value, rows: int, padding: int, by_frequency: bool) -> Value:
+    gradient, index = gradient.wide(), index.cast(dtypes.INT64)
+    if by_frequency:
+        counts = full([rows], 0, gradient.dtype).scatter("sum", [index], 1)
+        gradient /= counts.gather(index).spread(gradient, [-1])
+    if padding >= 0:
+        index = where(index.eq(padding), -1, index)
+    return full(call.shape, 0, gradient.dtype).scatter("sum", [index], gradient)
+
+
+@lowers(aten.convolution_backward)
+def convolution_backward(
+    call: Call,
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: object,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: list[bool],
+) -> list[Value | None]:
+    stride, padding, dilation = (per_axis(option, x.ndim - 2) for option in (stride, padding, dilation))
+    like_x = replace(call, types=[(x.shape, x.dtype)])
+    # A transposed convolution is an ordinary one's gradient, so the two tensors swap roles.
+    of_x = convolution(like_x, gradient, weight, None, stride, padding, dilation, not transposed, [], groups)
+    source, result = (gradient, x) if transposed else (x, gradient)
+    source, pixels = source.move(1, -1), (result.shape[0], *result.shape[2:])
+    for dim in range(1, source.ndim - 1):
+        source = source.pad(dim, padding[dim - 1], padding[dim - 1])
+    patches = patches_of(source, weight.shape[2:], stride, dilation)
+    for dim, size in enumerate(pixels):
+        patches = patches.slice(dim, 0, size)
+    count, taps = math.prod(pixels), math.prod(weight.shape[2:])
+    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+    patches = patches.reshape((count, taps, groups, inputs)).move(2, 0).reshape((groups, count, taps * inputs))
+    rows = result.move(1, -1).reshape((count, groups, outputs)).move(0, -1)
+    of_weight = rows.select(0, 0) @ patches.select(0, 0) if groups == 1 else rows @ patches
+    of_weight = of_weight.reshape((weight.shape[0], *weight.shape[2:], inputs)).move(-1, 1)
+    channels_last = gradient.wide().move(1, -1)
+    results = of_x, of_weight, channels_last.reduce("sum", channels_last.others([-1]))
+    return [result if is_wanted else None for result, is_wanted in zip(results, wanted, strict=True)]
+
+
+@lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
+@lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
+def max_pool_backward(call: Call, gradient: Value, x: Value, *options: Value) -> Value:
+    batch = x.ndim - pooling.axis_count(call)
+    planes = full((*x.shape[:batch], math.prod(x.shape[batch:])), 0, gradient.wide().dtype)
+    return planes.scatter("sum", [options[-1]], gradient.wide(), batch).reshape(x.shape)
+
+
+@lowers(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
+def average_pool_backward(
+    call: Call,
+    gradient: Value,
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    axes = pooling.regular(replace(call, types=[(gradient.shape, x.dtype)]), x, kernel, stride, padding)
+    return _shared_out(gradient, x, axes, pooling.divisors(axes, gradient.wide().dtype, count_include_pad, divisor))
+
+
+@lowers(aten._adaptive_avg_pool2d_backward, aten._adaptive_avg_pool3d_backward)
+def adaptive_average_pool_backward(call: Call, gradient: Value, x: Value) -> Value:
+    axes = pooling.adaptive(replace(call, types=[(gradient.shape, x.dtype)]), x)
+    return _shared_out(gradient, x, axes, pooling.divisors(axes, gradient.wide().dtype))
+
+
+def _shared_out(gradient: Value, x: Value, axes: pooling.Axes, divisors: Value) -> Value:
+    """Adds each window's share to the elements that it covers."""
+    batch, plane = x.ndim - len(axes) - 1, x.shape[-len(axes) :]
+    places, taps = pooling.windows_of(linear_positions((1, *plane)), axes, -1)
+    places = places.select(-1, 0).expand((*x.shape[:batch], *places.shape[:-1]))
+    shares = gradient.wide().move(batch, -1) / divisors
+    shares = shares.broadcast((*places.shape, x.shape[batch]), [*range(batch + taps[0]), -1])
+    zeros = full((*x.shape[:batch], math.prod(plane), x.shape[batch]), 0, shares.dtype)
+    return zeros.scatter("sum", [places], shares, batch).move(-1, batch).reshape(x.shape)

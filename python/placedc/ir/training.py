@@ -1,0 +1,75 @@
+"""The attributes of a training step: its settings, and which part of the step each op belongs to."""
+
+from typing import Literal, NamedTuple, cast
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.dialect import placed
+from placedc.ir.types import integer, shape_of, size_of
+
+Phase = Literal["forward", "backward", "update"]
+
+_SCHEDULE, _MATMULS = "placed.schedule", "placed.matmuls"  # on a function
+_PHASE, _STAGE = "placed.phase", "placed.phase_stage"
+_BARRIER = "placed.barrier"
+REGION = "placed.region"  # on the forward and backward ops of one call of a checkpointed module
+# On a to_global: it gathers a parameter for each task that reads it, or scatters each microbatch's part of a gradient.
+GATHERS, SCATTERS = "placed.gathers", "placed.scatters"
+
+
+class Settings(NamedTuple):
+    schedule: str
+    matmuls: str | None = None  # the dtype to which their factors are rounded
+
+
+class Part(NamedTuple):
+    phase: Phase
+    stage: int = 0
+
+    def attributes(self) -> dict[str, ir.Attribute]:
+        return {_PHASE: ir.StringAttr.get(self.phase), _STAGE: integer(self.stage)}
+
+
+def set_settings(function: func.FuncOp, settings: Settings) -> None:
+    for name, value in zip((_SCHEDULE, _MATMULS), settings, strict=True):
+        if value is not None:
+            function.attributes[name] = ir.StringAttr.get(value)
+
+
+def settings_of(function: func.FuncOp) -> Settings | None:
+    """None unless the function is a training step."""
+    attributes = function.attributes
+    if _SCHEDULE not in attributes:
+        return None
+    return Settings(attributes[_SCHEDULE].value, attributes[_MATMULS].value if _MATMULS in attributes else None)
+
+
+def set_part(op: ir.OpView, part: Part) -> None:
+    for name, attribute in part.attributes().items():
+        op.attributes[name] = attribute
+
+
+def part_of(op: ir.OpView) -> Part | None:
+    if _PHASE not in op.attributes:
+        return None
+    return Part(cast(Phase, op.attributes[_PHASE].value), op.attributes[_STAGE].value)
+
+
+def take_part(op: ir.OpView) -> Part | None:
+    """Reads the op's part and removes it, so that equal ops can merge."""
+    if part := part_of(op):
+        del op.attributes[_PHASE], op.attributes[_STAGE]
+    return part
+
+
+def barrier(x: ir.Value, number: int) -> ir.Value:
+    """A view of all of `x` that no pass sees through, so what is computed from it is computed anew.
+
+    Barriers with different numbers never merge. A scalar needs none: keeping it costs nothing.
+    """
+    if not shape_of(x) or not size_of(x):
+        return x
+    view = placed.SliceOp(x.type, x, 0, 0, 1)
+    view.attributes[_BARRIER] = integer(number)
+    return view.result

@@ -1,0 +1,37 @@
+"""Round the factors of a training step's matmuls to bf16, if the user asked for that precision.
+
+Before:  matmul %x, %w : f32
+After:   cast (matmul (cast %x), (cast %w) : bf16)
+
+Layouts are settled by now, so sums over ranks and over microbatches stay in f32, as do the weights and their updates.
+"""
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions
+from placedc.ir.rewrite import before, copy_op, replace
+from placedc.ir.training import settings_of
+from placedc.ir.types import dtype_of, shape_of, tensor_type, where_of
+from placedc.passes.options import Options
+
+
+def narrow_matmuls(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        settings = settings_of(function)
+        for op in body_ops(function) if settings and settings.matmuls == "bf16" else ():
+            if isinstance(op, placed.MatmulOp) and dtype_of(op.result) == dtypes.FLOAT32:
+                with before(op):
+                    factors = [_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
+                    product = copy_op(op, factors, [_type(op.result, dtypes.BFLOAT16)]).result
+                    replace(op, _cast(product, dtypes.FLOAT32))
+
+
+def _type(like: ir.Value, dtype: DType) -> ir.Type:
+    return tensor_type(shape_of(like), dtype, where_of(like))
+
+
+def _cast(x: ir.Value, dtype: DType) -> ir.Value:
+    return placed.ElementwiseOp(_type(x, dtype), ir.StringAttr.get("cast"), [x]).result

@@ -1,0 +1,208 @@
+"""Imports a model and its optimizer as a module with one training step for each entry."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from mlir import ir
+from torch.fx import Node
+
+from placedc import dtypes
+from placedc.arrays import torch_to_numpy
+from placedc.errors import CompileError
+from placedc.frontend.export import as_model, implied_arguments
+from placedc.frontend.frames import node_location
+from placedc.frontend.graph import Marks, lower_graph, marked
+from placedc.frontend.importer import Entry, Imported, Importer, Results, Scope
+from placedc.frontend.joint import Joint, export_for_training, trace_joint
+from placedc.frontend.stages import StageClaims, checkpointed_call
+from placedc.frontend.structure import signature_of
+from placedc.frontend.tensors import element_of
+from placedc.frontend.value import Value
+from placedc.frontend.weights import Weight, WeightTable
+from placedc.ir import source
+from placedc.ir.functions import Port, functions
+from placedc.ir.stages import stage_attributes
+from placedc.ir.training import REGION, Part, Settings, set_settings
+from placedc.ir.types import integer, set_where
+from placedc.layout import Layout
+from placedc.passes.options import Options
+from placedc.plan.signature import LEARNING_RATES, Tree
+from placedc.training.optimizers import STEP, trained_parameters
+from placedc.training.survey import ORIGIN, Survey, survey
+from placedc.training.update import Layouts, clipped, moved
+
+aten = torch.ops.aten
+_BATCH_STATISTICS = (aten.batch_norm.default, aten.native_batch_norm.default)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimizer: torch.optim.Optimizer
+    settings: Settings
+    zero: int
+    clip_grad_norm: float | None
+
+
+def import_step(
+    model: object,
+    examples: Mapping[str, tuple[tuple[Any, ...], dict[str, Any]]],
+    sbp: Mapping[str, object],
+    claims: StageClaims,
+    recipe: Recipe,
+    options: Options,
+) -> Imported:
+    """Needs an MLIR context."""
+    model, table, entries = as_model(model), WeightTable(), []
+    for name, (args, kwargs) in examples.items():
+        implied = implied_arguments(model, args, kwargs)
+        program = export_for_training(model, args, {**kwargs, **implied})
+        signature = replace(signature_of(program, model, implied), output=Tree("tensor"))
+        entries.append(Entry(name, program, signature, table.add_program(program)))
+        if options.microbatches > 1:
+            _refuse_batch_statistics(program.graph)
+    claims.match_globs([entry.program for entry in entries])
+    return _Step(entries, table, sbp, claims, recipe).build(options)
+
+
+def _refuse_batch_statistics(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes:
+        if node.target in _BATCH_STATISTICS and node.args[5]:
+            message = "batch norm in training mode takes its statistics from the whole batch, and needs microbatches=1"
+            raise source.SourceError(node_location(node), message)
+
+
+class _Step:
+    def __init__(
+        self, entries: list[Entry], table: WeightTable, sbp: Mapping[str, object], claims: StageClaims, recipe: Recipe
+    ) -> None:
+        self.entries, self.claims, self.recipe = entries, claims, recipe
+        self.trained = trained_parameters(recipe.optimizer, table.tensors)
+        self.joints = {
+            entry.name: trace_joint(entry.program, {name for name, key in entry.keys.items() if key in self.trained})
+            for entry in entries
+        }
+        self.written, self.updated = (
+            {x.keys[name] for x in entries for name in getattr(self.joints[x.name], field) if name in x.keys}
+            for field in ("written", "gradients")
+        )
+        for key in sorted(self.written & self.updated):
+            raise CompileError(f"the model writes to `{key}`, which the optimizer also updates")
+        self.importer = functools.partial(Importer, entries, table, sbp)
+        self.layouts: dict[str, Layouts] = {}
+
+    def build(self, options: Options) -> Imported:
+        origins = list({x.node: None for joint in self.joints.values() for x in joint.origins.values()})
+        numbers = {origin: number for number, origin in enumerate(origins)}
+        forward = self.importer(self.written).build(functools.partial(self._forward, numbers))
+        found = survey(forward.module, origins, options)
+
+        importer = self.importer(self.written | self.updated)
+        self._choose_layouts(importer, found)
+        imported = importer.build(functools.partial(self._whole, found))
+        for function in functions(imported.module):
+            set_settings(function, self.recipe.settings)
+        return imported
+
+    def _choose_layouts(self, importer: Importer, found: Survey) -> None:
+        data_axes = found.data_axes
+        if self.recipe.zero and not data_axes:
+            raise CompileError(
+                "`zero` shares state out over the ranks that share the batch, and no input is split: "
+                "give one an SBP, as in sbp={'input_ids': 'S(0)'}"
+            )
+        for key, layout in found.layouts.items():
+            if key in self.updated:
+                self.layouts[key] = Layouts.of(layout, importer.weights[key].shape, self.recipe.zero, data_axes)
+                importer.asked[key] = self.layouts[key].stored.sbp
+            elif importer.asked[key] is not None:
+                importer.asked[key] = layout.sbp
+
+    def _forward(self, numbers: Mapping[Node, int], entry: Entry, scope: Scope) -> Results:
+        joint = self.joints[entry.name]
+
+        def marks(node: Node) -> dict[str, ir.Attribute]:
+            origin = joint.origins[node].node
+            return {ORIGIN: integer(numbers[origin]), **stage_attributes(self.claims.stage(origin))}
+
+        backward = {node for node, origin in joint.origins.items() if origin.is_backward}
+        return self._lower(joint, scope, marks, backward)[0]
+
+    def _whole(self, found: Survey, entry: Entry, scope: Scope) -> Results:
+        joint, regions = self.joints[entry.name], _regions(entry.program.graph)
+        stored = {key: scope.bound[name] for name, key in entry.keys.items() if key in self.updated}
+        used = {key: self.layouts[key].for_use(x) for key, x in stored.items()}
+        scope.bound.update({name: used[key] for name, key in entry.keys.items() if key in used})
+
+        def marks(node: Node) -> dict[str, ir.Attribute]:
+            origin, is_backward = joint.origins[node]
+            stage = found.stages.get(origin)
+            part = Part("backward" if is_backward else "forward", stage.number).attributes() if stage else {}
+            return {
+                **stage_attributes(stage),
+                **part,
+                **({REGION: integer(regions[origin])} if origin in regions else {}),
+            }
+
+        results, values = self._lower(joint, scope, marks)
+        if scope.refusals:
+            return []
+        gradients = {entry.keys[name]: x for name, x in zip(joint.gradients, values, strict=True)}
+        results += self._updates(scope, stored, gradients)
+        for key, x in stored.items():
+            set_where(x.ir, self.layouts[key].stored.placement)
+        return results
+
+    def _lower(
+        self, joint: Joint, scope: Scope, marks: Marks, skipped: set[Node] | None = None
+    ) -> tuple[Results, list[Value]]:
+        """The loss and what the model writes, then the gradients."""
+        bound = {f"input {name}": value for name, value in scope.bound.items()}
+        loss, *values = lower_graph(joint.graph, bound, scope.random, scope.refusals, marks, skipped or ())
+        if scope.refusals:
+            return [], []
+        writes = scope.writes(dict(zip(joint.written, values, strict=False)))
+        return [(Port("output", "output"), loss.ir), *writes], values[len(joint.written) :]
+
+    def _updates(self, scope: Scope, stored: Mapping[str, Value], gradients: dict[str, Value]) -> Results:
+        for key, gradient in gradients.items():
+            # Right behind the op that finishes it, so that its exchange overlaps the rest of the backward pass.
+            with ir.InsertionPoint.after(gradient.ir.owner), source.location(key, None):
+                gradients[key] = self.layouts[key].for_update(gradient)
+        first_rates = np.array([float(group["lr"]) for group in self.recipe.optimizer.param_groups])
+        rates = scope.add_state(LEARNING_RATES, Weight(first_rates.shape, dtypes.FLOAT64, first_rates, ()))
+        results: Results = []
+        with marked(Part("update").attributes()):
+            if self.recipe.clip_grad_norm is not None:
+                with source.location("clip_grad_norm", None):
+                    gradients = clipped(gradients, self.layouts, self.recipe.clip_grad_norm)
+            for key, gradient in gradients.items():
+                with source.location(key, None):
+                    results += self._update(scope, key, stored[key], gradient, rates)
+        return results
+
+    def _update(self, scope: Scope, key: str, weight: Value, gradient: Value, rates: Value) -> Results:
+        layouts, slots, homes = self.layouts[key], {}, {}
+        for slot, first in self.trained[key].slots.items():
+            homes[slot] = Layout.replicated(layouts.updated.placement) if slot == STEP else layouts.updated
+            described = Weight(tuple(first.shape), element_of(first, key), torch_to_numpy(first), ())
+            slots[slot] = scope.add_state(f"{key}:{slot}", described, homes[slot].sbp)
+        new_weight, new_slots = self.trained[key].update(moved(weight, layouts.updated), gradient, rates, slots)
+        for slot, x in slots.items():
+            set_where(x.ir, homes[slot].placement)
+        new = {key: moved(new_weight, layouts.stored), **{f"{key}:{slot}": x for slot, x in new_slots.items()}}
+        return [(Port("state", name), x.ir) for name, x in new.items()]
+
+
+def _regions(graph: torch.fx.Graph) -> dict[Node, int]:
+    """Numbers the runs of nodes that belong to one checkpointed module."""
+    regions, previous, number = {}, None, 0
+    for node in graph.nodes:
+        if (call := checkpointed_call(node)) is not None:
+            number += call != previous
+            regions[node] = number
+        previous = call
+    return regions
