@@ -1,7 +1,8 @@
 """Run the program on pieces of the batch, one after another.
 
 Before:  %y = exp %x : tensor<7x4>;  %s = reduce sum %y over [0]
-After:   %y0 = exp %x0 : tensor<4x4>;  %s0 = reduce sum %y0;  %y1 = exp %x1 : tensor<3x4>;  %s1 = ...;  %s = add %s0, %s1
+After:   %y0 = exp %x0 : tensor<4x4>;  %s0 = reduce sum %y0
+         %y1 = exp %x1 : tensor<3x4>;  %s1 = reduce sum %y1;  %s = add %s0, %s1
 
 Microbatches are one more mesh axis, laid out in time, so the SBP rules say which ops can take pieces, and uneven
 pieces are exact. Partial results accumulate. An op that couples the rows of a batch gets the pieces joined again: it

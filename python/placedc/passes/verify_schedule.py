@@ -2,10 +2,13 @@
 
 Sends never block. A worker passes an exchange once each sender has reached it, and each receiver of the pieces that it
 reclaims is done with them. Kernels always end, and passing an exchange never holds up another worker, so if one order
-of events gets every worker to its end, all do.
+of events gets every worker to its end, all do. The order that is tried keeps the workers of a class in step, so that
+the proof costs the same for any number of them.
 """
 
+import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -18,28 +21,30 @@ from placedc.ir.source import SourceError
 from placedc.layout import Worker
 from placedc.passes.options import Options
 
+Class = tuple[int, ...]  # its workers
+Wait = tuple[Class, int]  # until that class has reached this time
+
+
+class Piece(NamedTuple):
+    type: ir.Type
+    peers: ir.Attribute  # one for each worker of the class
+
 
 class Exchange(NamedTuple):
     op: placed.ExchangeOp
-    id: int
     time: int
-    sent: list[tuple[ir.Type, list[int]]]  # each with its peer for each worker of the class
-    received: list[tuple[ir.Type, list[int], int]]  # and with the time of its last use
-    reclaims: list[int]
-
-
-class Member(NamedTuple):
-    exchanges: list[Exchange]
-    position: int  # in its class
+    sent: tuple[Piece, ...]
+    received: tuple[Piece, ...]
+    last_uses: list[int]  # of the received pieces
 
 
 def verify_schedule(module: ir.Module, options: Options) -> None:
-    entries: dict[str | None, dict[int, Member]] = defaultdict(dict)
+    entries: dict[str | None, dict[Class, list[Exchange]]] = defaultdict(dict)
     for function in filter(entry_of, functions(module)):
-        exchanges = _exchanges(function)
-        entries[entry_of(function)].update({w: Member(exchanges, at) for at, w in enumerate(class_of(function))})
-    for members in entries.values():
-        _simulate(members, workers_of(module))
+        entries[entry_of(function)][tuple(class_of(function))] = _exchanges(function)
+    for programs in entries.values():
+        _require_matching(programs, workers_of(module))
+        _simulate(programs, _waits(programs), workers_of(module))
 
 
 def _exchanges(function: func.FuncOp) -> list[Exchange]:
@@ -47,61 +52,77 @@ def _exchanges(function: func.FuncOp) -> list[Exchange]:
     return [
         Exchange(
             op,
-            op.id.value,
             time,
-            [(piece.type, list(peers)) for piece, peers in zip(op.pieces, op.targets, strict=True)],
-            [(piece.type, list(peers), last[piece]) for piece, peers in zip(op.received, op.sources, strict=True)],
-            list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else [],
+            tuple(Piece(piece.type, peers) for piece, peers in zip(op.pieces, op.targets, strict=True)),
+            tuple(Piece(piece.type, peers) for piece, peers in zip(op.received, op.sources, strict=True)),
+            [last[piece] for piece in op.received],
         )
         for time, op in enumerate(body_ops(function))
         if isinstance(op, placed.ExchangeOp)
     ]
 
 
-def _simulate(members: dict[int, Member], names: list[Worker]) -> None:
-    reached = {
-        (exchange.id, worker): exchange.time for worker, member in members.items() for exchange in member.exchanges
-    }
-    readers = _match(members, names)
-    passed = dict.fromkeys(members, 0)
-
-    def has_reached(worker: int, time: int) -> bool:
-        exchanges = members[worker].exchanges
-        return passed[worker] == len(exchanges) or exchanges[passed[worker]].time >= time
-
-    def blocker(worker: int) -> int | None:
-        exchanges, position = members[worker]
-        exchange = exchanges[passed[worker]]
-        waits = [(peers[position], reached[exchange.id, peers[position]]) for _, peers, _ in exchange.received]
-        waits += [wait for earlier in exchange.reclaims for wait in readers[earlier, worker]]
-        return next((peer for peer, time in waits if not has_reached(peer, time)), None)
-
-    while running := [worker for worker, member in members.items() if passed[worker] < len(member.exchanges)]:
-        before = sum(passed.values())
-        for worker in running:
-            while passed[worker] < len(members[worker].exchanges) and blocker(worker) is None:
-                passed[worker] += 1
-        if sum(passed.values()) == before:
-            waits = ", ".join(f"{names[worker]} waits for {names[blocker(worker) or 0]}" for worker in running)
-            raise SourceError(members[running[0]].exchanges[passed[running[0]]].op.location, f"deadlock: {waits}")
-
-
-def _match(members: dict[int, Member], names: list[Worker]) -> dict[tuple[int, int], list[tuple[int, int]]]:
-    """Checks that what is sent is what is received. By exchange and sender: each receiver, and when it is done."""
-    sent: dict[tuple[int, int, int], list[ir.Type]] = defaultdict(list)
-    received: dict[tuple[int, int, int], list[ir.Type]] = defaultdict(list)
-    readers: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
-    ops = {}
-    for worker, (exchanges, position) in members.items():
+def _require_matching(programs: dict[Class, list[Exchange]], names: Sequence[Worker]) -> None:
+    """What is sent is what is received. Repeated layers repeat their exchanges, which are checked once."""
+    by_id: dict[int, list[tuple[Class, Exchange]]] = defaultdict(list)
+    for workers, exchanges in programs.items():
         for exchange in exchanges:
-            ops[exchange.id] = exchange.op
-            for type_, peers in exchange.sent:
-                sent[exchange.id, worker, peers[position]].append(type_)
-            for type_, peers, last in exchange.received:
-                received[exchange.id, peers[position], worker].append(type_)
-                readers[exchange.id, peers[position]].append((worker, last + 1))
-    for key in sorted(sent.keys() | received.keys()):
-        if sent[key] != received[key]:
-            number, source, target = key
-            raise SourceError(ops[number].location, f"{names[target]} does not receive what {names[source]} sends it")
-    return readers
+            by_id[exchange.op.id.value].append((workers, exchange))
+    distinct = {tuple((workers, x.sent, x.received) for workers, x in sides): sides for sides in by_id.values()}
+    for sides in distinct.values():
+        sent: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
+        received: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
+        for workers, exchange in sides:
+            for piece in exchange.sent:
+                for pair in zip(workers, piece.peers, strict=True):
+                    sent[pair].append(piece.type)
+            for piece in exchange.received:
+                for pair in zip(piece.peers, workers, strict=True):
+                    received[pair].append(piece.type)
+        for source, target in sorted(sent.keys() | received.keys()):
+            if sent[source, target] != received[source, target]:
+                message = f"{names[target]} does not receive what {names[source]} sends it"
+                raise SourceError(sides[-1][1].op.location, message)
+
+
+def _waits(programs: dict[Class, list[Exchange]]) -> dict[Class, list[list[Wait]]]:
+    """What each exchange waits for."""
+    classes = {worker: workers for workers in programs for worker in workers}
+    senders = functools.cache(lambda peers: {classes[peer] for peer in peers})
+    reached = {(x.op.id.value, workers): x.time for workers, exchanges in programs.items() for x in exchanges}
+    readers: dict[tuple[int, Class], list[Wait]] = defaultdict(list)  # by exchange and sender
+    for workers, exchanges in programs.items():
+        for exchange in exchanges:
+            for piece, last in zip(exchange.received, exchange.last_uses, strict=True):
+                for sender in senders(piece.peers):
+                    readers[exchange.op.id.value, sender].append((workers, last + 1))
+
+    def of(workers: Class, exchange: Exchange) -> list[Wait]:
+        op, sources = exchange.op, {sender for piece in exchange.received for sender in senders(piece.peers)}
+        reclaimed = op.attributes[RECLAIMS] if RECLAIMS in op.attributes else ()
+        arrivals = [(sender, reached[op.id.value, sender]) for sender in sorted(sources)]
+        return arrivals + [wait for earlier in reclaimed for wait in readers[earlier, workers]]
+
+    return {workers: [of(workers, exchange) for exchange in exchanges] for workers, exchanges in programs.items()}
+
+
+def _simulate(
+    programs: dict[Class, list[Exchange]], waits: dict[Class, list[list[Wait]]], names: Sequence[Worker]
+) -> None:
+    passed = dict.fromkeys(programs, 0)
+
+    def is_running(workers: Class) -> bool:
+        return passed[workers] < len(programs[workers])
+
+    def blockers(workers: Class) -> list[Class]:
+        needed = waits[workers][passed[workers]]
+        return [peer for peer, time in needed if is_running(peer) and programs[peer][passed[peer]].time < time]
+
+    while running := list(filter(is_running, programs)):
+        before = sum(passed.values())
+        for workers in running:
+            while is_running(workers) and not blockers(workers):
+                passed[workers] += 1
+        if sum(passed.values()) == before:
+            stuck = ", ".join(f"{names[workers[0]]} waits for {names[blockers(workers)[0][0]]}" for workers in running)
+            raise SourceError(programs[running[0]][passed[running[0]]].op.location, f"deadlock: {stuck}")

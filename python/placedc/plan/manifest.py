@@ -4,12 +4,14 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
 from placedc.plan.encoding import Encoding
+from placedc.plan.layout_file import LayoutFile
+from placedc.plan.overview import Overview
 from placedc.plan.packing import Packing
 from placedc.plan.program import CpuKernel, CudaKernel, Program, Role
 
@@ -70,8 +72,9 @@ class Entry(Struct):
     arguments: list[tuple[Role, PlacedTensor]]
     results: list[tuple[Role, PlacedTensor]]
     programs: list[Program]
-    stages: list[Stage] = []  # noqa: RUF012
+    stages: list[Stage] = []
     microbatches: int = 1
+    overview: Overview | None = None
 
 
 class Boxing(Struct, frozen=True):
@@ -85,6 +88,7 @@ class Boxing(Struct, frozen=True):
     tensor: str
     before: str
     after: str
+    reason: str = ""
 
 
 class CpuCode(Struct):
@@ -115,6 +119,7 @@ class Manifest(Struct, dict=True):
     boxings: list[Boxing]
     encodings: dict[str, Encoding]  # by key, of the weights that are stored narrower than the model has them
     cuda: CudaCode | None = None
+    layout: LayoutFile = field(default_factory=LayoutFile)
     attachments: dict[str, str] = {}  # for whoever calls the plan, such as a tokenizer
 
     @cached_property

@@ -1,4 +1,4 @@
-"""`run.stream`: several calls at once, so that the first stage starts on a batch while the last is on an earlier one."""
+"""`run.stream`: several calls at once, so that each stage of a pipeline can be on a batch of its own."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -15,7 +15,7 @@ from mpi4py import MPI
 import placedc as pc
 
 COMM, FOLDER, FAULT = MPI.COMM_WORLD, Path(sys.argv[1]), sys.argv[2].removesuffix("-in-a-stream")
-IS_STREAMED = FAULT != sys.argv[2]
+IS_STREAMED = sys.argv[2].endswith("-in-a-stream")
 SIGNALS = {"killed": signal.SIGKILL, "stopped": signal.SIGSTOP, "interrupted": signal.SIGINT}
 
 
