@@ -25,7 +25,7 @@ pytest: $(VENV)/.installed
 	$(BIN)/pytest --quiet -n auto --maxprocesses 4
 
 bench: $(VENV)/.installed $(PEERS)/.installed
-	$(BIN)/python benchmarks/against_peers.py --peer-python $(PEERS)/bin/python
+	$(BIN)/python benchmarks/report.py --peer-python $(PEERS)/bin/python
 
 $(VENV)/.installed: $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
