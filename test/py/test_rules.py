@@ -11,12 +11,11 @@ from placedc import dtypes
 from placedc.dtypes import BOOL, FLOAT64, INT64
 from placedc.ir import build
 from placedc.ir.dialect import new_context, placed
-from placedc.ir.factors import Choice, Linear
+from placedc.ir.factors import Choice, Linear, layouts_of
 from placedc.ir.interpreter import evaluate
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.types import dtype_of, shape_of
 from placedc.layout import Layout, Partial, placement
-from placedc.passes.infer_sbp import layouts_of
 
 UNARY = "neg abs exp tanh floor sqrt"
 BINARY = "add sub mul div rem max min pow lt eq"
@@ -83,6 +82,7 @@ EXAMPLES = {
     placed.ScatterOp: lambda: [
         *(build.scatter(combiner, x(6, 4), [ids(9)], x(9, 4)) for combiner in (*build.COMBINERS, "set")),
         build.scatter("sum", x(2, 5, 6, 3), [ids(2, 7), ids(2, 7)], x(2, 7, 3), 1),
+        build.scatter("sum", build.full((2, 5, 3), 0, FLOAT64), [ids(2, 7)], x(2, 7, 3), 1),
     ],
     placed.ToGlobalOp: lambda: [placed.ToGlobalOp(x(4, 3).type, x(4, 3)).result],
     placed.TransposeOp: lambda: [build.transpose(x(2, 3, 4), (2, 0, 1))],

@@ -14,10 +14,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .pt2 file from torch.export.save, or hf:MODEL with a hub id or a folder")
     parser.add_argument("-o", "--output", required=True, metavar="PLAN")
     parser.add_argument("--placement", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
-    parser.add_argument("--sbp", action="append", default=[], metavar="GLOB=SBP", help="such as '*.fc1.weight=S(0)'")
+    parser.add_argument(
+        "--sbp",
+        action="append",
+        default=[],
+        metavar="GLOB=SBP",
+        help="such as '*.fc1.weight=S(0)'; or auto, to search for the rest",
+    )
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each pipeline stage, in order")
     parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
+    parser.add_argument("--ranks", type=int, metavar="N", help="search for the stages, meshes and microbatches too")
+    parser.add_argument("--hardware", metavar="TOML", help="the cost model's figures, as from `placedc calibrate`")
+    parser.add_argument("--layout", metavar="TOML", help="compile the layout in this file, without a search")
+    parser.add_argument("--save-layout", metavar="TOML", help="write the plan's layout")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
     parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
@@ -27,19 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    require_output(arguments.output, arguments.model)
+    require_output(arguments.output, arguments.model, arguments.layout, arguments.hardware)
+    if arguments.save_layout:
+        require_output(arguments.save_layout, arguments.model, arguments.output, arguments.hardware)
     plan = _compiler(arguments)(
         placement=arguments.placement,
         stages=arguments.stage,
         microbatches=arguments.microbatches,
         memory_limit=arguments.memory_limit,
         precision=arguments.precision,
-        sbp=_globs(arguments.sbp),
+        sbp=_globs([option for option in arguments.sbp if option != "auto"]),
+        auto="auto" in arguments.sbp,
+        ranks=arguments.ranks,
+        hardware=arguments.hardware,
+        layout=arguments.layout,
         cpu=arguments.cpu,
         gpu=arguments.gpu,
         dump_ir=arguments.dump_ir,
     )
     plan.save(arguments.output, weights=not arguments.no_weights)
+    if arguments.save_layout:
+        plan.save_layout(arguments.save_layout)
     return 0
 
 
@@ -56,7 +74,7 @@ def _globs(options: list[str]) -> dict[str, object]:
     for option in options:
         glob, equals, text = (part.strip() for part in option.partition("="))
         if not equals:
-            raise CompileError(f"--sbp takes GLOB=SBP, such as '*.weight=S(0)', not {option!r}")
+            raise CompileError(f"--sbp takes GLOB=SBP, such as '*.weight=S(0)', or auto, not {option!r}")
         if globs.setdefault(glob, as_sbp(text)) != as_sbp(text):
             raise CompileError(f"--sbp gives {glob!r} two different SBPs")
     return globs

@@ -1,6 +1,7 @@
 """`placedc-opt`: runs passes on a .mlir file, and prints the result."""
 
 import argparse
+import dataclasses
 import inspect
 import re
 import sys
@@ -38,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.memory_limit,
             arguments.precision,
         )
+        options = dataclasses.replace(options, search=arguments.auto)
         text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text(encoding="utf-8")
     except (PlacedError, OSError, UnicodeError) as error:
         print(f"placedc-opt: error: {error}", file=sys.stderr)
@@ -64,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--placement", help="of whatever has no other (default: cpu:0)")
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each stage to cut")
     parser.add_argument("--microbatches", type=int, default=1, metavar="N")
+    parser.add_argument("--auto", action="store_true", help="let search-sbp choose the layouts that are left open")
     parser.add_argument("--memory-limit", metavar="SIZE")
     parser.add_argument("--precision", choices=["bf16", "int8"])
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")

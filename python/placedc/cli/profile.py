@@ -8,8 +8,8 @@ from pathlib import PurePath
 import numpy as np
 
 from placedc.errors import InputError
+from placedc.plan.atomic import replacing
 from placedc.plan.explain import any_layer, table
-from placedc.plan.file import replacing
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
 from placedc.runtime.ceilings import Ceilings

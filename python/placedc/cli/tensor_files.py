@@ -10,7 +10,7 @@ import numpy as np
 
 from placedc import dtypes
 from placedc.errors import InputError
-from placedc.plan.file import replacing
+from placedc.plan.atomic import replacing
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.given_weights import read_safetensors
 from placedc.runtime.global_tensor import without_loss

@@ -1,5 +1,6 @@
 """`pc.compile`."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,16 +10,19 @@ from mlir import ir
 from placedc.codegen.cpu import backend as cpu_backend
 from placedc.codegen.cuda import backend as cuda_backend
 from placedc.codegen.cuda.target import GpuTarget
-from placedc.driver.arguments import Where, entry_examples, pass_options
+from placedc.driver.arguments import Where, entry_examples
+from placedc.driver.arrangement import best_arrangement
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
+from placedc.driver.request import Request, layout_request
 from placedc.driver.shards import ShardTable, stored_weights
 from placedc.errors import CompileError
 from placedc.frontend.importer import Imported, import_model
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
+from placedc.passes.chosen import take_chosen
 from placedc.passes.narrow_weights import encodings_of
 from placedc.passes.options import Options
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
@@ -35,11 +39,15 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     placement: Where | None = None,
-    sbp: Mapping[str, object] | None = None,
+    sbp: Mapping[str, object] | str | None = None,
+    auto: bool = False,
     stages: Sequence[Where] | None = None,
     stage_of: StageOf = None,
     microbatches: int = 1,
     memory_limit: float | str | None = None,
+    hardware: str | os.PathLike[str] | None = None,
+    layout: str | os.PathLike[str] | None = None,
+    ranks: int | None = None,
     precision: str | None = None,
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
@@ -51,27 +59,30 @@ def compile(
 
     `placement` is where whatever has no other placement lives: by default the first stage, or cpu:0.
     `sbp` maps globs over the names of parameters, buffers and inputs to their SBPs, and the rest are inferred.
+    With `auto=True` the rest are searched for, and with `sbp="auto"` all of them.
     `stages` has a placement for each pipeline stage. `stage_of` maps module globs to stage ids, or is a function from
     an FX node to one; without it the compiler picks the cuts. `microbatches` cuts dimension 0 of the inputs.
     `memory_limit` is for each rank: bytes, or text such as "2GiB".
+    `ranks` is a number of ranks, for which the stages, meshes and microbatches are searched for too; `placement` is
+    then "cpu" or "cuda". `hardware` is a TOML file with the cost model's figures, and `layout` one from `save_layout`.
     `precision` is "bf16" or "int8", for the matmuls with weights; by default everything keeps the model's own dtypes.
     `cpu` is "native" or an LLVM name such as "x86-64-v3".
     `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
     `entries` maps names to (args, kwargs), for several shapes over one set of weights. `dump_ir` is a folder for the IR
     after every pass. `progress` shows a bar on long compiles; by default, only on a terminal.
     """
-    options = pass_options(placement, cpu, stages, microbatches, memory_limit, precision)
-    claims = StageClaims(options.stages, stage_of)
-    gpus = GpuTarget.named(gpu)
-    if not isinstance(sbp, Mapping | None):
-        raise CompileError(f"`sbp` must map globs to SBPs, as in {{'*.weight': 'S(0)'}}, not be {sbp!r}")
+    request = layout_request(
+        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, precision
+    )
+    claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     examples = entry_examples(args, kwargs, entries)
-    return build_plan(lambda: import_model(model, examples, sbp or {}, claims), options, gpus, dump_ir, progress)
+    imported = functools.cache(lambda: import_model(model, examples, request.sbp, claims))
+    return build_plan(lambda _: imported(), request, gpus, dump_ir, progress)
 
 
 def build_plan(
-    import_module: Callable[[], Imported],
-    options: Options,
+    import_module: Callable[[Options], Imported],
+    request: Request,
     gpus: GpuTarget,
     dump_ir: str | os.PathLike[str] | None,
     progress: bool | None,
@@ -86,11 +97,15 @@ def build_plan(
                     tracker.dump(module)
 
         with tracker.step("import"):
-            imported = import_module()
+            options, *others = request.candidates
+            if others:
+                options = best_arrangement(import_module, request.candidates)
+            imported = import_module(options)
             module = imported.module
             tracker.dump(module)
         run_passes(GLOBAL_PASSES)
-        described, boxings = describe_entries(module, imported.signatures), describe_boxings(module)
+        described, boxings = describe_entries(module, imported.signatures, options.hardware), describe_boxings(module)
+        chosen = take_chosen(module)
         run_passes(LOCAL_PASSES)
 
         workers, encodings = workers_of(module), encodings_of(module)
@@ -116,6 +131,7 @@ def build_plan(
                 encodings=encodings,
                 shards=shards.complete(weights, options.placement),
                 boxings=boxings,
+                layout=request.record(options, chosen),
             )
             _require_fit(manifest, options.memory_limit)
             values = {key: weight.value for key, weight in weights.items() if weight.value is not None}

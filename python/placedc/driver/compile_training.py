@@ -7,9 +7,11 @@ from numbers import Real
 from typing import Any
 
 from placedc.codegen.cuda.target import GpuTarget
-from placedc.driver.arguments import Where, entry_examples, pass_options
+from placedc.driver.arguments import Where, entry_examples
 from placedc.driver.compile import build_plan
+from placedc.driver.request import layout_request
 from placedc.errors import CompileError
+from placedc.frontend.importer import Imported
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.training import Settings
 from placedc.passes.options import Options
@@ -29,11 +31,15 @@ def compile_training(
     zero: int = 0,
     clip_grad_norm: float | None = None,
     placement: Where | None = None,
-    sbp: Mapping[str, object] | None = None,
+    sbp: Mapping[str, object] | str | None = None,
+    auto: bool = False,
     stages: Sequence[Where] | None = None,
     stage_of: StageOf = None,
     microbatches: int = 1,
     memory_limit: float | str | None = None,
+    hardware: str | os.PathLike[str] | None = None,
+    layout: str | os.PathLike[str] | None = None,
+    ranks: int | None = None,
     precision: str | None = None,
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
@@ -53,23 +59,25 @@ def compile_training(
     require_supported(optimizer)
     if precision not in (None, "bf16"):
         raise CompileError(f"`precision` for training must be 'bf16', or None for the model's own, not {precision!r}")
-    if not isinstance(sbp, Mapping | None):
-        raise CompileError(f"`sbp` for training must map globs to SBPs, as in {{'ids': 'S(0)'}}, not be {sbp!r}")
     if type(zero) is not int or not 0 <= zero <= 3:
         raise CompileError(f"`zero` must be 0, 1, 2 or 3, not {zero!r}")
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and 0 < clip_grad_norm < math.inf):
         raise CompileError(f"`clip_grad_norm` must be a positive number, not {clip_grad_norm!r}")
-    options = pass_options(placement, cpu, stages, microbatches, memory_limit, None)
-    _require_schedule(schedule, options)
-    claims, examples = StageClaims(options.stages, stage_of), entry_examples(args, kwargs, entries)
-    recipe = Recipe(optimizer, Settings(schedule, precision), zero, clip_grad_norm)
-    return build_plan(
-        lambda: import_step(model, examples, sbp or {}, claims, recipe, options),
-        options,
-        GpuTarget.named(gpu),
-        dump_ir,
-        progress,
+    request = layout_request(
+        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None
     )
+    if zero and request.candidates[0].is_automatic:
+        raise CompileError("`zero` is for layouts given by hand: a search shares state out as `memory_limit` requires")
+    for options in request.candidates:
+        _require_schedule(schedule, options)
+    examples = entry_examples(args, kwargs, entries)
+    recipe = Recipe(optimizer, Settings(schedule, precision), zero, clip_grad_norm)
+
+    def import_module(options: Options) -> Imported:
+        claims = StageClaims(options.stages, request.stage_of)
+        return import_step(model, examples, request.sbp, claims, recipe, options)
+
+    return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
 
 
 def _require_schedule(schedule: str, options: Options) -> None:

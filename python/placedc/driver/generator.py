@@ -47,19 +47,23 @@ def compile_generator(
         tokenizer = load_pretrained(name, transformers.AutoTokenizer) if tokenizer is None else tokenizer
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise CompileError(f"a language model is a hub id, a folder or a causal model, not a {type(model).__name__}")
+    if model.config.is_encoder_decoder:
+        raise CompileError(f"{type(model).__name__} has an encoder, and only causal language models are supported")
     if model.training:
         raise CompileError("the model is in training mode, and would generate with dropout: call model.eval()")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CompileError(
             f"the tokenizer must be backed by the `tokenizers` library, not a {type(tokenizer).__name__}"
         )
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what transformers makes of missing files
+        raise CompileError("the tokenizer has no vocabulary: the model's folder needs the tokenizer's files too")
     length = _cache_length(cache_length, model.config.get_text_config())
     if not isinstance(chunk_sizes, Sequence) or not all(isinstance(n, Integral) and n > 0 for n in chunk_sizes):
         raise CompileError(f"`chunk_sizes` must be a list of positive whole numbers, not {chunk_sizes!r}")
     # Decoding comes first, because the first entry settles layouts and stages.
     names = {1: "decode"} | {int(size): f"prefill_{size}" for size in sorted(chunk_sizes) if 1 < size <= length}
-    entries = {name: ((np.zeros((1, size), np.int64), np.zeros((), np.int64)), {}) for size, name in names.items()}
-    if isinstance(sbp, Mapping | None):
+    entries = {name: ((np.zeros((1, size), np.int64), np.zeros((), np.int64)), None) for size, name in names.items()}
+    if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
     plan = compile(CachedDecoder(model, length), entries=entries, sbp=sbp, **options)
     stops = model.generation_config.eos_token_id

@@ -8,18 +8,21 @@ from mlir.dialects import func
 from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, source_of
 from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
 from placedc.plan.explain import tensor_text
+from placedc.plan.hardware import Hardware
 from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
+from placedc.search.forecast import boxing_reason, forecast
 
 
-def describe_entries(module: ir.Module, signatures: Mapping[str, Signature]) -> list[Entry]:
+def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], hardware: Hardware) -> list[Entry]:
     """Without their programs."""
     return [
         Entry(
@@ -30,18 +33,19 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature]) -> 
             programs=[],
             stages=_stages(function),
             microbatches=function.attributes[MICROBATCHES].value if MICROBATCHES in function.attributes else 1,
+            overview=forecast(function, hardware),
         )
         for function in functions(module)
     ]
 
 
 def describe_boxings(module: ir.Module) -> list[Boxing]:
-    records = [
-        _boxing(op, function.name.value)
-        for function in functions(module)
-        for op in body_ops(function)
-        if isinstance(op, placed.BoxingOp)
-    ]
+    records = []
+    for function in functions(module):
+        order = {op: number for number, op in enumerate([*body_ops(function), terminator(function)])}
+        for op in (op for op in order if isinstance(op, placed.BoxingOp)):
+            first = min((user for user, _ in users(op.result)), key=order.__getitem__, default=op)
+            records.append(_boxing(op, function.name.value, boxing_reason(op, first)))
     return [record for record in records if record.bytes]
 
 
@@ -73,7 +77,7 @@ def _stages(function: func.FuncOp) -> list[Stage]:
     return [Stage(str(where), next(iter(names), ""), next(reversed(names), "")) for where, names in modules.items()]
 
 
-def _boxing(op: placed.BoxingOp, entry: str) -> Boxing:
+def _boxing(op: placed.BoxingOp, entry: str, reason: str) -> Boxing:
     shape, dtype, source, target = shape_of(op.result), dtype_of(op.result), layout_of(op.input), layout_of(op.result)
     stays = source.placement == target.placement
     before, after = (sbp_text(layout.sbp) if stays else str(layout) for layout in (source, target))
@@ -86,4 +90,5 @@ def _boxing(op: placed.BoxingOp, entry: str) -> Boxing:
         tensor=tensor_text(shape, dtype.name),
         before=before,
         after=after,
+        reason=reason,
     )

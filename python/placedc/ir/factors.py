@@ -4,12 +4,13 @@ A rule maps each dimension of each operand and result to factors, as einsum does
 "split one factor", "pass a partial through" or "everything is broadcast".
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from placedc.layout import Partial, Sbp, Split, broadcast
+from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split, broadcast
 
 
 class Factor(NamedTuple):
@@ -76,8 +77,21 @@ class Factors:
         """Whether two mesh axes can have these signatures. Cuts of one dimension nest only if they cut one factor."""
         return a.factor == b.factor or not any(a.factor in dim and b.factor in dim for dim in self._dims())
 
+    def allows(self, placement: Placement, signatures: Sequence[Signature], shapes: Sequence[Shape]) -> bool:
+        """Whether the axes of a mesh can have these signatures, given the operands' shapes and the result's."""
+        return all(self.compatible(*pair) for pair in itertools.combinations(signatures, 2)) and all(
+            layout.fits(shape) and len({sbp for sbp in layout.sbp if isinstance(sbp, Partial)}) < 2
+            for shape, layout in zip(shapes, layouts_of(placement, signatures), strict=False)
+        )
+
     def _dims(self) -> Iterator[Dim]:
         return (dim for dims in (*self.operands, self.result) for dim in dims)
+
+
+def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[Layout]:
+    """The operands' layouts and then the result's, from a signature for each mesh axis."""
+    per_axis = [(*signature.operands, signature.result) for signature in signatures]
+    return [Layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
 
 
 def each(name: str, sizes: Sequence[int], combiner: str | None = None, contiguous: bool = False) -> Dims:

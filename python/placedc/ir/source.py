@@ -16,6 +16,11 @@ def module_of(loc: ir.Location) -> str:
     return loc.name_str if loc.is_a_name() else ""
 
 
+def kind_of(op: ir.OpView) -> str:
+    """What a user would call the op: an elementwise one goes by its function."""
+    return op.attributes["fn"].value if "fn" in op.attributes else op.name.partition(".")[2]
+
+
 def file_and_line(loc: ir.Location) -> tuple[str, int] | None:
     if loc.is_a_name():
         return file_and_line(loc.child_loc)

@@ -9,6 +9,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.dtypes import DType
+from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
 
 _ELEMENTS = {
@@ -61,6 +62,13 @@ def where_of(value: ir.Value) -> Layout | Placement | None:
 
 def layout_of(value: ir.Value) -> Layout:
     return layout_from(value.type.encoding)
+
+
+def placement_of(value: ir.Value) -> Placement:
+    where = where_of(value)
+    if not isinstance(where, Placement):
+        raise SourceError(value.location, "infer-sbp needs values that have a placement and no layout yet")
+    return where
 
 
 def set_where(value: ir.Value, where: Layout | Placement | None) -> None:

@@ -50,6 +50,10 @@ class Layout:
         """How the partial axes combine, if there are any."""
         return next((sbp.combiner for sbp in self.sbp if isinstance(sbp, Partial)), None)
 
+    def combined(self) -> "Layout":
+        """With the partial axes broadcast."""
+        return Layout(self.placement, tuple(broadcast if isinstance(sbp, Partial) else sbp for sbp in self.sbp))
+
     def with_axis(self, axis: int, sbp: Sbp) -> "Layout":
         return Layout(self.placement, (*self.sbp[:axis], sbp, *self.sbp[axis + 1 :]))
 

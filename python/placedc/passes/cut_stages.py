@@ -18,21 +18,17 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.errors import CompileError
-from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions
 from placedc.ir.stages import Stage, has_stage, set_stage
-from placedc.ir.types import bytes_of, sbp_from, shape_of, size_of
+from placedc.ir.types import bytes_of, sbp_from, shape_of
 from placedc.layout import Placement, Split
+from placedc.layout.placement import MAX_MESH_AXES
 from placedc.passes.options import Options
 from placedc.plan.explain import size_text
+from placedc.plan.hardware import Device
+from placedc.search.cost import op_seconds
 
-# Of one rank, in multiply-adds a second. Only ratios matter, and fixed ones keep compiles reproducible.
-SPEED = {"cpu": 1e11, "cuda": 2e13}
-# What else takes as long as a multiply-add does.
-PER_ELEMENT = 4
-PER_WEIGHT_BYTE = 2
-PER_CROSSING_BYTE = 4
 # The search is quadratic in the number of places at which it may cut.
 MAX_PLACES = 768
 
@@ -79,9 +75,14 @@ class _Program:
         self.split_axes = {
             value: [i for i, sbp in enumerate(axes) if isinstance(sbp, Split)] for value, axes in asked.items()
         }
+        if options.is_automatic:  # the search can split whatever is left open, on every axis
+            self.split_axes |= {value: list(range(MAX_MESH_AXES)) for value, axes in asked.items() if not axes}
         self.is_shared_out = any(self.split_axes.values())
-        work = [_work(op) + PER_WEIGHT_BYTE * options.microbatches * _streamed(op, sources) for op in self.ops]
-        self.work_before = np.cumsum([0, *work])
+        self.hardware = options.hardware
+        self.seconds_before = {
+            device: np.cumsum([0, *(_seconds(op, options.hardware.device(device), options) for op in self.ops)])
+            for device in {placement.device for placement in options.stages}
+        }
         self.crossing = self._crossing()
         spans = np.array_split(np.arange(1, len(self.ops)), min(MAX_PLACES, max(len(self.ops) - 1, 1)))
         narrowest = (int(span[self.crossing[span].argmin()]) for span in spans if len(span))
@@ -99,9 +100,9 @@ class _Program:
 
     def times(self, placement: Placement) -> np.ndarray:
         """Of the stage from each place to each later one."""
-        work, crossing = self.work_before[self.places], self.crossing[self.places]
-        total = work - work[:, None] + PER_CROSSING_BYTE * (crossing + crossing[:, None])
-        return total / (SPEED[placement.device] * (len(placement.ranks) if self.is_shared_out else 1))
+        work, crossing = self.seconds_before[placement.device][self.places], self.crossing[self.places]
+        moving = (crossing + crossing[:, None]) / self.hardware.device(placement.device).link.bandwidth
+        return (work - work[:, None] + moving) / (len(placement.ranks) if self.is_shared_out else 1)
 
     def memory(self, placement: Placement, microbatches: int) -> np.ndarray:
         """Likewise, of each rank: the weights that the stage uses, and the most that is alive in it."""
@@ -119,18 +120,8 @@ class _Program:
         return corners.cumsum(0).cumsum(1)[:count, :count] + most_alive
 
 
-def _work(op: ir.OpView) -> float:
-    if isinstance(op, placed.MatmulOp):
-        return size_of(op.result) * shape_of(op.lhs)[-1]
-    if isinstance(op, placed.AttentionOp):
-        return (size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1]
-    if is_view(op):
-        return 0
-    return PER_ELEMENT * size_of(op.result if isinstance(op, placed.GatherOp) else op.operands[0])
-
-
-def _streamed(op: ir.OpView, sources: dict[ir.Value, frozenset[ir.Value]]) -> int:
-    return bytes_of(op.rhs) if isinstance(op, placed.MatmulOp) and op.rhs in sources else 0
+def _seconds(op: ir.OpView, device: Device, options: Options) -> float:
+    return op_seconds(op, [shape_of(value) for value in (*op.operands, *op.results)], device, options.microbatches)
 
 
 def _agreeing_cut(program: _Program, homes: dict[str, int], count: int) -> list[int] | None:

@@ -5,6 +5,7 @@ After:   %x is [B];  %w, %y and %z are [S(1)];  %bias is [S(0)]
 
 Forwards, each op takes the signature that is cheapest to reach from its operands. Backwards, an op that is still
 replicated is split if all its users would slice it the same way, and so is a weight or an input that was given no SBP.
+What `search-sbp` chose overrules both.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,14 +16,15 @@ from mlir.dialects import func
 from placedc.errors import LayoutError
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.factors import Factors, Signature, choices_near, exact_choice
+from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, layouts_of
 from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator, update_type
 from placedc.ir.rewrite import users
 from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
-from placedc.ir.types import dtype_of, layout_from, sbp_from, set_where, shape_of, to_attribute, where_of
+from placedc.ir.types import dtype_of, layout_from, placement_of, sbp_from, set_where, shape_of, to_attribute
 from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
 from placedc.layout.routes import moved_on_axis
+from placedc.passes.chosen import Pins
 from placedc.passes.options import Options
 
 NEEDS = "placed.needs"
@@ -31,15 +33,10 @@ Settled = dict[tuple[str, Placement], Layout]  # weights and state, which all en
 
 def infer_sbp(module: ir.Module, options: Options) -> None:
     settled: Settled = {}
+    pins = Pins(module)
     for function in functions(module):
-        _Inference(function, settled).run()
-
-
-def _placement(value: ir.Value) -> Placement:
-    where = where_of(value)
-    if not isinstance(where, Placement):
-        raise SourceError(value.location, "infer-sbp needs values that have a placement and no layout yet")
-    return where
+        _Inference(function, settled, pins).run()
+    pins.finish()
 
 
 def _asked(op: ir.OpView) -> tuple[Sbp, ...] | None:
@@ -47,8 +44,8 @@ def _asked(op: ir.OpView) -> tuple[Sbp, ...] | None:
 
 
 class _Inference:
-    def __init__(self, function: func.FuncOp, settled: Settled) -> None:
-        self.function, self.settled = function, settled
+    def __init__(self, function: func.FuncOp, settled: Settled, pins: Pins) -> None:
+        self.function, self.settled, self.pins = function, settled, pins
         self.layouts: dict[ir.Value, Layout] = {}
         self.given: set[ir.Value] = set()  # whose layout is not ours to choose
         self.needs: dict[ir.OpView, list[Layout]] = {}
@@ -78,9 +75,9 @@ class _Inference:
 
     def _start(self, value: ir.Value, sbp: Sequence[Sbp] | None, loc: ir.Location, key: str | None = None) -> None:
         """A value whose layout does not follow from any operand's."""
-        placement = _placement(value)
+        placement = placement_of(value)
         layout = self.settled.get((key, placement)) if key else None
-        if layout is None and sbp is not None:
+        if layout is None and (sbp := sbp or self.pins.sbp(value)):
             try:
                 layout = Layout.of(placement, list(sbp), shape_of(value))
             except LayoutError as error:
@@ -96,15 +93,15 @@ class _Inference:
             self._start(op.result, _asked(op), op.location, op.key.value)
         elif isinstance(op, placed.FromLocalOp):
             self._start(op.result, layout_from(op.layout).sbp, op.location)
-            self.needs[op] = [Layout.replicated(_placement(shard)) for shard in op.shards]
+            self.needs[op] = [Layout.replicated(placement_of(shard)) for shard in op.shards]
         elif isinstance(op, placed.ToLocalOp):
             self._start(op.result, [broadcast], op.location)
-            self.needs[op] = [_combined(layout_from(op.layout))]  # insert-boxing makes the terms of a partial anew
-        elif isinstance(op, placed.ToGlobalOp) and (_asked(op) or _placement(op.input) != _placement(op.result)):
+            self.needs[op] = [layout_from(op.layout).combined()]  # insert-boxing makes the terms of a partial anew
+        elif isinstance(op, placed.ToGlobalOp) and (_asked(op) or placement_of(op.input) != placement_of(op.result)):
             self._start(op.result, _asked(op), op.location)
-            if not _asked(op):
+            if op.result not in self.given:
                 self.layouts[op.result] = _carried_over(
-                    self.layouts[op.input], _placement(op.result), shape_of(op.input)
+                    self.layouts[op.input], placement_of(op.result), shape_of(op.input)
                 )
             self.needs[op] = [self.layouts[op.result]]
         else:
@@ -114,7 +111,7 @@ class _Inference:
 
     def _choose(self, op: ir.OpView) -> None:
         factors = factors_of(op)
-        mesh = _placement([*op.results, *op.operands][0]).mesh
+        mesh = placement_of([*op.results, *op.operands][0]).mesh
         chosen = [factors.replicated()] * len(mesh)
         for axis, ranks in enumerate(mesh):
             have = [self.layouts[operand].sbp[axis] for operand in op.operands]
@@ -124,7 +121,7 @@ class _Inference:
             if len(options) > 1:
                 options.sort(key=lambda option: self._cost(op, option, axis, ranks))
             chosen[axis] = options[0]
-        self._adopt(op, factors, chosen)
+        self._adopt(op, factors, self.pins.signatures(op, factors, chosen))
 
     def _cost(self, op: ir.OpView, signature: Signature, axis: int, ranks: int) -> int:
         pairs = zip(op.operands, signature.operands, strict=True)
@@ -142,15 +139,11 @@ class _Inference:
         if len(chosen) == 1:
             return True
         trial = [*chosen[:axis], option, *chosen[axis + 1 :]]
-        placement = _placement([*op.results, *op.operands][0])
-        values = zip([*op.operands, *op.results], layouts_of(placement, trial), strict=False)
-        return all(factors.compatible(option, other) for other in trial) and all(
-            layout.fits(shape_of(value)) and len({sbp for sbp in layout.sbp if isinstance(sbp, Partial)}) < 2
-            for value, layout in values
-        )
+        shapes = [shape_of(value) for value in (*op.operands, *op.results)]
+        return factors.allows(placement_of([*op.results, *op.operands][0]), trial, shapes)
 
     def _adopt(self, op: ir.OpView, factors: Factors, chosen: list[Signature]) -> None:
-        *self.needs[op], result = layouts_of(_placement([*op.results, *op.operands][0]), chosen)
+        *self.needs[op], result = layouts_of(placement_of([*op.results, *op.operands][0]), chosen)
         self.signatures[op] = factors, chosen
         self.layouts.update(dict.fromkeys(op.results, result))
 
@@ -158,7 +151,7 @@ class _Inference:
         if op not in self.signatures:
             if self._follow_users(op.result) and isinstance(op, placed.ToGlobalOp):
                 self.needs[op] = [self.layouts[op.result]]
-        elif op.results:
+        elif op.results and op not in self.pins.overruled:
             factors, chosen = self.signatures[op]
             for axis, split in self._wishes(op.result):
                 choice = exact_choice(factors.result, split)
@@ -197,7 +190,7 @@ class _Inference:
         for value, port in zip(terminator(self.function).operands, result_ports(self.function), strict=True):
             layout = self.layouts[value]
             if value not in self.given:
-                layout = _combined(layout)
+                layout = layout.combined()
             yield kept.get((port.role, port.name), layout)
 
 
@@ -218,17 +211,7 @@ def _candidates(factors: Factors, have: list[Sbp]) -> list[Signature]:
     return [*dict.fromkeys(splits), factors.replicated(), *partials]
 
 
-def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[Layout]:
-    """The operands' layouts and then the result's, from a signature for each mesh axis."""
-    per_axis = [(*signature.operands, signature.result) for signature in signatures]
-    return [Layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
-
-
-def _combined(layout: Layout) -> Layout:
-    return Layout(layout.placement, tuple(broadcast if isinstance(sbp, Partial) else sbp for sbp in layout.sbp))
-
-
 def _carried_over(layout: Layout, placement: Placement, shape: tuple[int, ...]) -> Layout:
     """A value keeps its splits on a new mesh, if they make sense there."""
-    moved = Layout(placement, _combined(layout).sbp)
+    moved = Layout(placement, layout.combined().sbp)
     return moved if len(layout.sbp) == len(placement.mesh) and moved.fits(shape) else Layout.replicated(placement)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.layout import Placement
 from placedc.plan.encoding import Precision
+from placedc.plan.hardware import BUILT_IN, Hardware
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,10 @@ class Options:
     microbatches: int = 1
     memory_limit: int | None = None  # bytes for each rank
     precision: Precision | None = None
+    hardware: Hardware = BUILT_IN
+    search: bool = False  # for the layouts that the user left open
+    chosen: tuple[dict[str, str], dict[str, str]] | None = None  # of tensors and of ops, by an earlier search
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.search or self.chosen is not None

@@ -26,6 +26,7 @@ from placedc.passes.repeat_collectives import repeat_collectives
 from placedc.passes.scatter_in_place import scatter_in_place
 from placedc.passes.schedule import schedule
 from placedc.passes.schedule_training import schedule_training
+from placedc.passes.search_sbp import search_sbp
 from placedc.passes.simplify import simplify
 from placedc.passes.split_microbatches import split_microbatches
 from placedc.passes.split_reductions import split_reductions
@@ -46,6 +47,7 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
     repeat_collectives,
     schedule_training,
     schedule,
+    search_sbp,
     infer_sbp,
     insert_boxing,
     bucket_boxings,

@@ -7,6 +7,7 @@ The split is followed through every op that it reaches. Where it fits none of an
 until it does, and followed again.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -52,10 +53,33 @@ def splits_reached(value: ir.Value, split: Split) -> dict[ir.Value, Split]:
     return _Follower().follow(value, split).splits
 
 
+def plausible_splits(module: ir.Module) -> dict[ir.Value, list[Split]]:
+    """For each value, what becomes there of a split of any dimension of any value: the splits that a search tries."""
+    follower = _Follower()
+    for function in functions(module):
+        given = [(x, port.sbp or ()) for x, port in zip(function.arguments, argument_ports(function), strict=True)]
+        for op in body_ops(function):
+            given += [(x, sbp_from(op.sbp) if "sbp" in op.attributes else ()) for x in op.results]
+        for value, axes in given:
+            for sbp in axes:
+                if isinstance(sbp, Split) and sbp not in follower.known[value]:
+                    follower.spread(value, sbp)
+            for dim, size in enumerate(shape_of(value)):
+                if size > 1 and all(split.dim != dim for split in follower.known[value]):
+                    follower.spread(value, Split(dim))
+    return follower.known
+
+
 class _Follower:
     def __init__(self) -> None:
         self._factors = cache(factors_of)
         self._settled: dict[tuple[ir.Value, int], Split] = {}
+        self.known: dict[ir.Value, list[Split]] = defaultdict(list)  # splits that need not be followed again
+
+    def spread(self, value: ir.Value, split: Split) -> None:
+        for other, found in self.follow(value, split).splits.items():
+            if found not in self.known[other]:
+                self.known[other].append(found)
 
     def refine(self, value: ir.Value, axes: tuple[Sbp, ...]) -> tuple[Sbp, ...]:
         dims = [sbp.dim for sbp in axes if isinstance(sbp, Split)]
@@ -85,7 +109,8 @@ class _Follower:
                     ):
                         if other not in splits and (found := split_of(other_dims, choice)):
                             splits[other] = found
-                            pending.append(other)
+                            if found not in self.known.get(other, ()):
+                                pending.append(other)
                 elif coarser := list(_coarser(seed, split, dims, shape_of(value))):
                     return self._best(start, coarser)
                 else:

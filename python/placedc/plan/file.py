@@ -2,13 +2,9 @@
 
 import itertools
 import mmap
-import os
-import secrets
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,13 +12,12 @@ import xxhash
 
 from placedc.arrays import round_up
 from placedc.errors import PlanError
+from placedc.plan.atomic import PathLike, replacing
 from placedc.plan.manifest import Manifest
 
 MAGIC = b"PLACEDC\0"
 VERSION = 1
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
-
-PathLike = str | os.PathLike[str]
 
 
 class _Blob(NamedTuple):
@@ -88,27 +83,6 @@ class PlanFile:
         if xxhash.xxh3_64_intdigest(part.data) != checksum:
             raise PlanError(f"{self._path} is damaged: the checksum of bytes {offset} to {end} does not match")
         return part
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk. Whoever has the old one open keeps it."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():  # a device or a pipe is written to, never replaced
-        with target.open("wb") as file:
-            yield file
-        return
-    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:

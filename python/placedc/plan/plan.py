@@ -57,6 +57,15 @@ class Plan:
     def explain(self) -> str:
         return explain(self.manifest)
 
+    def save_layout(self, path: PathLike) -> None:
+        """Writes a TOML file from which `pc.compile(layout=path)` makes the same plan, without a search."""
+        self.manifest.layout.save(path)
+
+    @property
+    def predicted_seconds(self) -> dict[str, float]:
+        """By entry, the time of one call under the cost model."""
+        return {entry.name: entry.overview.seconds for entry in self.manifest.entries if entry.overview}
+
     @property
     def boxings(self) -> list[Boxing]:
         return list(self.manifest.boxings)

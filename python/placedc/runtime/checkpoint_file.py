@@ -19,7 +19,7 @@ import xxhash
 
 from placedc.errors import PlacedError, PlanError
 from placedc.layout.shards import join_shards
-from placedc.plan.file import replacing
+from placedc.plan.atomic import replacing
 from placedc.plan.manifest import PlacedTensor
 
 INDEX, VERSION = "checkpoint.json", 1

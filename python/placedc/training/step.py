@@ -33,7 +33,7 @@ from placedc.passes.options import Options
 from placedc.plan.signature import LEARNING_RATES, Tree
 from placedc.training.optimizers import STEP, trained_parameters
 from placedc.training.survey import ORIGIN, Survey, survey
-from placedc.training.update import Layouts, clipped, moved
+from placedc.training.update import Layouts, clipped
 
 aten = torch.ops.aten
 _BATCH_STATISTICS = (aten.batch_norm.default, aten.native_batch_norm.default)
@@ -101,22 +101,24 @@ class _Step:
         found = survey(forward.module, origins, options)
 
         importer = self.importer(self.written | self.updated)
-        self._choose_layouts(importer, found)
+        self._choose_layouts(importer, found, options)
         imported = importer.build(functools.partial(self._whole, found))
         for function in functions(imported.module):
             set_settings(function, self.recipe.settings)
         return imported
 
-    def _choose_layouts(self, importer: Importer, found: Survey) -> None:
-        data_axes = found.data_axes
-        if self.recipe.zero and not data_axes:
+    def _choose_layouts(self, importer: Importer, found: Survey, options: Options) -> None:
+        if self.recipe.zero and not found.data_axes:
             raise CompileError(
                 "`zero` shares state out over the ranks that share the batch, and no input is split: "
                 "give one an SBP, as in sbp={'input_ids': 'S(0)'}"
             )
-        for key, layout in found.layouts.items():
-            if key in self.updated:
-                self.layouts[key] = Layouts.of(layout, importer.weights[key].shape, self.recipe.zero, data_axes)
+        # The loss can have a gradient for a weight that none of its ops reads, as it does for `w ** 0`.
+        for key, layout in (dict.fromkeys(self.updated, Layout.replicated(options.placement)) | found.layouts).items():
+            if key in self.updated and options.is_automatic and importer.asked[key] is None:
+                self.layouts[key] = Layouts(layout, layout, zero=0, is_open=True)
+            elif key in self.updated:
+                self.layouts[key] = Layouts.of(layout, importer.weights[key].shape, self.recipe.zero, found.data_axes)
                 importer.asked[key] = self.layouts[key].stored.sbp
             elif importer.asked[key] is not None:
                 importer.asked[key] = layout.sbp
@@ -169,7 +171,7 @@ class _Step:
 
     def _updates(self, scope: Scope, stored: Mapping[str, Value], gradients: dict[str, Value]) -> Results:
         for key, gradient in gradients.items():
-            # Right behind the op that finishes it, so that its exchange overlaps the rest of the backward pass.
+            # Right behind the op that finishes it, so that under ZeRO the whole of it is freed at once.
             with ir.InsertionPoint.after(gradient.ir.owner), source.location(key, None):
                 gradients[key] = self.layouts[key].for_update(gradient)
         first_rates = np.array([float(group["lr"]) for group in self.recipe.optimizer.param_groups])
@@ -189,11 +191,11 @@ class _Step:
         for slot, first in self.trained[key].slots.items():
             homes[slot] = Layout.replicated(layouts.updated.placement) if slot == STEP else layouts.updated
             described = Weight(tuple(first.shape), element_of(first, key), torch_to_numpy(first), ())
-            slots[slot] = scope.add_state(f"{key}:{slot}", described, homes[slot].sbp)
-        new_weight, new_slots = self.trained[key].update(moved(weight, layouts.updated), gradient, rates, slots)
+            slots[slot] = scope.add_state(f"{key}:{slot}", described, layouts.sbp(homes[slot]))
+        new_weight, new_slots = self.trained[key].update(layouts.to(weight, layouts.updated), gradient, rates, slots)
         for slot, x in slots.items():
             set_where(x.ir, homes[slot].placement)
-        new = {key: moved(new_weight, layouts.stored), **{f"{key}:{slot}": x for slot, x in new_slots.items()}}
+        new = {key: layouts.to(new_weight, layouts.stored), **{f"{key}:{slot}": x for slot, x in new_slots.items()}}
         return [(Port("state", name), x.ir) for name, x in new.items()]
 
 

@@ -13,7 +13,7 @@ from placedc.frontend.value import Value, apply, as_value
 from placedc.ir.dialect import placed
 from placedc.ir.training import GATHERS, SCATTERS
 from placedc.ir.types import tensor_type, to_attribute
-from placedc.layout import Layout, Placement, Shape, Split, broadcast
+from placedc.layout import Layout, Placement, Sbp, Shape, Split, broadcast
 
 # As in torch.nn.utils.clip_grad_norm_.
 _CLIP_EPSILON = 1e-6
@@ -26,6 +26,7 @@ class Layouts:
     used: Layout  # by the model
     updated: Layout  # of its gradient and its optimizer state
     zero: int
+    is_open: bool = False  # only the placement is settled: the SBPs are the search's to choose
 
     @staticmethod
     def of(used: Layout, shape: Shape, zero: int, data_axes: Collection[int]) -> "Layouts":
@@ -42,16 +43,23 @@ class Layouts:
     def stored(self) -> Layout:
         return self.updated if self.zero == 3 else self.used
 
+    def sbp(self, layout: Layout) -> tuple[Sbp, ...] | None:
+        return None if self.is_open else layout.sbp
+
+    def to(self, x: Value, layout: Layout) -> Value:
+        return moved(x, layout.placement if self.is_open else layout)
+
     def for_use(self, stored: Value) -> Value:
         return stored if self.stored == self.used else _marked(moved(stored, self.used), GATHERS)
 
     def for_update(self, gradient: Value) -> Value:
-        combined = moved(gradient, self.updated)
+        combined = self.to(gradient, self.updated)
         return _marked(combined, SCATTERS) if self.zero >= 2 and self.updated != self.used else combined
 
 
-def moved(x: Value, layout: Layout) -> Value:
-    where, sbp = to_attribute(layout.placement), to_attribute(layout.sbp)
+def moved(x: Value, layout: Layout | Placement) -> Value:
+    where = to_attribute(layout.placement if isinstance(layout, Layout) else layout)
+    sbp = to_attribute(layout.sbp) if isinstance(layout, Layout) else None
     return Value(placed.ToGlobalOp(tensor_type(x.shape, x.dtype), x.ir, placement=where, sbp=sbp).result)
 
 

@@ -1,0 +1,37 @@
+"""Picks the stages, the meshes and the microbatches, by searching under each arrangement and comparing forecasts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mlir import ir
+
+from placedc.errors import CompileError, TooLittleMemory
+from placedc.frontend.importer import Imported
+from placedc.ir.functions import functions
+from placedc.passes.chosen import take_chosen
+from placedc.passes.options import Options
+from placedc.passes.pipeline import GLOBAL_PASSES
+from placedc.search.forecast import forecast
+
+# A later arrangement has more stages, axes or microbatches, and has to be worth them.
+MARGIN = 0.02
+
+
+def best_arrangement(import_module: Callable[[Options], Imported], candidates: Sequence[Options]) -> Options:
+    """With the layouts that were found for it."""
+    best, least_seconds, failures = None, float("inf"), []
+    for options in candidates:
+        try:
+            module = ir.Module.parse(import_module(options).module.operation.get_asm(enable_debug_info=True))
+            for step in GLOBAL_PASSES:
+                step(module, options)
+        except CompileError as error:
+            failures.append(error)
+            continue
+        seconds = sum(forecast(function, options.hardware).seconds for function in functions(module))
+        if seconds < least_seconds * (1 - MARGIN):
+            best, least_seconds = replace(options, chosen=take_chosen(module)), seconds
+    if best is None:
+        too_large = (error for error in failures if isinstance(error, TooLittleMemory))
+        raise min(too_large, key=lambda error: error.least, default=failures[0])
+    return best

@@ -1,0 +1,40 @@
+"""What the cost model expects of an entry, module by module."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Part(NamedTuple):
+    """The ops of one module on one placement. `sbp` and `op` are those of the slowest."""
+
+    module: str
+    placement: str
+    sbp: str
+    op: str
+    seconds: float
+
+
+class Replicated(NamedTuple):
+    """An op that every rank of a mesh axis repeats, on an operand that was split until it was gathered."""
+
+    op: str
+    module: str
+    source: str
+    tensor: str
+    before: str
+
+
+class Span(NamedTuple):
+    placement: str
+    start: float
+    seconds: float
+    is_boxing: bool
+    label: str
+
+
+class Overview(Struct):
+    seconds: float  # of one call
+    parts: list[Part]
+    replicated: list[Replicated]
+    spans: list[Span]
