@@ -16,6 +16,7 @@ from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions
 from placedc.ir.rewrite import before, replace
+from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Split
 from placedc.passes.options import Options
@@ -28,7 +29,7 @@ FEW_QUERIES = 3
 def expand_attention(module: ir.Module, options: Options) -> None:
     if all(len(placement.ranks) == 1 for placement in (options.placement, *options.stages)):
         return
-    for function in functions(module):
+    for function in (function for function in functions(module) if not settings_of(function)):
         attentions = [op for op in body_ops(function) if isinstance(op, placed.AttentionOp) and size_of(op.key)]
         by_position = {
             value
