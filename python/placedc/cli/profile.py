@@ -9,17 +9,13 @@ import numpy as np
 
 from placedc.errors import InputError
 from placedc.plan.atomic import replacing
-from placedc.plan.explain import any_layer, table
+from placedc.plan.explain import any_layer, duration_text, table
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
 from placedc.runtime.ceilings import Ceilings
 from placedc.runtime.timeline import Event
 
 ROWS = 15
-
-
-def duration_text(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], ceilings: Ceilings, threads: int) -> Iterator[str]:

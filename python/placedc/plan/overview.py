@@ -1,5 +1,6 @@
 """What the cost model expects of an entry, module by module."""
 
+import re
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -38,3 +39,8 @@ class Overview(Struct):
     parts: list[Part]
     replicated: list[Replicated]
     spans: list[Span]
+
+
+def layer_of(module: str) -> str:
+    """The path up to its first number."""
+    return re.sub(r"(?<![^.])(\d+)\..*", r"\1", module)

@@ -10,7 +10,9 @@ from placedc.plan.explain import explain
 from placedc.plan.file import PathLike, PlanFile, fingerprint, write_plan
 from placedc.plan.footprint import Footprint, footprints
 from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
+from placedc.plan.markup import html_text
 from placedc.plan.program import Role
+from placedc.plan.summary import summary
 from placedc.plan.weights import Stored, storage_order
 
 
@@ -92,6 +94,9 @@ class Plan:
     def __repr__(self) -> str:
         entries = ", ".join(entry.name for entry in self.manifest.entries)
         return f"<Plan {entries} on {', '.join(self.manifest.worker_names)}>"
+
+    def _repr_html_(self) -> str:
+        return html_text(summary(self.manifest))
 
     def _by_rank(self, size: Callable[[Footprint], int]) -> dict[int, int]:
         sizes: Counter[int] = Counter()

@@ -1,6 +1,5 @@
 """Plays a program with settled layouts through under the cost model."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -16,7 +15,7 @@ from placedc.layout import Placement, Split, Worker, broadcast, sbp_text
 from placedc.layout.routes import boxing_kind
 from placedc.plan.explain import tensor_text
 from placedc.plan.hardware import Hardware
-from placedc.plan.overview import Overview, Part, Replicated, Span
+from placedc.plan.overview import Overview, Part, Replicated, Span, layer_of
 from placedc.search.cost import boxing_seconds, is_free, largest_shard, op_seconds
 
 
@@ -40,18 +39,13 @@ def forecast(function: func.FuncOp, hardware: Hardware) -> Overview:
         elif not folded.issuperset(operands):
             shapes = [largest_shard(shape_of(x), layout_of(x)) for x in (*operands, op.result)]
             seconds = op_seconds(op, shapes, hardware.device(target.placement.device))
-            timeline.compute(target.placement, seconds, _layer_of(module))
+            timeline.compute(target.placement, seconds, layer_of(module))
             modules[module, target.placement].append((seconds, op))
             replicated += _replicated(op, [gathered[x] for x in operands if x in gathered])
         if not seconds and folded.issuperset(operands):
             folded.add(op.result)
     parts = [_part(module, placement, timed) for (module, placement), timed in modules.items()]
     return Overview(timeline.end, parts, replicated, timeline.spans)
-
-
-def _layer_of(module: str) -> str:
-    """The path up to its first number."""
-    return re.sub(r"(?<![^.])(\d+)\..*", r"\1", module)
 
 
 def _part(module: str, placement: Placement, timed: list[tuple[float, ir.OpView]]) -> Part:
