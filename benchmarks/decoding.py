@@ -112,7 +112,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--folder", type=Path, required=True, help="for the plans and the GGUF files: about 2 GB")
     parser.add_argument("--text", type=Path, required=True, help="plain text; the passage used starts at its middle")
     parser.add_argument("--llama-bench", type=Path, default="llama-bench", help="llama.cpp's program")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--perplexity-tokens", type=int, default=1024)
     return parser.parse_args()
 

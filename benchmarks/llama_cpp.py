@@ -41,8 +41,13 @@ def write_gguf(model: transformers.LlamaForCausalLM, precision: str, path: Path)
 
 
 def tokens_per_second(program: Path, model: Path, threads: int, prompt: int, new: int) -> tuple[float, float]:
-    """Of prefill and of decoding: each at its best, with or without flash attention."""
-    command = [program, "-m", model, "-t", threads, "-p", prompt, "-n", new, "-fa", "0,1", "-r", 1, "-o", "json"]
-    tests = json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+    """Of prefill and of decoding, each at the best of a few settings."""
+
+    def run(*options: object) -> list[dict[str, float]]:
+        command = [program, "-m", model, "-t", threads, "-p", prompt, "-r", 1, "-o", "json", *options]
+        return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+
+    # A build with BLAS keeps to its own kernels only for small batches, and they can be the faster.
+    tests = run("-n", new, "-fa", "0,1") + run("-n", 0, "-fa", 1, "-ub", 16)
     prefill, decode = (max(test["avg_ts"] for test in tests if test[key]) for key in ("n_prompt", "n_gen"))
     return prefill, decode

@@ -83,6 +83,17 @@ def test_state_alone_leaves_the_weights_and_reset_goes_back_to_the_start(line, s
     assert not np.array_equal(again[1], first[1])
 
 
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_narrow_weights_are_saved_in_the_models_dtype(precision, single, tmp_path):
+    plans = (pc.compile(make(seed), X, placement="cpu:0,1", sbp=LINE, precision=precision) for seed in (3, 4))
+    with pc.load(next(plans)) as old, pc.load(next(plans)) as new, pc.load(single) as wide:
+        old.save_state(tmp_path)
+        for run in (new, wide):
+            run.load_state(tmp_path)
+        np.testing.assert_equal(wide.state_dict(), old.state_dict())
+        assert_same_call(new(X), old(X))
+
+
 def edit_index(folder, change):
     index = json.loads((folder / "checkpoint.json").read_text())
     change(index)

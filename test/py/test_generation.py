@@ -247,7 +247,10 @@ def test_mistakes_on_the_command_line(command, message, path, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_what_cannot_generate_is_refused(tokenizer):
+def test_what_cannot_generate_is_refused(tokenizer, tmp_path):
+    make_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(pc.CompileError, match=r"no vocabulary|AutoTokenizer cannot load"):
+        pc.compile_generator(tmp_path)
     with pytest.raises(pc.CompileError, match="no tensor-parallel plan"):
         pc.compile_generator(make_model("gpt2"), tokenizer, placement="cpu:0,1")
     with pytest.raises(pc.CompileError, match="training mode"):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from placedc import dtypes
 from placedc.errors import InputError, PlanError
 from placedc.layout import Layout, placement
 from placedc.layout.shards import take_shard
@@ -108,14 +109,16 @@ def read_checkpoint(folder: PathLike, manifest: Manifest, keys: Collection[str])
 
 
 def _fixed_weights(manifest: Manifest) -> dict[str, PlacedTensor]:
-    """The tensors of the state_dict that no call changes, each in a layout on ranks that run."""
+    """The tensors of the state_dict that no call changes: in the model's dtypes, and laid out on ranks that run."""
     ranks = {worker.rank for worker in manifest.workers}
     first = Layout.replicated(placement(manifest.worker_names[0]))
-    return {
-        x.name: x if ranks.issuperset(x.layout.placement.ranks) else PlacedTensor.of(x.name, x.shape, x.dtype, first)
-        for x in (shard.tensor for shard in manifest.shards)
-        if manifest.weights[x.name] and x.name not in manifest.states
-    }
+    tensors = {}
+    for tensor in (shard.tensor for shard in manifest.shards):
+        if manifest.weights[key := tensor.name] and key not in manifest.states:
+            dtype = dtypes.BY_NAME[manifest.encodings[key].dtype_name] if key in manifest.encodings else tensor.dtype
+            layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else first
+            tensors[key] = PlacedTensor.of(key, tensor.shape, dtype, layout)
+    return tensors
 
 
 def _path(folder: object) -> Path:

@@ -11,11 +11,12 @@ def cover(start: int, stop: int, sizes: Collection[int]) -> list[range]:
 
     Nothing is padded. Where no size fits what is left, a chunk reaches back and computes some positions again.
     """
-    best = {start: (0, 0)}  # for each end, the cost of getting there and the size of the last chunk
+    best = {start: (0, 0)}  # for each end, the cost of getting at least there, and the size of the last chunk
     for end in range(start + 1, stop + 1):
-        best[end] = min((best[max(end - size, start)][0] + CALL_COST + size, size) for size in sizes if size <= end)
+        best[end] = min((best[max(end - size, start)][0] + CALL_COST + size, size) for size in sizes if size <= stop)
     chunks = []
     while stop > start:
-        chunks.append(range(stop - best[stop][1], stop))
-        stop = chunks[-1].start
+        size = best[stop][1]
+        stop = max(stop - size, 0)
+        chunks.append(range(stop, stop + size))
     return chunks[::-1]

@@ -73,10 +73,10 @@ class Generator:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The prompt's tokens. Raises InputError if there are none, or more than the cache holds."""
-        items = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if isinstance(items, str):
             tokens = self.tokenizer.encode(items)
-        elif isinstance(items, Sequence) and all(isinstance(item, Integral) and abs(item) < 2**63 for item in items):
+        elif isinstance(items, Sequence) and all(isinstance(x, Integral) and abs(int(x)) < 2**63 for x in items):
             tokens = list(map(int, items))
         elif isinstance(items, Sequence) and all(isinstance(item, Mapping) and "role" in item for item in items):
             tokens = self.tokenizer.encode_chat(items)
