@@ -24,7 +24,7 @@ class Frame:
         self.kernel, self.nest, self._block = kernel, Nest(), block
         values = [*body_of(kernel).arguments, kernel.result]
         self.buffers: dict[ir.Value, Buffer] = {
-            value: DeviceBuffer(self.nest, memory, dtype_of(value), alignment)
+            value: DeviceBuffer(self.nest, memory, dtype_of(value), alignment=alignment)
             for value, memory, alignment in zip(values, block.arguments, alignments, strict=True)
         }
         self.result = self.buffers.pop(kernel.result)
