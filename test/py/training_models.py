@@ -1,48 +1,29 @@
 """Small models that return their loss, and the comparison of a plan's training with eager PyTorch's."""
 
 import copy
+import sys
 
+import numpy as np
 import torch
+from small_gpt import MEGATRON, Gpt
 from torch import nn
 from torch.nn import functional
 
 import placedc as pc
+from test_mpi import JOBS, MPIEXEC, launch
 
-MEGATRON = {"*.qkv.weight": "S(0)", "*.up.weight": "S(0)", "*.out.weight": "S(1)", "*.down.weight": "S(1)"}
-
-
-class Block(nn.Module):
-    def __init__(self, width, heads, dropout):
-        super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.before_attention, self.before_mlp = nn.LayerNorm(width), nn.LayerNorm(width)
-        # The gradient of a key's bias is rounding noise, which Adam would blow up to full steps.
-        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        parts = self.qkv(self.before_attention(x)).chunk(3, -1)
-        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        dropout = self.dropout * self.training
-        attended = functional.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-        x = x + functional.dropout(self.out(attended.transpose(1, 2).flatten(2)), dropout)
-        return x + self.down(functional.gelu(self.up(self.before_mlp(x))))
+# For the GPT: two stages, each a mesh of data by tensor parallelism.
+EVERYTHING = {
+    "stages": ["cpu:0,1/2,3", "cpu:4,5/6,7"],
+    "sbp": {"ids": "S(0),B", "labels": "S(0),B", **{glob: f"B,{sbp}" for glob, sbp in MEGATRON.items()}},
+    "microbatches": 2,
+    "zero": 3,
+    "clip_grad_norm": 0.5,
+}
 
 
-class Gpt(nn.Module):
-    def __init__(self, vocabulary=23, length=6, width=16, heads=2, layers=2, dropout=0.0):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
-        self.head.weight = self.tokens.weight
-        nn.init.normal_(self.tokens.weight, std=0.1)
-
-    def forward(self, ids, labels):
-        x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1]))
-        for block in self.blocks:
-            x = block(x)
-        return functional.cross_entropy(self.head(self.norm(x)).flatten(0, 1), labels.flatten())
+def tiny_gpt(layers=2):
+    return Gpt(vocabulary=23, length=6, width=16, heads=2, layers=layers)
 
 
 def token_batches(steps, batch=7, length=6, vocabulary=23):
@@ -112,8 +93,8 @@ def assert_same_state(state, model, tolerance):
     torch.testing.assert_close(got, dict(model.state_dict()), rtol=tolerance, atol=tolerance)
 
 
-def check_training(model, batches, optimizer=sgd, tolerance=1e-4, **options):
-    """Compiles, trains and compares the losses and the last weights. Gives the plan."""
+def check_training(model, batches, optimizer=sgd, tolerance=1e-4, mpi_folder=None, **options):
+    """Compiles, trains and compares the losses and the last weights. Given a folder, also under MPI. Gives the plan."""
     model = copy.deepcopy(model)
     stepper = optimizer(model)
     plan = pc.compile_training(model, batches[0], optimizer=stepper, **options)
@@ -122,4 +103,13 @@ def check_training(model, batches, optimizer=sgd, tolerance=1e-4, **options):
         losses = torch.stack([run(*batch) for batch in batches])
         torch.testing.assert_close(losses, expected, rtol=tolerance, atol=tolerance)
         assert_same_state(run.state_dict(), model, tolerance)
+    if mpi_folder:
+        plan.save(mpi_folder / "step.plan")
+        np.savez(mpi_folder / "batches.npz", *map(torch.stack, zip(*batches, strict=True)))
+        job = launch(
+            MPIEXEC, "-n", len(plan.peak_bytes), sys.executable, "-m", "mpi4py", JOBS / "training.py", mpi_folder
+        )
+        assert job.returncode == 0, job.stdout + job.stderr
+        np.testing.assert_array_equal(np.load(mpi_folder / "losses.npy"), losses.numpy())
+        assert_same_state(np.load(mpi_folder / "weights.npz"), model, tolerance)
     return plan

@@ -83,12 +83,14 @@ def trace_joint(program: ExportedProgram, trained: Collection[str]) -> Joint:
         leaves = {name: given[name].detach().requires_grad_() for name in wanted}
         outputs = recorder.run(*{**examples, **given, **leaves}.values())
         loss = _loss_in(pytree.tree_unflatten(outputs, program.call_spec.out_spec))
-        recorder.begin(Origin(recorder.last, True))
+        recorder.begin(Origin(program.graph.output_node(), True))
         return [loss, *inputs, *torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)]
 
     with guarded("the gradient", "autograd"), torch.enable_grad(), enable_python_dispatcher():
         with detect_fake_mode(list(tensors.values())):
-            inputs = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors.values()]
+            inputs = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in tensors.values()
+            ]
         with torch.autograd.set_multithreading_enabled(False):
             graph = make_fx(dispatch_functionalize(step), decompositions(), tracing_mode="fake")(*inputs).graph
     origins = recorder.origins(graph)
@@ -122,10 +124,6 @@ class _Recorder(torch.fx.Interpreter):
         self.extra_traceback = False
         self.starts: list[tuple[int, Origin]] = outer.starts if outer else []
         self._hooked: set[object] = outer._hooked if outer else set()
-
-    @property
-    def last(self) -> Node:
-        return self.starts[-1][1].node
 
     def begin(self, origin: Origin) -> None:
         self.starts.append((len(get_proxy_mode().tracer.graph.nodes), origin))

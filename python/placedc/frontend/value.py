@@ -9,6 +9,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir import build
+from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of, shape_of
 
 
@@ -189,6 +190,10 @@ def apply(fn: str, *operands: Operand) -> Value:
     """A scalar function. Numbers take the type of the last tensor."""
     shape, dtype = common_shape(operands), [x.dtype for x in operands if isinstance(x, Value)][-1]
     inputs = [x.expand(shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands]
+    sources = [build.producer(x.ir) for x in inputs]
+    # The gradient of a mean starts as one number. Computed for each element, it would be stored for each.
+    if all(isinstance(source, placed.BroadcastOp) and not shape_of(source.input) for source in sources):
+        return Value(build.elementwise(fn, *(source.input for source in sources if source))).expand(shape)
     return Value(build.elementwise(fn, *(x.ir for x in inputs)))
 
 

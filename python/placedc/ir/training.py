@@ -5,14 +5,18 @@ from typing import Literal, NamedTuple, cast
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.access import is_view
+from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.types import integer, shape_of, size_of
+from placedc.ir.rewrite import users
+from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type, where_of
 
 Phase = Literal["forward", "backward", "update"]
 
 _SCHEDULE, _MATMULS = "placed.schedule", "placed.matmuls"  # on a function
 _PHASE, _STAGE = "placed.phase", "placed.phase_stage"
 _BARRIER = "placed.barrier"
+PINNED = "placed.pinned"  # on a view: it is stored
 REGION = "placed.region"  # on the forward and backward ops of one call of a checkpointed module
 # On a to_global: it gathers a parameter for each task that reads it, or scatters each microbatch's part of a gradient.
 GATHERS, SCATTERS = "placed.gathers", "placed.scatters"
@@ -73,3 +77,19 @@ def barrier(x: ir.Value, number: int) -> ir.Value:
     view = placed.SliceOp(x.type, x, 0, 0, 1)
     view.attributes[_BARRIER] = integer(number)
     return view.result
+
+
+def pin(x: ir.Value) -> None:
+    """Has the op behind `x` store its result, and so run where it stands, not in the kernel of a later user."""
+    while isinstance(op := producer(x), placed.ReshapeOp | placed.TransposeOp):
+        x = op.input
+    if op is None or not op.operands or is_view(op) or not size_of(x):
+        return
+    readers = users(x)
+    with ir.InsertionPoint.after(op), op.location:
+        vector = x if shape_of(x) else placed.ReshapeOp(tensor_type((1,), dtype_of(x), where_of(x)), x).result
+        view = placed.SliceOp(vector.type, vector, 0, 0, 1)
+        view.attributes[PINNED] = ir.UnitAttr.get()
+        pinned = view.result if shape_of(x) else placed.ReshapeOp(x.type, view.result).result
+    for reader, position in readers:
+        reader.operands[position] = pinned

@@ -26,6 +26,7 @@ from placedc.ir.implicit import is_worth_reading, left_of
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import new_kernel
 from placedc.ir.rewrite import before, clean_up
+from placedc.ir.training import PINNED
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
 from placedc.passes.split_reductions import is_lopsided
@@ -125,6 +126,8 @@ class _Fuser:
         uses = list(self.uses.pop(op.result, ()))
         if isinstance(op, placed.WindowsOp) and _has_strided_rows(op.input):
             self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
+        if PINNED in op.attributes:
+            self.opaque.add(op.result)
         is_stored = op.result in self.stored
         is_free = _is_free(op) and op.result not in self.opaque and not (is_stored and isinstance(op, placed.ConcatOp))
         if uses and self._fits_in(uses) and (is_free or (not is_stored and not _is_free(op) and self._pays(op, uses))):

@@ -19,6 +19,7 @@ from placedc.passes.narrow_weights import narrow_weights
 from placedc.passes.options import Options
 from placedc.passes.pack_weights import pack_weights
 from placedc.passes.partition import partition
+from placedc.passes.pin_terms import pin_terms
 from placedc.passes.plan_memory import plan_memory
 from placedc.passes.recompute import recompute
 from placedc.passes.refine_splits import refine_splits
@@ -45,6 +46,7 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
     refine_splits,
     split_microbatches,
     repeat_collectives,
+    pin_terms,
     schedule_training,
     schedule,
     search_sbp,

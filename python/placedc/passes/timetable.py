@@ -74,12 +74,11 @@ class _Simulation:
         if self.schedule == "zero_bubble" and microbatch - self.started["weights", stage] >= self.stages:
             return False
         # An interleaved stage takes a whole group of microbatches before its placement turns to the next stage.
-        room = max(self.stages - stage, self.group if self.schedule == "interleaved" else 1)
+        room = self.stages - stage + (self.group - 1 if self.schedule == "interleaved" else 0)
         return microbatch - self.started["backward", stage] < room
 
     def _urgency(self, task: Task) -> tuple[int, ...]:
         kind, stage, microbatch = task
-        rank = ("backward", "forward", "weights").index(kind)
         if self.schedule == "interleaved":
-            return rank, microbatch // self.group, stage if kind == "forward" else -stage
-        return rank, microbatch
+            return kind != "forward", microbatch // self.group, stage if kind == "forward" else -stage
+        return ("backward", "forward", "weights").index(kind), microbatch

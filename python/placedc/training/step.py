@@ -176,7 +176,7 @@ class _Step:
                 gradients[key] = self.layouts[key].for_update(gradient)
         first_rates = np.array([float(group["lr"]) for group in self.recipe.optimizer.param_groups])
         rates = scope.add_state(LEARNING_RATES, Weight(first_rates.shape, dtypes.FLOAT64, first_rates, ()))
-        results: Results = []
+        results, combined = Results(), gradients
         with marked(Part("update").attributes()):
             if self.recipe.clip_grad_norm is not None:
                 with source.location("clip_grad_norm", None):
@@ -184,6 +184,8 @@ class _Step:
             for key, gradient in gradients.items():
                 with source.location(key, None):
                     results += self._update(scope, key, stored[key], gradient, rates)
+        for key, gradient in combined.items():
+            self.layouts[key].pin(gradient)
         return results
 
     def _update(self, scope: Scope, key: str, weight: Value, gradient: Value, rates: Value) -> Results:

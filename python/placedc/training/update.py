@@ -11,7 +11,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.frontend.value import Value, apply, as_value
 from placedc.ir.dialect import placed
-from placedc.ir.training import GATHERS, SCATTERS
+from placedc.ir.training import GATHERS, SCATTERS, pin
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Layout, Placement, Sbp, Shape, Split, broadcast
 
@@ -54,7 +54,13 @@ class Layouts:
 
     def for_update(self, gradient: Value) -> Value:
         combined = self.to(gradient, self.updated)
-        return _marked(combined, SCATTERS) if self.zero >= 2 and self.updated != self.used else combined
+        if self.zero >= 2 and self.updated != self.used:
+            _marked(combined, SCATTERS)
+        return combined
+
+    def pin(self, combined: Value) -> None:
+        """Left to the optimizer's kernels, a gradient would keep all that it is made from until the end of the step."""
+        pin(combined.ir.owner.operands[0] if self.updated == self.used else combined.ir)
 
 
 def moved(x: Value, layout: Layout | Placement) -> Value:
