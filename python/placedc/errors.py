@@ -13,14 +13,6 @@ class LayoutError(CompileError, ValueError):
     """A placement or an SBP is malformed, or does not fit its tensor."""
 
 
-class TooLittleMemory(CompileError):
-    """The layout search cannot meet the memory limit. It could meet one of `least` bytes."""
-
-    def __init__(self, message: str, least: int = 0) -> None:
-        super().__init__(message)
-        self.least = least
-
-
 class PlanError(PlacedError):
     """A plan or its weights are damaged, or this machine cannot run them."""
 

@@ -9,9 +9,10 @@ import numpy as np
 import placedc
 from placedc import dtypes
 from placedc.cli.loading import add_load_arguments, entries_named, entry_for_file, load
-from placedc.cli.profile import duration_text, profile_lines, write_trace
+from placedc.cli.profile import profile_lines, write_trace
 from placedc.cli.tensor_files import require_output
 from placedc.errors import InputError
+from placedc.plan.explain import duration_text
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.native import available_cores
 

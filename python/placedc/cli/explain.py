@@ -1,14 +1,40 @@
 """Show a plan's layouts, boxing and memory, without running any of it."""
 
 import argparse
+from pathlib import Path
 
 import placedc
+from placedc.cli.tensor_files import require_output
+from placedc.errors import InputError
+from placedc.plan.atomic import replacing
+from placedc.report.page import page
+from placedc.report.timeline import measured_tracks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("plan")
+    parser.add_argument("--html", metavar="FILE", help="write a web page instead of printing text")
+    parser.add_argument("--trace", metavar="FILE", help="from `placedc bench --trace`, for a measured timeline")
+    parser.add_argument("--save-layout", metavar="TOML", help="also write the layout, for `placedc compile --layout`")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    print(placedc.Plan.open(arguments.plan).explain())
+    if arguments.trace and not arguments.html:
+        raise InputError("--trace is only for --html")
+    for output, other in ((arguments.html, arguments.save_layout), (arguments.save_layout, None)):
+        if output:
+            require_output(output, arguments.plan, arguments.trace, other)
+    plan = placedc.Plan.open(arguments.plan)
+    if arguments.save_layout:
+        plan.save_layout(arguments.save_layout)
+    if not arguments.html:
+        print(plan.explain())
+        return 0
+    measured = measured_tracks(arguments.trace, plan.manifest) if arguments.trace else None
+    text = page(plan.manifest, Path(arguments.plan).name, measured)
+    try:
+        with replacing(arguments.html) as file:
+            file.write(text.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"cannot write {arguments.html}: {error.strerror}") from None
     return 0

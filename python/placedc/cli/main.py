@@ -6,11 +6,19 @@ import os
 import sys
 from collections.abc import Sequence
 
-from placedc.cli import bench, compile, explain, generate, run, verify
+from placedc.cli import bench, calibrate, compile, explain, generate, run, verify
 from placedc.errors import PlacedError
 
 # Each has `add_arguments` and `main`, and imports the compiler only if it runs it.
-COMMANDS = {"compile": compile, "run": run, "generate": generate, "verify": verify, "explain": explain, "bench": bench}
+COMMANDS = {
+    "compile": compile,
+    "run": run,
+    "generate": generate,
+    "verify": verify,
+    "explain": explain,
+    "bench": bench,
+    "calibrate": calibrate,
+}
 
 
 class _Version(argparse.Action):

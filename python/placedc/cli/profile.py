@@ -57,7 +57,8 @@ def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], ceilings: Ce
     for worker in workers:
         busy, whole = np.median([busy_and_whole(call, worker) for call in calls], axis=0)
         waiting = whole - busy
-        yield f"{manifest.workers[worker]}: busy {duration_text(busy)}, waiting {duration_text(waiting)} ({waiting / whole:.1%})"
+        times = f"busy {duration_text(busy)}, waiting {duration_text(waiting)}"
+        yield f"{manifest.workers[worker]}: {times} ({waiting / whole:.1%})"
 
 
 def busy_and_whole(call: list[Event], worker: int) -> tuple[float, float]:
@@ -67,7 +68,7 @@ def busy_and_whole(call: list[Event], worker: int) -> tuple[float, float]:
 
 
 def write_trace(path: str, manifest: Manifest, calls: Sequence[list[Event]]) -> None:
-    """In the Trace Event format, which ui.perfetto.dev opens: a process for each worker, and a track for each thread."""
+    """In the Trace Event format, which ui.perfetto.dev opens: a process for each worker, a track for each thread."""
     events = [event for call in calls for event in call]
     origin = min((int(event.spans.min()) for event in events), default=0)
     records: list[dict[str, object]] = [

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -12,6 +13,7 @@ from placedc.codegen.cuda import backend as cuda_backend
 from placedc.codegen.cuda.target import GpuTarget
 from placedc.driver.arguments import Where, entry_examples
 from placedc.driver.arrangement import best_arrangement
+from placedc.driver.fitting import fitting_plan
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
@@ -76,11 +78,26 @@ def compile(
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     examples = entry_examples(args, kwargs, entries)
-    imported = functools.cache(lambda: import_model(model, examples, request.sbp, claims))
-    return build_plan(lambda _: imported(), request, gpus, dump_ir, progress)
+    imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
+    return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
 
 
 def build_plan(
+    import_module: Callable[[Options], Imported],
+    request: Request,
+    gpus: GpuTarget,
+    dump_ir: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> Plan:
+    def build(budget: int | None) -> Plan:
+        candidates = [replace(options, budget=budget) for options in request.candidates]
+        return _build(import_module, replace(request, candidates=candidates), gpus, dump_ir, progress)
+
+    first = request.candidates[0]
+    return fitting_plan(build, first.memory_limit) if first.search and first.memory_limit else build(None)
+
+
+def _build(
     import_module: Callable[[Options], Imported],
     request: Request,
     gpus: GpuTarget,
@@ -133,7 +150,7 @@ def build_plan(
                 boxings=boxings,
                 layout=request.record(options, chosen),
             )
-            _require_fit(manifest, options.memory_limit)
+            _require_fit(manifest, None if options.search else options.memory_limit)
             values = {key: weight.value for key, weight in weights.items() if weight.value is not None}
             return Plan(manifest, code, store_shards(manifest.shards, values), images)
 

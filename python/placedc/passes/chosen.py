@@ -157,7 +157,7 @@ def _folded(decided: Mapping[str, str | None], needed: set[str]) -> dict[str, st
     layers = defaultdict(list)
     for name in decided:
         layers[any_layer(name)].append(name)
-    table = {}
+    table: dict[str, str | None] = {}
     for pattern, names in layers.items():
         texts = Counter(decided[name] for name in names)
         if sum(name in needed for name in names) > 1 and None not in texts:

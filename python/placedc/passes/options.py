@@ -18,6 +18,7 @@ class Options:
     precision: Precision | None = None
     hardware: Hardware = BUILT_IN
     search: bool = False  # for the layouts that the user left open
+    budget: int | None = None  # for the search's estimate of memory, where it is not the limit
     chosen: tuple[dict[str, str], dict[str, str]] | None = None  # of tensors and of ops, by an earlier search
 
     @property

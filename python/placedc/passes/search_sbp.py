@@ -30,7 +30,7 @@ def _search(module: ir.Module, options: Options) -> Chosen:
 
     problem = Problem(find_sites(module, plausible_splits(module)), options.hardware)
     names, chosen = Names(module), Chosen({}, {})
-    for number, option in enumerate(solve(problem, options.memory_limit).options):
+    for number, option in enumerate(solve(problem, options.budget or options.memory_limit).options):
         layouts = problem.layouts(number, option)
         for site in problem.groups[number] if option else ():
             if site.value in names.tensors:

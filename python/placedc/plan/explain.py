@@ -34,6 +34,10 @@ def size_text(size: float) -> str:
     return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
+def duration_text(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
 def tensor_text(shape: Sequence[int], dtype_name: str) -> str:
     return f"{dtype_name}[{', '.join(map(str, shape))}]"
 
@@ -58,6 +62,8 @@ def any_layer(name: str) -> str:
 def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
     kernels = max((sum(isinstance(step, Run) for step in program.steps) for program in entry.programs), default=0)
     yield f"Entry {entry.name}: up to {kernels} kernels a rank"
+    if entry.overview:
+        yield f"  Predicted time: {duration_text(entry.overview.seconds)}"
     ports = [*entry.arguments, *(result for result in entry.results if result[0] == "output")]
     yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
     if len(entry.stages) > 1 or entry.microbatches > 1:

@@ -48,6 +48,8 @@ def _completed(table: dict[str, Any], defaults: msgspec.Struct, prefix: str) -> 
     for key, value in table.items():
         if key not in values:
             raise CompileError(f"there is no key `{prefix}{key}`.{suggestion(key, values)}")
+        if isinstance(values[key], dict) and isinstance(value, dict) and dict in map(type, value.values()):
+            raise CompileError(f"in [{key}], a name with dots must be in quotes")
         is_nested = isinstance(values[key], msgspec.Struct) and isinstance(value, dict)
         values[key] = _completed(value, values[key], f"{prefix}{key}.") if is_nested else value
     return values

@@ -67,8 +67,8 @@ def boxing_seconds(shape: Shape, width: int, source: Layout, target: Layout, har
     mesh = source.placement.mesh
     if source.placement != target.placement:
         terms = math.prod(ranks for ranks, sbp in zip(mesh, source.sbp, strict=True) if isinstance(sbp, Partial))
-        size = max(math.prod(largest_shard(shape, source)), terms * math.prod(largest_shard(shape, target)))
-        return transfer_seconds(size * width, link_between(source.placement, target.placement, hardware))
+        most = max(math.prod(largest_shard(shape, source)), terms * math.prod(largest_shard(shape, target)))
+        return transfer_seconds(most * width, link_between(source.placement, target.placement, hardware))
     seconds, disturbed = 0.0, set[int]()
     pairs = list(zip(source.sbp, target.sbp, strict=True))
     is_cut = [isinstance(old, Split) or isinstance(new, Split) for old, new in pairs]

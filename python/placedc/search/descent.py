@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from placedc.errors import TooLittleMemory
-from placedc.plan.explain import size_text
 from placedc.plan.program import GEMM_WORKSPACE
+from placedc.search.limit import TooLittleMemory
 from placedc.search.problem import Option, Problem
 
 # A programme has about the square of a group's options in variables for each of its operands.
@@ -31,11 +30,7 @@ def solve(problem: Problem, limit: int | None) -> Found:
         assert limit and room
         smallest = _smallest(problem, start, orders[0])
         if (least := smallest.peak + scratch) > limit:
-            raise TooLittleMemory(
-                f"the search finds no layout that keeps each rank within the memory limit of {size_text(limit)}: "
-                f"the least that would do is {size_text(least)} ({least} bytes)",
-                least,
-            )
+            raise TooLittleMemory(limit, least)
         found = [_descend(problem, smallest.options, orders[0], room, has_split=True) or smallest]
     return min(found, key=lambda result: result.seconds)
 

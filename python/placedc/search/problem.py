@@ -110,7 +110,7 @@ class Problem:
 
     def _steps(self, site: Site, kinds: list[Hashable]) -> list[tuple[int, int]]:
         """The first and the last step at which each kind of use reads the site's value."""
-        steps = defaultdict(list)
+        steps: dict[Hashable, list[int]] = defaultdict(list)
         for use in site.uses:
             steps[self._kind(use)] += use.step, use.user.reads_until if use.position >= 0 else use.step
         return [(min(steps[kind]), max(steps[kind])) for kind in kinds]

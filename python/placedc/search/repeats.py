@@ -27,7 +27,7 @@ def group_repeats(sites: list[Site]) -> list[list[Site]]:
         options = (type(site.op), dtype, site.placement, site.shapes, site.menu, site.fixed)
         history = tuple(numbers[x] if layers[x] == layer else None for x in site.operands)
         storage = site.is_stored, site.is_constant
-        kind = (pattern, options, history, storage) if len(sites) > FEW_SITES else site
+        kind: Hashable = (pattern, options, history, storage) if len(sites) > FEW_SITES else site
         numbers[site] = known.setdefault(kind, len(known))
         if site.key:
             numbers[site] = by_key.setdefault((site.key, site.placement), numbers[site])
