@@ -26,7 +26,7 @@ COMM, MESH = MPI.COMM_WORLD, "cpu:0,1"
 IS_FIRST = COMM.rank == 0
 TURN_SECONDS = 0.3
 # By size in bytes, how many all-reduces one call makes: enough that the call itself counts for little.
-CHAINS = {4 << 10: 256, 256 << 10: 64, 16 << 20: 16}
+CHAINS = {4 << 10: 256, 256 << 10: 64, 16 << 20: 64}
 
 Call = Callable[[], object]
 

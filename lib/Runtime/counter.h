@@ -36,6 +36,7 @@ static inline void relax(void) {
 
 static inline void counter_set(Counter *counter, int64_t value) {
   // Sequentially consistent, as in counter_await: either we see the sleeper, or it sees the value.
+  // That also drains a kernel's non-temporal stores, which a release alone would not on x86.
   atomic_store(&counter->value, value);
   if (atomic_load(&counter->sleepers)) {
     atomic_fetch_add(&counter->wakeups, 1);

@@ -34,3 +34,20 @@ func.func @sent(%x: !t) -> !t {
   %5 = placed.scan sum %4 : !t -> !t
   return %5 : !t
 }
+
+// -----
+
+// A large piece is written past the caches, and a small one is not.
+// CHECK-LABEL: @streamed
+// CHECK: placed.kernel rows{{.*}}placed.streamed{{.*}}tensor<32768xf32>
+// CHECK-NOT: placed.streamed
+!large = tensor<32768xf32>
+!small = tensor<256xf32>
+#peer = array<i64: 1, 0>
+func.func @streamed(%x: !large, %y: !small) -> (!large, !small) {
+  %0 = placed.elementwise exp %x : !large -> !large
+  %1 = placed.exchange 0(%0) to [#peer] from [#peer] : (!large) -> !large
+  %2 = placed.elementwise exp %y : !small -> !small
+  %3 = placed.exchange 1(%2) to [#peer] from [#peer] : (!small) -> !small
+  return %1, %3 : !large, !small
+}

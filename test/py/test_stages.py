@@ -241,3 +241,10 @@ def test_a_resnet_is_cut_into_one_stage():
 def test_bad_options_are_named(options, message):
     with pytest.raises(pc.CompileError, match=message):
         pc.compile(mlp(3, 3, 3), (torch.ones(2, 3),), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("shape", [(2**17 + 3,), (515, 256), (515, 257)])
+def test_large_pieces_arrive_whether_or_not_they_are_whole_cache_lines(shape, dtype):
+    x = torch.randint(9, shape).to(dtype)
+    check(lambda x: pc.to_global(x - x.amax(-1, keepdim=True), "cpu:1") + 1, [x], tolerance=0, threads=(1, 4))

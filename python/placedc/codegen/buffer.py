@@ -1,10 +1,12 @@
 """A dense array in memory, read and written at offsets from the index algebra."""
 
+import math
 from dataclasses import dataclass
 
 from mlir import ir
 from mlir.dialects import arith, memref, vector
 
+from placedc.arrays import ALIGNMENT
 from placedc.codegen import elements
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, constant, integer_type, shaped
@@ -25,6 +27,7 @@ class Buffer:
     nest: Nest
     memory: ir.Value
     dtype: DType
+    is_streamed: bool = False  # it is aligned, and whole cache lines of it are written past the caches
 
     def __getitem__(self, offset: Index) -> Register:
         """A scalar, a dense vector or a gathered one, whichever the offset is."""
@@ -35,7 +38,12 @@ class Buffer:
         stored = elements.to_memory(value, self.dtype).splat(offset.lanes)
         start = self._dense_start(offset) if offset.lanes else offset
         assert start is not None
-        (vector if offset.lanes else memref).store(stored.value, self.memory, [as_index(self.nest.compute(start))])
+        where = [as_index(self.nest.compute(start))]
+        steps = (offset.lanes, start.constant, *start.terms.values())
+        if self.is_streamed and offset.lanes and not math.gcd(*steps) * self.dtype.itemsize % ALIGNMENT:
+            vector.store(stored.value, self.memory, where, nontemporal=True, alignment=ALIGNMENT)
+        else:
+            (vector if offset.lanes else memref).store(stored.value, self.memory, where)
 
     def prefetch(self, offset: Register) -> None:
         """Into the second-level cache. Any address will do."""

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of
+from placedc.ir.memory import STREAMED
 
 
 def kernel_key(kernel: placed.KernelOp) -> Hashable:
@@ -15,4 +16,4 @@ def kernel_key(kernel: placed.KernelOp) -> Hashable:
         attributes = tuple(op.attributes[name] for name in op.attributes)
         ops.append((op.name, attributes, tuple(numbers[operand] for operand in op.operands), tuple(op.results.types)))
         numbers.update({result: len(numbers) for result in op.results})
-    return tuple(body.arguments.types), tuple(ops)
+    return tuple(body.arguments.types), tuple(ops), STREAMED in kernel.attributes

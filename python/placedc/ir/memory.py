@@ -9,6 +9,7 @@ from placedc.ir.types import dtype_of
 
 RESULT = "placed.result"  # on a kernel: it writes this result of its function
 OFFSET = "placed.offset"  # on any other kernel: where in the arena it writes
+STREAMED = "placed.streamed"  # on such a kernel: it should write past its own caches, for other cores to read
 LANDINGS = "placed.landings"  # on an exchange in a plan with a GPU: where in the arena it receives each piece
 ARENA = "placed.arena"  # on a function: the size of its arena
 RECLAIMS = "placed.reclaims"  # on an exchange: earlier ones, whose pieces may be overwritten after it

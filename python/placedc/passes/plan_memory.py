@@ -17,11 +17,16 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.arrays import round_up
+from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, entry_of, functions
-from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, STREAMED, is_scatter, last_uses, storage_of
 from placedc.ir.types import bytes_of, integer, integers
 from placedc.passes.options import Options
+
+# To write a line that a peer has read, a core must first take it back. Past the caches it need not: on an EPYC, that
+# made all-reduces of 256 KiB and of 16 MiB a third quicker. Smaller pieces are better off in the caches.
+STREAMED_BYTES = 128 * 1024
 
 
 class Lifetime(NamedTuple):
@@ -52,6 +57,8 @@ def plan_memory(module: ir.Module, options: Options) -> None:
             op.attributes[OFFSET] = integer(next(unused))
         for _, op in exchanges:
             op.attributes[LANDINGS] = integers([next(unused) for _ in op.received])
+        if not has_gpu:
+            _stream_sent(ops)
         function.attributes[ARENA] = integer(size)
 
 
@@ -87,6 +94,14 @@ def _keep_sent(ops: list[ir.OpView], last: dict[ir.Value, int], done_by: dict[in
     for position, (_, op) in enumerate(exchanges):
         if reclaims[position]:
             op.attributes[RECLAIMS] = integers(reclaims[position])
+
+
+def _stream_sent(ops: list[ir.OpView]) -> None:
+    """Only rows kernels, because they write each line once and never read it."""
+    for piece in (piece for _, op in _exchanges(ops) for piece in op.pieces if bytes_of(piece) >= STREAMED_BYTES):
+        kernel = producer(storage_of(piece)[0])
+        if isinstance(kernel, placed.KernelOp) and kernel.kind.value == "rows" and OFFSET in kernel.attributes:
+            kernel.attributes[STREAMED] = ir.UnitAttr.get()
 
 
 def _allocate(lifetimes: list[Lifetime]) -> tuple[list[int], int]:

@@ -99,7 +99,7 @@ def _waits(programs: dict[Class, list[Exchange]]) -> dict[Class, list[list[Wait]
 
     def of(workers: Class, exchange: Exchange) -> list[Wait]:
         op, sources = exchange.op, {sender for piece in exchange.received for sender in senders(piece.peers)}
-        reclaimed = op.attributes[RECLAIMS] if RECLAIMS in op.attributes else ()
+        reclaimed = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
         arrivals = [(sender, reached[op.id.value, sender]) for sender in sorted(sources)]
         return arrivals + [wait for earlier in reclaimed for wait in readers[earlier, workers]]
 

@@ -14,6 +14,7 @@ from placedc.codegen.register import Register, long
 from placedc.dtypes import DType
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of
+from placedc.ir.memory import STREAMED
 from placedc.ir.types import dtype_of
 
 
@@ -29,7 +30,7 @@ class Frame:
         *inputs, result, self._scratch, begin, end = arguments
         self.kernel, self.target, self.nest = kernel, target, Nest()
         self.begin, self.end = Register(begin), Register(end)
-        self.result = Buffer(self.nest, result, dtype_of(kernel.result))
+        self.result = Buffer(self.nest, result, dtype_of(kernel.result), STREAMED in kernel.attributes)
         self.scratch_bytes = 0
         values = body_of(kernel).arguments
         buffers = {
