@@ -29,6 +29,7 @@ DEFAULTS = {
     "minilm-1x32": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
     "bert-1x128": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
     "minilm-8x128": ["placedc-1-rank", "placedc-data-parallel", *ENGINES],
+    "bert-8x128": ["placedc-pipeline", "placedc-data-parallel", "torch-pipelining"],
     "gpt2-1x128": ["placedc-1-rank", "placedc-tensor-parallel", *ENGINES],
     "vit-base": ["placedc-1-rank", *ENGINES],
     "resnet-50": ["placedc-1-rank", *ENGINES],
