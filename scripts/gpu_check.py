@@ -38,9 +38,9 @@ def error_of(got, expected):
 def check(plan, case, device, wide=torch.float64):
     """The largest error of any call, as a share of the tolerance. The arguments are on `device`."""
     model, inputs = case.build()
+    with torch.no_grad():  # on the host, because PyTorch has no integer matmul on a GPU
+        expected = copy.deepcopy(model).to(wide)(*(x.to(wide) if x.is_floating_point() else x for x in inputs))
     inputs = [x.to(device) for x in inputs]
-    with torch.no_grad():
-        expected = copy.deepcopy(model).to(device, wide)(*(x.to(wide) if x.is_floating_point() else x for x in inputs))
     with pc.load(plan, weights=model.state_dict()) as run:
         results = [run(*inputs) for _ in range(CALLS)]
     if isinstance(expected, torch.Tensor):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import gpu_cases
 import gpu_check
@@ -32,6 +33,19 @@ def kinds_of(plan):
 def test_the_cases_that_are_packed_for_a_gpu(standin, name):
     case = gpu_cases.KERNELS[name]
     assert gpu_check.check(gpu_pack.compile_case(case), case, "cpu") <= 1
+
+
+def test_expected_values_come_from_the_host_wherever_the_arguments_are(monkeypatch):
+    case, devices = gpu_cases.KERNELS["ordered-fp32"], set()
+    model, inputs = case.build()
+
+    def run(*arguments):
+        devices.update(x.device.type for x in arguments)
+        return model(*inputs)
+
+    monkeypatch.setattr(pc, "load", lambda plan, weights: nullcontext(run))
+    assert gpu_check.check(None, case, "meta") <= 1
+    assert devices == {"meta"}
 
 
 def test_a_pack_runs_without_the_compiler(tmp_path):
