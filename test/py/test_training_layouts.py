@@ -100,6 +100,24 @@ def test_1f1b_holds_fewer_microbatches_than_gpipe():
     assert one_each.peak_bytes[1] < gpipe.peak_bytes[1] / 2
 
 
+def test_dropout_masks_are_drawn_for_one_microbatch_at_a_time():
+    model, x = mlp(layers=1, width=64), torch.randn(512, 64)
+    model.layers.extend(nn.Dropout(0.1) for _ in range(4))
+    whole, pieces = (pc.compile_training(model, x, optimizer=sgd(model), microbatches=count) for count in (1, 8))
+    with pc.load(whole, seed=1) as first, pc.load(pieces, seed=1) as second:
+        torch.testing.assert_close([second(x) for _ in range(2)], [first(x) for _ in range(2)])
+    assert pieces.peak_bytes[0] < whole.peak_bytes[0] / 2
+
+
+def test_stages_that_each_make_their_own_mask():
+    def loss(m, x):
+        mask = (x > 0).float()
+        return (m.second(m.first(x) * mask) * mask).sin().sum()
+
+    model, options = Loss(loss, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), {"stages": ["cpu:0", "cpu:1"]}
+    check_training(model, [(torch.randn(5, 4),)] * 2, stage_of={"first": 0, "second": 1}, microbatches=2, **options)
+
+
 def test_checkpointing_saves_memory_and_replays_dropout():
     def block():
         return nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Dropout(0.3), nn.Linear(64, 8))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import placedc.frontend.annotations  # noqa: F401 (defines the ops)
 from placedc.errors import CompileError
-from placedc.layout import Layout, Split, broadcast, partial_sum, sbp_text
+from placedc.layout import Layout, Sbp, Split, broadcast, partial_sum, sbp_text
 
 aten, ours = torch.ops.aten, torch.ops.placedc
 _NONE, _MEAN = map(torch.nn._reduction.get_enum, ("none", "mean"))
@@ -171,7 +171,8 @@ class _FromLocal(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         placement, sbp = ctx.arguments
         layout = _summed_layout(placement, sbp, gradient.shape)
-        dual = sbp_text(tuple({broadcast: partial_sum, partial_sum: broadcast}.get(x, x) for x in layout.sbp))
+        duals: dict[Sbp, Sbp] = {broadcast: partial_sum, partial_sum: broadcast}
+        dual = sbp_text(tuple(duals.get(axis, axis) for axis in layout.sbp))
         return None, None, *(ours.to_local(gradient, placement, dual, rank) for rank in layout.placement.ranks)
 
 

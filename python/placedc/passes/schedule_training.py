@@ -9,6 +9,8 @@ an op needs is brought forward to it, so the order is right even where the loss 
 """
 
 import math
+import statistics
+from collections import defaultdict
 
 from mlir import ir
 from mlir.dialects import func
@@ -51,8 +53,10 @@ class _Scheduler:
             for op, (part, microbatch) in enumerate(zip(self.parts, self.microbatches, strict=True))
             if part and microbatch is not None and part.phase != "update"
         }
-        homes = {part.stage: where_of(x) for op, (part, _) in found.items() for x in self.ops[op].results}
-        stages = sorted({part.stage for part, _ in found.values()})
+        homes: dict[int, list[object]] = defaultdict(list)
+        for op, (part, _) in found.items():
+            homes[part.stage].append(where_of([*self.ops[op].results, *self.ops[op].operands][0]))
+        stages = sorted(homes)
         # What an earlier stage's backward pass waits for.
         urgent: set[int] = set()
         earliest = [math.inf] * len(self.ops)
@@ -67,7 +71,7 @@ class _Scheduler:
             kind: Kind = "forward" if part.phase == "forward" else "backward"
             can_wait = schedule == "zero_bubble" and kind == "backward" and op not in urgent and part.stage > stages[0]
             tasks[op] = Task("weights" if can_wait else kind, stages.index(part.stage), microbatch)
-        return tasks, [homes.get(stage) for stage in stages]
+        return tasks, [statistics.mode(homes[stage]) for stage in stages]
 
     def _keys(self, spans: dict[int, Span]) -> dict[int, tuple[float, int]]:
         """A time, then a position within it. Moves come first. An op that has no key waits until it is needed."""

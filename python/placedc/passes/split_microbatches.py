@@ -54,6 +54,8 @@ class _Splitter:
         self.count, self.time = count, Placement("cpu", (count,), tuple(range(count)))
         self.pieces: dict[ir.Value, Pieces] = {}
         self.wholes: dict[ir.Value, ir.Value] = {}  # that stand in for the results of ops that were split
+        self.random: set[ir.Value] = set()  # made from random bits alone, as a dropout mask is
+        self.drawn: dict[tuple[ir.Value, Sbp], list[ir.Value]] = {}
 
     def run(self, function: func.FuncOp, inputs: dict[ir.Value, tuple[Sbp, ...] | None]) -> None:
         ops = [*body_ops(function), terminator(function)]
@@ -71,10 +73,19 @@ class _Splitter:
                 else:
                     for position, operand in enumerate(op.operands):
                         op.operands[position] = self._whole(operand)
+                    if self._is_random(op):
+                        self.random.add(op.result)
         for op in reversed(split):
             op.operation.erase()
         drop_dead_ops(function)
         function.attributes[MICROBATCHES] = integer(self.count)
+
+    def _is_random(self, op: ir.OpView) -> bool:
+        if not isinstance(op, placed.ElementwiseOp):
+            return False
+        others = (producer(operand) for operand in op.inputs if operand not in self.random)
+        is_derived = not self.random.isdisjoint(op.inputs) and all(isinstance(x, placed.BroadcastOp) for x in others)
+        return op.fn.value == "random" or is_derived
 
     def _signature(self, op: ir.OpView) -> Signature | None:
         """One that takes an operand in the pieces that it has, if there is any."""
@@ -113,13 +124,21 @@ class _Splitter:
             return [self._whole(value)] * self.count
         if value in self.pieces and self.pieces[value].split == sbp:
             return self.pieces[value].values
+        if value in self.random:  # drawn piece by piece, so that the whole is never stored
+            if (value, sbp) not in self.drawn:
+                self.drawn[value, sbp] = self._copies(value, [self._as(x, sbp) for x in value.owner.operands], sbp)
+            return self.drawn[value, sbp]
         if value not in self.pieces and isinstance(op := producer(value), placed.BroadcastOp):
-            sources = enumerate(self._as(op.input, before_broadcast(op, sbp)))
-            copies = [copy_op(op, [source], [self._type(value, sbp, number)]) for number, source in sources]
-            for number, copy in enumerate(copies):
-                set_microbatch(copy, number)
-            return [copy.result for copy in copies]
+            return self._copies(value, [self._as(op.input, before_broadcast(op, sbp))], sbp)
         return self._cut(self._whole(value), sbp)
+
+    def _copies(self, value: ir.Value, operands: list[list[ir.Value]], sbp: Sbp) -> list[ir.Value]:
+        """The pieces of `value`, from its op on the pieces of each operand."""
+        pieces = enumerate(zip(*operands, strict=True))
+        copies = [copy_op(value.owner, sources, [self._type(value, sbp, number)]) for number, sources in pieces]
+        for number, copy in enumerate(copies):
+            set_microbatch(copy, number)
+        return [copy.result for copy in copies]
 
     def _cut(self, whole: ir.Value, split: Split) -> list[ir.Value]:
         shape, pieces = shape_of(whole), []

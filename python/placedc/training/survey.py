@@ -3,6 +3,7 @@
 A backward op runs where its forward op does, and a gradient and its optimizer state take their parameter's layout.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ ORIGIN = "placed.origin"  # on an op of the surveyed module: a position in the l
 
 @dataclass(frozen=True)
 class Survey:
-    stages: dict[Node, Stage]  # of each node of the exported programs that gives any op
+    stages: dict[Node, Stage]  # of each node of the exported programs that has one home
     layouts: dict[str, Layout]  # by key, of each weight where it is first used
     data_axes: set[int]  # the mesh axes on which the user split an input
 
@@ -35,12 +36,22 @@ class Survey:
 def survey(module: ir.Module, origins: list[Node], options: Options) -> Survey:
     cut_stages(module, options)
     numbers = {origin: stage for function in functions(module) for origin, stage in _stage_numbers(function).items()}
+    sizes = _sizes(module)
     for step in (assign_placements, refine_splits, infer_sbp):
         step(module, options)
     found = Survey({}, {}, set())
     for function in functions(module):
         _read(function, origins, numbers, found)
+    # What each stage makes for itself, such as a mask, belongs to none.
+    for origin in _sizes(module) - sizes:
+        found.stages.pop(origins[origin], None)
     return found
+
+
+def _sizes(module: ir.Module) -> Counter[int]:
+    """The number of ops of each origin."""
+    ops = (op for function in functions(module) for op in body_ops(function))
+    return Counter(op.attributes[ORIGIN].value for op in ops if ORIGIN in op.attributes)
 
 
 def _stage_numbers(function: func.FuncOp) -> dict[int, int]:
