@@ -107,13 +107,11 @@ def _whole(shards: Sequence[torch.Tensor], placement: str, sbp: object) -> tuple
 
 def _positions(layout: Layout, shape: Shape, rank: int, device: torch.device) -> tuple[torch.Tensor, ...]:
     """The index of a rank's shard in the whole tensor."""
-    held = [[position for run in runs for position in run] for runs in layout.runs(shape, rank)]
-    return tuple(
-        torch.tensor(positions, dtype=torch.int64, device=device).reshape(
-            [len(positions)] + [1] * (len(held) - 1 - dim)
-        )
-        for dim, positions in enumerate(held)
-    )
+    held = [
+        torch.cat([torch.arange(run.start, run.stop, device=device) for run in runs or [range(0)]])
+        for runs in layout.runs(shape, rank)
+    ]
+    return tuple(x.reshape([len(x)] + [1] * (len(held) - 1 - dim)) for dim, x in enumerate(held))
 
 
 def _take_shard(x: torch.Tensor, placement: str, sbp: str, rank: int) -> torch.Tensor:
