@@ -82,13 +82,13 @@ class RandomProgram:
         shapes = {name: tuple(x.shape) for name, x in [*enumerate(self.inputs), *self.members.items()]}
         return "\n".join([f"# {self.placement}, {self.sbp}, {shapes}", *self.lines])
 
-    def check(self):
+    def check(self, **options):
         def forward(model, *x):
             names = {"torch": torch, "F": nn.functional, "pc": pc, "self": model, "x": x}
             exec("\n".join(self.lines), names)
             return names["results"]
 
-        options = {"placement": self.placement, "sbp": self.sbp, "threads": self.rng.choice([1, 12])}
+        options |= {"placement": self.placement, "sbp": self.sbp, "threads": self.rng.choice([1, 12])}
         options["cpu"] = self.rng.choice(CPUS)
         check(Model(forward, **self.members), *self.inputs, calls=2 if self.writes else 1, tolerance=1e-4, **options)
 

@@ -1,5 +1,7 @@
 """layout.toml and the hardware file: written, read, edited and misspelt."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -76,6 +78,7 @@ def test_an_edited_layout_is_followed(stack, written):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("", "holds no layout"),
         ("placment = 'cpu:0'", "no key `placment`. Did you mean `placement`"),
         ("microbatches = 'two'", "Expected `int`.*microbatches"),
         ("microbatches = 0", "`microbatches` must be a whole number"),
@@ -120,12 +123,13 @@ def test_calibrating_finds_the_figures_of_a_known_machine(written, tmp_path, mon
     truth = Hardware.read(written(f"[cpu]\n{rates}\nlink = {{latency = 4e-5, bandwidth = 2e9}}"))
     for name, value in (("SECONDS", 0), ("MIN_CALLS", 1), ("PAST_THE_CACHES", 1 << 22), ("ROWS", 32)):
         monkeypatch.setattr(calibration, name, value)
-    probes, measure = calibration._probes(2), calibration._measure
+    measure = calibration._measure
 
     def clock(plan, x, threads):
         assert measure(plan, x, threads) > 0
-        return calibration._compile(next(probes), 2, truth).predicted_seconds["main"]
+        return plan.predicted_seconds["main"]
 
+    monkeypatch.setattr(calibration, "compile", functools.partial(pc.compile, hardware=tmp_path / "given.toml"))
     monkeypatch.setattr(calibration, "_measure", clock)
     assert main(["calibrate", "-o", str(tmp_path / "found.toml"), "--ranks", "2"]) == 0
     found = Hardware.read(tmp_path / "found.toml").cpu

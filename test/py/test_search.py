@@ -27,6 +27,7 @@ from placedc.search.descent import SCRATCH, solve
 from placedc.search.limit import TooLittleMemory
 from placedc.search.problem import Problem, needed
 from placedc.search.sites import find_sites
+from random_programs import RandomProgram
 from training_models import adamw, check_training, tiny_gpt, token_batches
 
 
@@ -196,6 +197,13 @@ def test_entries_share_the_layouts_of_weights_and_state(slow_cores):
     with pc.load(plan) as run, torch.no_grad():
         for x in inputs:
             torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_a_random_program_computes_what_eager_does(seed, slow_cores):
+    program = RandomProgram(seed)
+    print(program)  # shown if the test fails
+    program.check(auto=True, hardware=slow_cores)
 
 
 def test_a_searched_training_step_trains_as_eager_does_and_replays(slow_cores, tmp_path):

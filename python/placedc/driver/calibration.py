@@ -3,27 +3,30 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
+from mlir import ir
 from torch.nn import functional
 
-from placedc.codegen.cuda.target import GpuTarget
 from placedc.driver.arguments import entry_examples, pass_options
-from placedc.driver.compile import build_plan
-from placedc.driver.request import Request
+from placedc.driver.compile import compile
 from placedc.errors import CompileError
 from placedc.frontend.importer import import_model
-from placedc.layout import placement
+from placedc.ir.dialect import new_context
+from placedc.ir.functions import functions
+from placedc.layout import Placement, placement
 from placedc.layout.placement import MAX_RANKS
+from placedc.passes.pipeline import GLOBAL_PASSES
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.plan import Plan
 from placedc.runtime.runner import load
+from placedc.search.forecast import forecast
 
 SECONDS, MIN_CALLS = 0.3, 5  # for each probe
+ROUNDS = 4  # of fitting, since every probe depends a little on the other figures
 WIDTH, ROWS = 768, 256  # a small transformer's, with this many rows for each rank
 PAST_THE_CACHES = 256 << 20
 
@@ -48,19 +51,23 @@ class _Module(torch.nn.Module):
 def calibrate(ranks: int, threads: int | None) -> Hardware:
     if not 1 <= ranks <= MAX_RANKS:
         raise CompileError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
-    hardware = BUILT_IN
-    for probe in _probes(ranks):
-        plan, slower = (_compile(probe, ranks, x) for x in (hardware, _slowed(hardware, probe.figure, 2)))
-        predicted, measured = plan.predicted_seconds["main"], _measure(plan, probe.input, threads)
-        share = slower.predicted_seconds["main"] - predicted
-        # Noise in the other figures must not explain all of the time away.
-        hardware = _slowed(hardware, probe.figure, max(measured - (predicted - share), measured / 4) / share)
+    mesh, hardware, timed = placement("cpu", range(ranks)), BUILT_IN, []
+    with new_context(), ir.Location.unknown():
+        for probe in _probes(ranks):
+            program = torch.export.export(_Module(probe), (probe.input,))
+            plan = compile(program, placement=mesh, sbp=probe.sbp, progress=False)
+            module = _laid_out(program, probe, mesh)
+            timed.append((probe.figure, module, _measure(plan, probe.input, threads)))
+        for figure, module, measured in timed * ROUNDS:
+            trials = hardware, _slowed(hardware, figure, 2)
+            predicted, slower = (forecast(functions(module)[0], trial).seconds for trial in trials)
+            share = slower - predicted
+            # Noise in the other figures must not explain all of the time away.
+            hardware = _slowed(hardware, figure, max(measured - (predicted - share), measured / 4) / share)
     return hardware
 
 
 def _probes(ranks: int) -> Iterator[_Probe]:
-    """Each depends only on the figures before it."""
-
     def filled(*shape: int) -> torch.Tensor:
         return torch.full(shape, 1 / shape[0])
 
@@ -87,13 +94,12 @@ def _probes(ranks: int) -> Iterator[_Probe]:
         yield _Probe("cpu.link.bandwidth", all_reduce, torch.ones(ranks, ROWS * WIDTH), [], by_row)
 
 
-def _compile(probe: _Probe, ranks: int, hardware: Hardware) -> Plan:
-    options = pass_options(placement("cpu", range(ranks)), "native", None, 1, None, None)
-    request = Request([replace(options, hardware=hardware)], probe.sbp, None)
-    examples = entry_examples(probe.input, None, None)
-    return build_plan(
-        lambda _: import_model(_Module(probe), examples, probe.sbp), request, GpuTarget.named(None), None, False
-    )
+def _laid_out(program: torch.export.ExportedProgram, probe: _Probe, mesh: Placement) -> ir.Module:
+    module = import_model(program, entry_examples((), None, None), probe.sbp).module
+    options = pass_options(mesh, "native", None, 1, None, None)
+    for step in GLOBAL_PASSES:
+        step(module, options)
+    return module
 
 
 def _measure(plan: Plan, x: torch.Tensor, threads: int | None) -> float:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from placedc.errors import CompileError
 from placedc.plan.atomic import PathLike
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.toml_file import read_toml, write_toml
@@ -26,7 +27,9 @@ class LayoutFile(Struct, omit_defaults=True):
 
     @staticmethod
     def read(path: PathLike) -> "LayoutFile":
-        return read_toml(path, LayoutFile)
+        if (file := read_toml(path, LayoutFile)) == LayoutFile():
+            raise CompileError(f"{path} holds no layout")
+        return file
 
     def save(self, path: PathLike) -> None:
         write_toml(path, self, _HEADING)
