@@ -118,7 +118,7 @@ def seconds(call: Callable, inputs: tuple) -> float:
     return statistics.median(times)
 
 
-def compare(case: Case) -> float:
+def compare(case: Case, always_print: bool) -> float:
     """Each side gets what its users would give it: arrays for a plan, and tensors for PyTorch."""
     arrays = tuple(tensor.numpy() for tensor in case.inputs)
     with pc.load(case.plan) as run:
@@ -126,7 +126,8 @@ def compare(case: Case) -> float:
         torch.testing.assert_close(run(*case.inputs), expected, rtol=0, atol=1e-4 * expected.abs().max().item())
         rounds = [(seconds(run, arrays), seconds(case.model, case.inputs)) for _ in range(ROUNDS)]
     ratio = statistics.median(eager / ours for ours, eager in rounds)
-    print(f"| {case.name} | {1e6 * statistics.median(ours for ours, _ in rounds):.1f} | {ratio:.2f} |", flush=True)
+    if always_print or ratio < 1:
+        print(f"| {case.name} | {1e6 * statistics.median(ours for ours, _ in rounds):.1f} | {ratio:.2f} |", flush=True)
     return ratio
 
 
@@ -137,10 +138,11 @@ def main() -> None:
     parser.add_argument("--cpu", default="native")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases with one of these in their names")
+    parser.add_argument("--all", action="store_true", help="print the cases that are faster than eager too")
     arguments = parser.parse_args()
     everything = list(compiled(arguments))
     print(f"Seed {arguments.seed}\n\n| kernel | input | us | times as fast as eager |\n| --- | --- | --- | --- |")
-    ratios = [compare(case) for case in everything]
+    ratios = [compare(case, arguments.all) for case in everything]
     slower = sum(ratio < 1 for ratio in ratios)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}; slower in {slower} of {len(ratios)}")
 

@@ -10,7 +10,7 @@ BERT_SPLITS = {
     "*.intermediate.dense.weight": "S(0)",
     "*.output.dense.weight": "S(1)",
 }
-GPT2_SPLITS = {"*.c_attn.weight": "S(1)", "*.c_fc.weight": "S(1)", "*.c_proj.weight": "S(0)"}
+GPT2_SPLITS = {"*.wte.weight": "S(0)", "*.c_attn.weight": "S(1)", "*.c_fc.weight": "S(1)", "*.c_proj.weight": "S(0)"}
 VIT_SPLITS = {"*.[qkv]_proj.weight": "S(0)", "*.o_proj.weight": "S(1)", "*.fc1.weight": "S(0)", "*.fc2.weight": "S(1)"}
 
 

@@ -10,6 +10,7 @@ A block of the left operand stays in the cache while the weights stream past it 
 and the kernel runs at the speed at which memory delivers the weights.
 """
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -143,22 +144,17 @@ class _Matmul:
             return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
 
         def prefetch(number: Index) -> None:
-            for offset in range(0, self._prefetch_stride, CACHE_LINE // self.rhs.dtype.itemsize // self.pair):
-                self.rhs.prefetch((share + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
+            element = self.rhs.dtype.itemsize * self.pair
+            # One tile only waits for memory, which delivers about a tenth more to several streams than to one.
+            streams = UNROLL if self.rows == self.tile_rows and element >= 4 else 1
+            stride, rounds = self._prefetch_stride // streams, self.block_depth // UNROLL
+            for stream, offset in itertools.product(range(streams), range(0, stride, CACHE_LINE // element)):
+                self.rhs.prefetch((share + nest.compute((number + stream * rounds) * stride + offset)) * self.pair)
 
         def right(k: Index, number: int) -> Register:
             return self._read(self.rhs, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
 
-        tile = multiply_tile(
-            nest,
-            tile,
-            self.block_depth,
-            left,
-            right,
-            stop,
-            prefetch,
-            multiply_add,
-        )
+        tile = multiply_tile(nest, tile, self.block_depth, left, right, stop, prefetch, multiply_add)
         for line, registers in zip(places, tile, strict=True):
             for place, register in zip(line, registers, strict=True):
                 self.sums[place] = register
