@@ -15,7 +15,7 @@ def group_repeats(sites: list[Site]) -> list[list[Site]]:
     patterns = _layer_patterns({site.module for site in sites})
     layers: dict[Site, int | None] = {}
     numbers: dict[Site, int] = {}
-    known: dict[Hashable, int] = {}
+    known: dict[object, int] = {}
     by_key: dict[Hashable, int] = {}
     groups: dict[int, list[Site]] = defaultdict(list)
     for site in sites:
@@ -27,7 +27,7 @@ def group_repeats(sites: list[Site]) -> list[list[Site]]:
         options = (type(site.op), dtype, site.placement, site.shapes, site.menu, site.fixed)
         history = tuple(numbers[x] if layers[x] == layer else None for x in site.operands)
         storage = site.is_stored, site.is_constant
-        kind: Hashable = (pattern, options, history, storage) if len(sites) > FEW_SITES else site
+        kind: object = (pattern, options, history, storage) if len(sites) > FEW_SITES else site
         numbers[site] = known.setdefault(kind, len(known))
         if site.key:
             numbers[site] = by_key.setdefault((site.key, site.placement), numbers[site])
