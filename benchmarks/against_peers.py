@@ -39,7 +39,7 @@ DEFAULTS = {
 class Server:
     def __init__(self, contender: str, workload: str, python: str, built: Path, stack: ExitStack) -> None:
         self.name, folder = contender, stack.enter_context(tempfile.TemporaryDirectory())
-        self.log = stack.enter_context(Path(folder, "log").open("w+"))
+        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         # These two pin OpenBLAS to slower kernels.
         environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
         environment |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -145,9 +145,7 @@ def main() -> None:
         ours, theirs = (run(compile_bert, x, x, folder)[0] for x in ("placedc", "aot-inductor"))
         growth = run(compile_ten_times_the_layers, "placedc", "placedc", folder)[0]
         print(f"\nMiniLM's plan file is {Path(folder, 'minilm.plan').stat().st_size / 2**20:.0f} MiB.")
-        print(
-            f"Compiling BERT-base for two ranks takes {ours:.1f} s, export and saving included; AOTInductor takes {theirs:.1f} s."
-        )
+        print(f"Compiling BERT-base from the module to a file takes {ours:.1f} s; AOTInductor takes {theirs:.1f} s.")
         print(f"Forty transformer layers take {growth:.1f} times as long to compile as four.")
 
 

@@ -41,7 +41,7 @@ def reserve(size: int) -> np.ndarray:
 def address_of(array: np.ndarray) -> int:
     """Of a dense array. NumPy's own way takes a microsecond, which is a large part of a small call."""
     if array.size and array.flags.writeable and array.dtype != dtypes.BFLOAT16:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     return array.ctypes.data
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from compare import assert_matches
 
 import placedc as pc
+from compare import assert_matches
 
 X = torch.randn(5, 6, generator=torch.Generator().manual_seed(1))
 
@@ -68,7 +68,7 @@ def test_any_changed_byte_or_length_is_noticed(path):
     flipped = (whole[:at] + bytes([whole[at] ^ 0x10]) + whole[at + 1 :] for at in places)
     for damaged in [*flipped, *(whole[:at] for at in places[::7]), whole + b"\0"]:
         path.write_bytes(damaged)
-        with pytest.raises(pc.PlanError, match="model.plan"):
+        with pytest.raises(pc.PlanError, match=r"model\.plan"):
             pc.Plan.open(path)
 
 

@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 import transformers
-from compare import assert_matches
 
 import placedc as pc
+from compare import assert_matches
 
 BERT_SPLITS = {
     "*.attention.self.*.weight": "S(0)",

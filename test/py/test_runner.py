@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from compare import Function, assert_matches
 
 import placedc as pc
+from compare import Function, assert_matches
 
 
 class Scale(torch.nn.Module):

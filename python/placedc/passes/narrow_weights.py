@@ -4,7 +4,7 @@ Before:  matmul %x, (parameter "w" : f32)
 After:   cast (matmul (cast %x), (parameter "w" : bf16))                                   for bf16
          mul (matmul %x, (cast (parameter "w" : i8))), (broadcast (parameter "w:scale"))   for int8
 
-Everything else is still computed in the model's own types. A lookup in such a weight widens only the rows that it picks.
+Everything else is computed in the model's own types. A lookup in such a weight widens only the rows that it picks.
 """
 
 from typing import NamedTuple

@@ -27,7 +27,7 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}")
     tensors = {shard.tensor.name: shard.tensor for shard in manifest.shards}
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for key, names in wanted.items():
         (name, array), *tied = ((name, as_array(given[name])) for name in names if name in given)
         tensor = tensors[key]

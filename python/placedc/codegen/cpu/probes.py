@@ -1,4 +1,4 @@
-"""Two loops that every CPU plan carries, so that `placedc bench` can measure the machine's ceilings without a compiler."""
+"""Two loops that every CPU plan carries, so that `placedc bench` can measure the machine without a compiler."""
 
 from mlir import ir
 from mlir.dialects import func
