@@ -29,10 +29,10 @@ DEFAULTS = {
     "minilm-1x32": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
     "bert-1x128": ["placedc-tensor-parallel", "placedc-1-rank", *ENGINES, *DTENSOR],
     "minilm-8x128": ["placedc-1-rank", "placedc-data-parallel", *ENGINES],
-    "bert-8x128": ["placedc-pipeline", "placedc-data-parallel", "torch-pipelining"],
     "gpt2-1x128": ["placedc-1-rank", "placedc-tensor-parallel", *ENGINES],
     "vit-base": ["placedc-1-rank", *ENGINES],
     "resnet-50": ["placedc-1-rank", *ENGINES],
+    "bert-8x128": ["placedc-pipeline", "placedc-data-parallel", "torch-pipelining"],
 }
 
 
@@ -97,7 +97,7 @@ def compare(workload: str, contenders: list[str], peer_python: str, rounds: int,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(DEFAULTS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[x for x in DEFAULTS if x != "bert-8x128"])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has requirements.txt installed")
     parser.add_argument("--keep", type=Path, help="a folder for the peers' exports, so that later runs set up quickly")

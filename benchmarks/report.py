@@ -21,12 +21,16 @@ def sections(peer_python: str, keep: str | None) -> dict[str, tuple[list[str], d
     def script(name: str, *arguments: str) -> list[str]:
         return [sys.executable, str(HERE / name), *arguments]
 
-    peers = ["--peer-python", peer_python]
+    peers, mpiexec = ["--peer-python", peer_python], str(Path(sys.executable).with_name("mpiexec"))
     return {
         "models": (script("against_peers.py", *peers, *(["--keep", keep] if keep else [])), {}),
         "overheads": (script("overheads.py", *peers), {}),
         "sweep": (script("sweep.py"), {}),
         "sweep-avx2": (script("sweep.py", "--cpu", "x86-64-v3"), AVX2),
+        "pipeline": (script("against_peers.py", *peers, "--workloads", "bert-8x128", "--rounds", "3"), {}),
+        "mpi": ([mpiexec, "-n", "2", *script("mpi.py", "--workloads", "bert-1x128", "--rounds", "5")], {}),
+        "large-compile": (script("large_compile.py", "--meshes", "4x2x8"), {}),
+        "training": (script("training.py", *peers), {}),
     }
 
 
