@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import compare
 import placedc as pc
 from placed_models import Batch, Case, Model, check, distinct, weight
 
@@ -149,3 +150,19 @@ def test_an_sbp_in_the_options_is_for_the_default_mesh(device, is_state):
         return pc.to_global(self.w * 2, f"{device}:4,5", "S0"), pc.to_global(self.w, f"{device}:4")
 
     check(Model(forward, w=distinct(5, 3)), placement=f"{device}:0,1/2,3", sbp={"w": "S0,S1"}, calls=2)
+
+
+def test_rows_that_each_look_into_themselves_need_no_boxing(device):
+    def own_rows(x, i):
+        rows = torch.arange(len(x))
+        return x[rows, i], x[rows[:, None], torch.arange(3)]
+
+    def other_rows(x, i):
+        return x[torch.arange(7).flip(0), i], x[torch.arange(6), i[:6]], x[torch.arange(7), i[:, None]]
+
+    inputs, options = (
+        [torch.randn(7, 5, 2), torch.randint(-5, 5, (7,))],
+        {"placement": f"{device}:0,1,2", "sbp": {"*": "S(0)"}},
+    )
+    assert compare.check(own_rows, inputs, **options).boxings == []
+    compare.check(other_rows, inputs, **options)

@@ -9,6 +9,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir import build
+from placedc.ir.access import counts_along
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of, shape_of
 
@@ -138,6 +139,11 @@ class Value:
         return padded.slice(dim, max(-before, 0), after if after < 0 else None)
 
     def gather(self, *indices: "Value", batch: int = 0) -> "Value":
+        # In `x[arange(n), i]` each row looks only into itself. As a batch dimension, it can be split with no boxing.
+        while len(indices) > 1 and indices[0].shape[: batch + 1] == self.shape[: batch + 1]:
+            if not counts_along(indices[0].ir, batch):
+                break
+            indices, batch = indices[1:], batch + 1
         return Value(build.gather(self.ir, [index.ir for index in indices], batch))
 
     def scatter(self, combiner: str, indices: Sequence["Value"], updates: "Operand", batch: int = 0) -> "Value":

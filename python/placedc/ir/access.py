@@ -101,6 +101,14 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
         yield Read(op.input, indexed_position(op, position, [Index.of(Variable(size, lanes)) for size in sizes]))
 
 
+def counts_along(value: ir.Value, dim: int) -> bool:
+    """Whether each element is its own position along `dim`, as in a broadcast `arange`."""
+    position = own = tuple(Index.of(Variable(size)) for size in shape_of(value))
+    while size_of(value) and (op := producer(value)) is not None and op in view:
+        value, position = op.input, view[op](op, position)
+    return isinstance(producer(value), placed.IotaOp) and position == own[dim : dim + 1]
+
+
 def start_variable(op: placed.DynamicSliceOp) -> Variable:
     return Variable(shape_of(op.input)[op.dim.value] - shape_of(op.result)[op.dim.value] + 1)
 
