@@ -10,7 +10,6 @@ A block of the left operand stays in the cache while the weights stream past it 
 and the kernel runs at the speed at which memory delivers the weights.
 """
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -34,6 +33,8 @@ LEFT_SHARE = 3 / 8
 SUMS_SHARE = 3 / 16
 # Enough rows that fetching a weight from memory hides behind its multiplications.
 BLOCK_ROWS = 128
+# With one tile, a whole block ahead would fetch other threads' weights for nothing. A page ahead was 15% faster.
+NEAR_BYTES = 4096
 
 
 def generate_matmul(frame: Frame) -> Work:
@@ -115,12 +116,18 @@ class _Matmul:
     def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
         """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
         nest, panel_size = self.nest, self.depth * self.width
+        if self.rows == self.tile_rows:
+            return nest.compute(weights + NEAR_BYTES // self._element_bytes)
         next_layer = (
             weights + (first - panel) * panel_size + (self._depth_at(layer + 1) - self._depth_at(layer)) * self.width
         )
         next_group = weights + panel_size - self._depth_at(layer) * self.width
         wraps = (nest.compute(layer) < self.depth_blocks - 1).select(nest.compute(next_layer), nest.compute(next_group))
         return (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
+
+    @property
+    def _element_bytes(self) -> int:
+        return self.rhs.dtype.itemsize * self.pair
 
     @property
     def _prefetch_stride(self) -> int:
@@ -144,12 +151,8 @@ class _Matmul:
             return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
 
         def prefetch(number: Index) -> None:
-            element = self.rhs.dtype.itemsize * self.pair
-            # One tile only waits for memory, which delivers about a tenth more to several streams than to one.
-            streams = UNROLL if self.rows == self.tile_rows and element >= 4 else 1
-            stride, rounds = self._prefetch_stride // streams, self.block_depth // UNROLL
-            for stream, offset in itertools.product(range(streams), range(0, stride, CACHE_LINE // element)):
-                self.rhs.prefetch((share + nest.compute((number + stream * rounds) * stride + offset)) * self.pair)
+            for offset in range(0, self._prefetch_stride, CACHE_LINE // self._element_bytes):
+                self.rhs.prefetch((share + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
 
         def right(k: Index, number: int) -> Register:
             return self._read(self.rhs, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
