@@ -10,7 +10,8 @@ from placedc.errors import CompileError, InputError, PlacedError, PlanError, Ran
 from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, placement, split
 from placedc.plan.plan import Plan
 from placedc.runtime.global_tensor import GlobalTensor, from_local, global_tensor
-from placedc.runtime.runner import Runner, load
+from placedc.runtime.load import load
+from placedc.runtime.runner import Runner
 from placedc.text.generator import Generator, load_generator
 from placedc.text.sampling import Sampling
 

@@ -9,7 +9,7 @@ from placedc.cli.tensor_files import require_output, write_tensors
 from placedc.errors import PlacedError
 from placedc.plan.explain import tensor_text
 from placedc.plan.file import PlanFile
-from placedc.runtime.runner import TIMEOUT
+from placedc.runtime.load import TIMEOUT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

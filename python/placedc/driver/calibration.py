@@ -22,7 +22,7 @@ from placedc.layout.placement import MAX_RANKS
 from placedc.passes.pipeline import GLOBAL_PASSES
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.plan import Plan
-from placedc.runtime.runner import load
+from placedc.runtime.load import load
 from placedc.search.forecast import forecast
 
 SECONDS, MIN_CALLS = 0.3, 5  # for each probe

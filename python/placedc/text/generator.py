@@ -11,7 +11,8 @@ import numpy as np
 from placedc.errors import InputError, PlacedError
 from placedc.plan.file import PathLike
 from placedc.plan.plan import Plan
-from placedc.runtime.runner import Runner, load
+from placedc.runtime.load import load
+from placedc.runtime.runner import Runner
 from placedc.text.chunks import cover
 from placedc.text.description import Description
 from placedc.text.sampling import GREEDY, Sampling, require_count
