@@ -52,7 +52,11 @@ class ShardTable:
 
 def _is_blank(weight: Weight) -> bool:
     """Whether it is all zero bits and outside the state_dict, as a cache is. Storing it would tell nothing."""
-    return not weight.names and weight.value is not None and not weight.value.ravel().view("u1").any()
+    if weight.names or weight.value is None:
+        return False
+    # An optimizer's first state is one zero, broadcast: spelt out, it could be larger than this host's memory.
+    distinct = weight.value[(*(slice(None if stride else 1) for stride in weight.value.strides), ...)]
+    return not distinct.ravel().view("u1").any()
 
 
 def _contents(tensor: PlacedTensor, rank: int) -> Hashable:
