@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := pip install --quiet --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
 
-.PHONY: demo test lint lit pytest bench clean
+.PHONY: demo test lint lit pytest bench docs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/embed_sentences.py
@@ -27,9 +27,12 @@ pytest: $(VENV)/.installed
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python benchmarks/report.py --peer-python $(PEERS)/bin/python
 
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/write_reference.py
+
 $(VENV)/.installed: $(BUILD_INPUTS)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m $(INSTALL) -e '.[test]'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m $(INSTALL) -e '.[test,bench]'
 	touch $@
 
 $(PEERS)/.installed: benchmarks/requirements.txt constraints.txt

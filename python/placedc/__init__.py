@@ -6,7 +6,7 @@ Importing this package loads neither torch nor MLIR. The compiler's names bring 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from placedc.errors import CompileError, InputError, PlacedError, PlanError, RankError
+from placedc.errors import CompileError, InputError, PlacedError, PlanError, RankError, not_installed
 from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, placement, split
 from placedc.plan.plan import Plan
 from placedc.runtime.global_tensor import GlobalTensor, from_local, global_tensor
@@ -67,4 +67,7 @@ _COMPILER_NAMES = {
 def __getattr__(name: str) -> Any:
     if name not in _COMPILER_NAMES:
         raise AttributeError(f"module 'placedc' has no attribute {name!r}")
-    return getattr(importlib.import_module(_COMPILER_NAMES[name]), name)
+    try:
+        return getattr(importlib.import_module(_COMPILER_NAMES[name]), name)
+    except ModuleNotFoundError as error:
+        raise CompileError(not_installed(f"pc.{name}", error)) from error

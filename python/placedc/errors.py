@@ -23,3 +23,8 @@ class InputError(PlacedError):
 
 class RankError(PlacedError):
     """A rank failed or timed out."""
+
+
+def not_installed(user: str, error: ModuleNotFoundError) -> str:
+    """An install of the runtime alone has the compiler's code, but not the packages that it imports."""
+    return f"{user} needs `{error.name}`, which is not installed: `placedc doctor` says how to get it"

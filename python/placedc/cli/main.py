@@ -1,13 +1,13 @@
-"""The `placedc` command."""
+"""The `placedc` command, and what it shares with `placedc-opt`: a mistake ends in one message."""
 
 import argparse
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from placedc.cli import bench, calibrate, compile, explain, generate, run, verify
-from placedc.errors import PlacedError
+from placedc.cli import bench, calibrate, compile, doctor, explain, generate, run, verify
+from placedc.errors import PlacedError, not_installed
 
 # Each has `add_arguments` and `main`, and imports the compiler only if it runs it.
 COMMANDS = {
@@ -18,6 +18,7 @@ COMMANDS = {
     "explain": explain,
     "bench": bench,
     "calibrate": calibrate,
+    "doctor": doctor,
 }
 
 
@@ -27,7 +28,7 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="placedc", description="An ahead-of-time compiler for placed tensor programs."
     )
@@ -35,12 +36,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    return _reported("placedc", lambda: COMMANDS[arguments.command].main(arguments))
+
+
+def opt() -> int:
+    return _reported("placedc-opt", lambda: importlib.import_module("placedc.cli.opt").main())
+
+
+def _reported(program: str, command: Callable[[], int]) -> int:
     try:
-        status = COMMANDS[arguments.command].main(arguments)
+        status = command()
         sys.stdout.flush()
-    except PlacedError as error:
-        print(f"placedc: error: {error}", file=sys.stderr)
+    except (PlacedError, ModuleNotFoundError) as error:
+        message = error if isinstance(error, PlacedError) else not_installed("this command", error)
+        print(f"{program}: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

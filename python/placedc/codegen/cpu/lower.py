@@ -1,6 +1,5 @@
 """From the vector dialect to a shared object that holds the kernels and the executor."""
 
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from mlir.passmanager import PassManager
 
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.codegen.register import integer_type
-from placedc.codegen.toolchain import llvm_tool, run_tool
+from placedc.codegen.toolchain import linker, llvm_tool, run_tool
 from placedc.errors import CompileError
 from placedc.ir.dialect import placed
 from placedc.plan.cpu_features import host_architecture
@@ -48,9 +47,6 @@ def link(objects: Sequence[bytes], target: CpuTarget) -> bytes:
         raise CompileError(
             f"a plan for {target.architecture} must be compiled on such a machine, not on {host_architecture()}"
         )
-    linker = shutil.which("cc") or shutil.which("ld")
-    if linker is None:
-        raise CompileError("linking a CPU plan needs `cc` or `ld` on the PATH: install gcc or binutils")
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.o") for number in range(len(objects))]
         for path, code in zip(paths, objects, strict=True):
@@ -58,7 +54,7 @@ def link(objects: Sequence[bytes], target: CpuTarget) -> bytes:
         library = Path(folder, "plan.so")
         run_tool(
             [
-                linker,
+                linker(),
                 "-shared",
                 "-s",
                 "-z",

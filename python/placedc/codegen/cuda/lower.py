@@ -1,6 +1,5 @@
 """From the gpu dialect through NVVM and PTX to cubins. ptxas and libdevice come from a wheel, so no CUDA is needed."""
 
-import importlib.metadata
 import tempfile
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
 from placedc.codegen.cuda.target import OLDEST
-from placedc.codegen.toolchain import llvm_tool, run_tool
-from placedc.errors import CompileError
+from placedc.codegen.toolchain import cuda_toolkit_file, llvm_tool, run_tool
 
 _TO_NVVM = (
     "builtin.module(canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
@@ -33,7 +31,7 @@ def to_llvm_ir(module: ir.Module) -> str:
 def to_ptx(llvm_ir: str) -> bytes:
     code = llvm_ir.encode()
     if "@__nv_" in llvm_ir:
-        library = _toolkit_file("nvvm/libdevice/libdevice.10.bc")
+        library = cuda_toolkit_file("nvvm/libdevice/libdevice.10.bc")
         code = run_tool([llvm_tool("llvm-link"), "--only-needed", "--internalize", "-", library], code)
     code = run_tool([llvm_tool("opt"), *_MACHINE, *_OPTIMISE], code)
     return run_tool([llvm_tool("llc"), *_MACHINE, "-O2", "-o", "-"], code)
@@ -48,11 +46,4 @@ def to_cubin(ptx: bytes, architecture: int) -> bytes:
 
 
 def ptxas_command(architecture: int) -> list[str]:
-    return [_toolkit_file("bin/ptxas"), f"--gpu-name=sm_{architecture}"]
-
-
-def _toolkit_file(name: str) -> str:
-    try:
-        return str(importlib.metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file(f"nvidia/cuda_nvcc/{name}"))
-    except importlib.metadata.PackageNotFoundError:
-        raise CompileError("compiling for cuda needs ptxas: pip install nvidia-cuda-nvcc-cu12") from None
+    return [cuda_toolkit_file("bin/ptxas"), f"--gpu-name=sm_{architecture}"]

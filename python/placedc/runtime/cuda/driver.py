@@ -64,10 +64,10 @@ class Driver(Library):
         try:
             self.cuInit(0)
         except CudaError as error:
-            raise PlanError(f"the plan needs an NVIDIA GPU, and none can be used: {error}") from None
+            raise PlanError(f"running on cuda needs an NVIDIA GPU, and none can be used: {error}") from None
         self.gpu_count = self.new("cuDeviceGetCount", kind=c_int)
         if not self.gpu_count:
-            raise PlanError("the plan needs an NVIDIA GPU, and this machine has none")
+            raise PlanError("running on cuda needs an NVIDIA GPU, and this machine has none")
 
     def _describe(self, status: int) -> bytes | None:
         text = c_char_p()

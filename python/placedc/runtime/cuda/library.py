@@ -21,14 +21,16 @@ def open_library(name: str) -> Any:
         try:
             return ctypes.CDLL("libcuda.so.1")
         except OSError as error:
-            raise PlanError(f"the plan needs an NVIDIA GPU, and this machine has no driver for one ({error})") from None
+            raise PlanError(
+                f"running on cuda needs an NVIDIA GPU, and its driver for CUDA 12 or later ({error})"
+            ) from None
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
     except (ImportError, RuntimeError, OSError) as error:
-        wheels = "'placedc[cuda]' nvidia-nccl-cu12" if name == "nccl" else "'placedc[cuda]'"
-        raise PlanError(f"the plan needs NVIDIA's library {name}: pip install {wheels} ({error})") from None
+        wheels = f"cuda-pathfinder nvidia-{'nccl' if name == 'nccl' else 'cublas'}-cu12"
+        raise PlanError(f"running on cuda needs NVIDIA's library {name}: pip install {wheels} ({error})") from None
 
 
 class Library:
