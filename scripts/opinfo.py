@@ -261,7 +261,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("globs", nargs="*", default=["*"], help="names of ops; all by default")
     parser.add_argument("--samples", type=int, default=SAMPLES, help="how many to take of each op")
-    parser.add_argument("--dtype", choices=dtypes.BY_NAME, default="float32")
+    parser.add_argument("--dtype", choices=dtypes.NAMES, default="float32")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--interpret", action="store_true", help="import and interpret, without compiling or splitting")
     mode.add_argument("--write", type=Path, metavar="FILE", help="write the table of supported ops")

@@ -40,9 +40,10 @@ def reserve(size: int) -> np.ndarray:
 
 def address_of(array: np.ndarray) -> int:
     """Of a dense array. NumPy's own way takes a microsecond, which is a large part of a small call."""
-    if array.size and array.flags.writeable and array.dtype != dtypes.BFLOAT16:
+    try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    return array.ctypes.data
+    except (TypeError, ValueError):  # it is read-only, empty or of bfloat16
+        return array.ctypes.data
 
 
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
@@ -66,7 +67,7 @@ def torch_to_numpy(tensor: Any) -> np.ndarray:
 def numpy_to_torch(array: np.ndarray) -> Any:
     """Shares the array's memory. The caller has given us a tensor, so torch is loaded."""
     torch = sys.modules["torch"]
-    if array.dtype == dtypes.BFLOAT16:
+    if dtypes.is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

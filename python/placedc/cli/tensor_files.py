@@ -57,7 +57,7 @@ def write_tensors(path: str, tensors: Mapping[str, np.ndarray]) -> None:
             for name, array in tensors.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(
-                        member, array.astype(np.float32) if array.dtype == dtypes.BFLOAT16 else array
+                        member, array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
                     )
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
@@ -73,7 +73,7 @@ def require_output(output: str, *inputs: str | None) -> None:
 
 
 def _from_storable(array: np.ndarray, tensor: PlacedTensor) -> np.ndarray:
-    if tensor.dtype != dtypes.BFLOAT16 or array.dtype == dtypes.BFLOAT16:
+    if not dtypes.is_bfloat16(tensor.dtype) or dtypes.is_bfloat16(array.dtype):
         return array
     if array.dtype == np.dtype("V2"):  # what NumPy makes of bfloat16 when it saves it
         return array.view(dtypes.BFLOAT16)

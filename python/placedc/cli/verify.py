@@ -14,7 +14,7 @@ from placedc.errors import InputError
 from placedc.plan.signature import RANDOM_STATE
 
 # Of the error over the largest value. A 16-bit result is rounded at other places than PyTorch rounds it.
-TOLERANCES = {dtypes.FLOAT64: 1e-9, dtypes.FLOAT32: 1e-4, dtypes.FLOAT16: 1e-2, dtypes.BFLOAT16: 5e-2}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
     failures = 0
     for (name, got), wanted in zip(outputs.items(), expected, strict=True):
         error = relative_error(got, wanted)
-        tolerance = TOLERANCES.get(wanted.dtype, 0) if arguments.tolerance is None else arguments.tolerance
+        tolerance = TOLERANCES.get(wanted.dtype.name, 0) if arguments.tolerance is None else arguments.tolerance
         failures += not error <= tolerance
         verdict = "ok" if error <= tolerance else "MISMATCH"
         print(f"{name}: {verdict}, error {error:.1e} of the largest value (tolerance {tolerance:g})")

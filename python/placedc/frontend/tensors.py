@@ -13,14 +13,15 @@ from placedc.errors import CompileError
 
 def dtype_from(dtype: torch.dtype) -> DType | None:
     """None if the dialect has no such type."""
-    return dtypes.BY_NAME.get(str(dtype).removeprefix("torch."))
+    name = str(dtype).removeprefix("torch.")
+    return dtypes.named(name) if name in dtypes.NAMES else None
 
 
 def element_of(tensor: torch.Tensor, name: str) -> DType:
     """The dtype of a weight or an input."""
     dtype = dtype_from(tensor.dtype)
     if dtype is None:
-        raise CompileError(f"`{name}` has the dtype {tensor.dtype}; supported are {', '.join(dtypes.BY_NAME)}")
+        raise CompileError(f"`{name}` has the dtype {tensor.dtype}; supported are {', '.join(dtypes.NAMES)}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CompileError(f"`{name}` is a sparse or nested tensor; only dense ones are supported")
     return dtype

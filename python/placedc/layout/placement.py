@@ -74,7 +74,7 @@ def placement(device: str | Placement, ranks: Any = None) -> Placement:
         raise LayoutError(f"a placement needs one or more ranks, whole numbers from 0 to {MAX_RANKS - 1}: {ranks}")
     if mesh.ndim > MAX_MESH_AXES:
         raise LayoutError(f"a mesh has at most {MAX_MESH_AXES} axes, not {mesh.ndim}")
-    if len(np.unique(mesh)) != mesh.size:
+    if len(set(mesh.flat)) != mesh.size:
         raise LayoutError(f"a placement lists each rank once: {mesh.tolist()}")
     return Placement(name, mesh.shape, tuple(mesh.ravel().tolist()))
 

@@ -22,7 +22,7 @@ from placedc.ir.rewrite import before, copy_op, drop_dead_ops, replace, users
 from placedc.ir.stages import copy_stage
 from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
 from placedc.passes.options import Options
-from placedc.plan.encoding import STORED_DTYPES, Encoding, Precision, scale_key
+from placedc.plan.encoding import Encoding, Precision, scale_key, stored_dtype
 
 _ENCODINGS = "placed.encodings"  # on the module
 
@@ -71,7 +71,7 @@ def _to_attribute(encoding: Encoding) -> ir.Attribute:
 
 
 def _is_wider(dtype: dtypes.DType, precision: Precision) -> bool:
-    return dtypes.is_float(dtype) and dtype.itemsize > STORED_DTYPES[precision].itemsize
+    return dtypes.is_float(dtype) and dtype.itemsize > stored_dtype(precision).itemsize
 
 
 def _as_product(op: placed.MatmulOp) -> Product | None:

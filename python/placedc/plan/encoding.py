@@ -9,7 +9,10 @@ from placedc import dtypes
 from placedc.errors import PlacedError
 
 Precision = Literal["bf16", "int8"]
-STORED_DTYPES: dict[Precision, dtypes.DType] = {"bf16": dtypes.BFLOAT16, "int8": dtypes.INT8}
+
+
+def stored_dtype(precision: Precision) -> dtypes.DType:
+    return dtypes.BFLOAT16 if precision == "bf16" else dtypes.INT8
 
 
 def scale_key(key: str) -> str:
@@ -26,7 +29,7 @@ class Encoding(NamedTuple):
 
     @property
     def stored_dtype(self) -> dtypes.DType:
-        return STORED_DTYPES[self.precision]
+        return stored_dtype(self.precision)
 
     def encode(self, key: str, weight: np.ndarray, error: type[PlacedError]) -> dict[str, np.ndarray]:
         """What is stored, by key."""
@@ -43,7 +46,7 @@ class Encoding(NamedTuple):
         weight = stored(key)
         if self.precision == "int8":
             weight = weight * np.expand_dims(stored(scale_key(key)), self._others(weight))
-        return weight.astype(dtypes.BY_NAME[self.dtype_name], copy=False)
+        return weight.astype(dtypes.named(self.dtype_name), copy=False)
 
     def _others(self, weight: np.ndarray) -> tuple[int, ...]:
         return tuple(dim for dim in range(weight.ndim) if dim != self.channel)

@@ -29,7 +29,7 @@ class PlacedTensor(Struct, frozen=True, dict=True):
 
     @property
     def dtype(self) -> DType:
-        return dtypes.BY_NAME[self.dtype_name]
+        return dtypes.named(self.dtype_name)
 
     @cached_property
     def layout(self) -> Layout:

@@ -99,14 +99,14 @@ class Signature:
         return tuple(path or "output" for path in self.output.paths(""))
 
     @cached_property
-    def _flat_count(self) -> int | None:
+    def flat_count(self) -> int | None:
         """How many arguments a call has if they are the leaves themselves, in order."""
         needed = [(name, tree.kind) for name, tree in self.arguments if name not in self.optional]
         return len(needed) if needed == [(name, "tensor") for name in self.order[: len(needed)]] else None
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the order of `input_names`."""
-        if not kwargs and len(args) == self._flat_count:
+        if not kwargs and len(args) == self.flat_count:
             return list(args)
         given = self._bind(args, kwargs)
         leaves: list[Any] = []

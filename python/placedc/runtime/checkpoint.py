@@ -115,7 +115,7 @@ def _fixed_weights(manifest: Manifest) -> dict[str, PlacedTensor]:
     tensors = {}
     for tensor in (shard.tensor for shard in manifest.shards):
         if manifest.weights[key := tensor.name] and key not in manifest.states:
-            dtype = dtypes.BY_NAME[manifest.encodings[key].dtype_name] if key in manifest.encodings else tensor.dtype
+            dtype = dtypes.named(manifest.encodings[key].dtype_name) if key in manifest.encodings else tensor.dtype
             layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else first
             tensors[key] = PlacedTensor.of(key, tensor.shape, dtype, layout)
     return tensors

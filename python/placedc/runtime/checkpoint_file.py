@@ -106,12 +106,12 @@ def read_tensor(folder: Path, index: Index, tensor: PlacedTensor) -> np.ndarray:
         shapes = {rank: tensor.local_shape(rank) for rank in writers(tensor)}
     except (PlacedError, ValueError, IndexError):
         raise PlanError(f"{folder / INDEX} is malformed: {tensor.name} has an impossible layout") from None
-    shards = {}
+    shards, dtype = {}, tensor.dtype  # which teaches NumPy the name bfloat16, before safetensors asks for it
     for rank, shape in shapes.items():
         path = _rank_path(folder, index, rank)
         with reported("read", folder), safetensors.safe_open(path, "numpy") as file:
             shard, checksums = file.get_tensor(tensor.name), file.metadata() or {}
-        if (shard.shape, shard.dtype.name, _checksum(shard)) != (shape, tensor.dtype_name, checksums.get(tensor.name)):
+        if (shard.shape, shard.dtype, _checksum(shard)) != (shape, dtype, checksums.get(tensor.name)):
             raise PlanError(f"{path} is damaged: {tensor.name} is not what was saved")
         shards[rank] = shard
     return join_shards(shards, tensor.layout, tensor.shape)

@@ -10,6 +10,7 @@ from placedc.errors import InputError, PlanError
 from placedc.plan.explain import tensor_text
 from placedc.plan.manifest import Entry
 from placedc.plan.signature import Signature
+from placedc.runtime.direct import DirectCall, direct_call
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
 from placedc.runtime.ports import Port
@@ -34,6 +35,9 @@ class LoadedEntry:
         # A step that is cut short would leave the state half written.
         self._may_cancel = not any(role == "state" for role, _ in results)
         self._schedule = machine.link(entry, arguments, results, own_arenas)
+        self.direct: DirectCall | None = None
+        if isinstance(self._schedule, Schedule) and not self._mutated and not machine.world.has_peers:
+            self.direct = direct_call(self.signature, self.inputs, self._outputs, self._schedule, self._may_cancel)
 
     def __str__(self) -> str:
         inputs = (f"{port.name}: {tensor_text(port.shape, port.dtype.name)}" for port in self.inputs)

@@ -53,6 +53,9 @@ def read_safetensors(
 ) -> dict[str, np.ndarray]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys() if only is None or name in only}  # noqa: SIM118
+            names = [name for name in file.keys() if only is None or name in only]  # noqa: SIM118
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                dtypes.named("bfloat16")  # safetensors asks NumPy for it by name
+            return {name: file.get_tensor(name) for name in names}
     except (OSError, safetensors.SafetensorError) as cause:
         raise error(f"cannot read {path} as safetensors: {cause}") from None

@@ -17,6 +17,7 @@ from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.plan.plan import Plan
 from placedc.plan.program import CpuKernel, Program, Role, Slot, Space
 from placedc.plan.weights import Stored
+from placedc.runtime import forks
 from placedc.runtime.ceilings import PAST_ANY_CACHE, Ceilings, measure_ceilings
 from placedc.runtime.memory import Addressed, Cell
 from placedc.runtime.native import Executor
@@ -36,7 +37,7 @@ class Machine:
 
     def __init__(self, plan: Plan, threads: int, world: World) -> None:
         self.manifest = manifest = plan.manifest
-        self.world, self.held_shards, self._process = world, world.held_shards(manifest), os.getpid()
+        self.world, self.held_shards, self.generation = world, world.held_shards(manifest), forks.generation
         self._workers = [number for number, worker in enumerate(manifest.workers) if world.holds(worker.rank)]
         self._require_memory()
         self._shards = [Cell() for _ in manifest.shards]
@@ -61,7 +62,7 @@ class Machine:
     @property
     def is_inherited(self) -> bool:
         """Whether this is a forked child, which has none of the threads."""
-        return os.getpid() != self._process
+        return forks.generation != self.generation
 
     def ceilings(self, threads: int) -> Ceilings:
         if self._processors is None:

@@ -16,8 +16,8 @@ class Addressed(Protocol):
 
 class Cell:
     def __init__(self, array: np.ndarray | None = None) -> None:
-        self._pointer = ctypes.c_void_p()
-        self.address = ctypes.addressof(self._pointer)  # of the pointer, not of the array
+        self.pointer = ctypes.c_void_p()
+        self.address = ctypes.addressof(self.pointer)  # of the pointer, not of the array
         self.array = np.empty(0) if array is None else array
         self.point_at(self.array)
 
@@ -27,4 +27,4 @@ class Cell:
 
     def point_at(self, array: np.ndarray) -> None:
         self.array = array  # keeps it alive
-        self._pointer.value = address_of(array)
+        self.pointer.value = address_of(array)

@@ -11,6 +11,7 @@ from placedc.arrays import reserve, round_up
 from placedc.errors import PlanError
 from placedc.plan.cpu_features import host_architecture, host_features
 from placedc.plan.manifest import CpuCode
+from placedc.runtime import forks
 
 RUN, WAIT, CHECK, TRANSFER = range(4)
 DONE, PENDING = -1, -2
@@ -101,7 +102,7 @@ class Executor:
 
         scratch = round_up(max((kernel.scratch for kernel in needs.kernels), default=0), 4096)
         self._scratch = reserve(threads * scratch)
-        self._process = os.getpid()
+        self._generation = forks.generation
         self._pool = library.placed_open(threads, threads <= available_cores(), self._scratch.ctypes.data, scratch)
         if not self._pool:
             self.close()
@@ -164,7 +165,7 @@ class Executor:
     @property
     def is_inherited(self) -> bool:
         """Whether this is a forked child, which has none of the threads."""
-        return os.getpid() != self._process
+        return forks.generation != self._generation
 
     def close(self) -> None:
         if self._pool and not self.is_inherited:

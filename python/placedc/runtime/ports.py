@@ -49,7 +49,7 @@ class Port:
         self._is_partial = layout.combiner is not None
         self.is_large = not self._is_partial and math.prod(self.shape) * self.dtype.itemsize >= IN_PLACE_BYTES
         # The common small case: the whole tensor is one buffer.
-        self._only = self._distinct[0].own if len(self._distinct) == 1 else None
+        self.only = self._distinct[0].own if len(self._distinct) == 1 else None
 
     def accept(self, value: object) -> np.ndarray | GlobalTensor:
         """The value as an array or a GlobalTensor, if it has this port's shape and dtype."""
@@ -71,12 +71,13 @@ class Port:
             if value.layout == self.layout and (missing := set(self.cells) - set(value.local_ranks)):
                 raise InputError(f"`{self.name}` lacks the shard of rank {min(missing)}")
             return value
-        if not (arrays.is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic)):
-            kinds = "a NumPy array, a torch tensor or a GlobalTensor"
+        is_known = arrays.is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic)
+        if not is_known and not hasattr(value, "__dlpack__"):
+            kinds = "a NumPy array, a torch tensor, a GlobalTensor or a DLPack array"
             raise InputError(f"`{self.name}` must be {kinds}, not a {type(value).__name__}")
         try:
-            return arrays.as_array(value)
-        except (TypeError, RuntimeError) as error:
+            return arrays.as_array(value) if is_known else np.from_dlpack(value)  # type: ignore[arg-type]
+        except (BufferError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"`{self.name}` cannot be read: {error}") from None
 
     def write(self, value: np.ndarray | GlobalTensor) -> None:
@@ -106,8 +107,8 @@ class Port:
 
     def read(self, borrowed: np.ndarray | None = None) -> np.ndarray:
         """A new array with the whole value, or the array that was borrowed for it."""
-        if borrowed is None and self._only is not None:
-            return self._only.copy()
+        if borrowed is None and self.only is not None:
+            return self.only.copy()
         if self._is_partial:
             return join_shards({rank: cell.array for rank, cell in self.cells.items()}, self.layout, self.shape)
         return self._assemble(borrowed)

@@ -14,8 +14,10 @@ from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
 from placedc.plan.plan import Plan
 from placedc.plan.signature import RANDOM_STATE
+from placedc.runtime import forks
 from placedc.runtime.admission import admit, fitting_call
 from placedc.runtime.ceilings import Ceilings
+from placedc.runtime.direct import DECLINED
 from placedc.runtime.entry import LoadedEntry
 from placedc.runtime.given_weights import Weights
 from placedc.runtime.global_tensor import GlobalTensor
@@ -58,9 +60,14 @@ class Runner:
         self._close.atexit = False
         self._variables = Variables(self._machine, plan.stored, weights)
         self._entries = [load_entry(entry, self._machine, self._variables.states) for entry in self._manifest.entries]
+        self._direct = self._entries[0].direct if len(self._entries) == 1 else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Whole values in the module's structure: torch tensors if the call had any, and else NumPy arrays."""
+        if self._direct and not kwargs and forks.generation == self._machine.generation:
+            with self._lock:
+                if self._direct and (result := self._direct(args)) is not DECLINED:
+                    return result
         return self._call(self._entries, args, kwargs, False)
 
     def sharded(self, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +160,7 @@ class Runner:
                 if self._close and self._close.alive:
                     self._settle_with_peers()
                     self._close()
-                    self._entries = []
+                    self._entries, self._direct = [], None
                     self._variables.close()
                     self._world.leave(error)
 

@@ -41,8 +41,18 @@ def gpu_of(value: Any) -> int | None:
     """The number of the GPU that holds `value`, if one does."""
     if is_torch_tensor(value):
         return value.device.index if value.is_cuda else None
-    kind, ordinal = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+    if not (hasattr(value, "__dlpack__") and hasattr(value, "__dlpack_device__")):
+        return None
+    kind, ordinal = value.__dlpack_device__()
     return ordinal if kind == kDLCUDA else None
+
+
+def can_make(model: Any, dtype: DType) -> bool:
+    """DLPack only lends memory. New arrays take the array API, which not every library has, nor for every dtype."""
+    if is_torch_tensor(model):
+        return True
+    has_api = hasattr(model, "__array_namespace__") and hasattr(model, "device")
+    return has_api and hasattr(model.__array_namespace__(), dtype.name)
 
 
 def empty_like(model: Any, shape: Shape, dtype: DType) -> Any:
@@ -67,9 +77,9 @@ class DeviceArray:
         tensor = DLTensor.from_address(_capsule_pointer(self._capsule, b"dltensor"))
         kind = _KINDS.get(tensor.code, f"code {tensor.code}, bits ")
         name = kind if kind == "bool" else f"{kind}{tensor.bits}"
-        if name not in dtypes.BY_NAME or tensor.lanes != 1:
+        if name not in dtypes.NAMES or tensor.lanes != 1:
             raise TypeError(f"its dtype ({name}) is not supported")
-        self.dtype, self.address = dtypes.BY_NAME[name], (tensor.data or 0) + tensor.byte_offset
+        self.dtype, self.address = dtypes.named(name), (tensor.data or 0) + tensor.byte_offset
         self.shape: Shape = tuple(tensor.shape[dim] for dim in range(tensor.ndim))
         dense = [math.prod(self.shape[dim + 1 :]) for dim in range(tensor.ndim)]
         self._strides = tensor.strides[: tensor.ndim] if tensor.strides else dense

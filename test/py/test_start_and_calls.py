@@ -1,0 +1,53 @@
+"""What makes a start and a call quick must change nothing else."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import placedc as pc
+from compare import assert_matches
+
+
+class Lookup(torch.nn.Module):
+    def forward(self, table, rows):
+        return {"whole": table * 2, "picked": table[rows]}
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_arrays_give_the_same_results_whichever_way_they_go(rows):
+    table, picks = torch.randn(rows, 5), torch.tensor([2, 0])
+    expected = Lookup()(table, picks)
+    read_only = table.numpy().copy()
+    read_only.flags.writeable = False
+    with pc.load(pc.compile(Lookup(), (table, picks))) as run:
+        first = run(table.numpy(), picks.numpy())
+        with pytest.raises(pc.InputError, match="out of range"):
+            run(np.zeros((rows, 5), np.float32), np.array([rows, 0]))
+        with pytest.raises(pc.InputError, match="`rows` has the wrong dtype"):
+            run(table.numpy(), picks.int().numpy())
+        for given in (np.asfortranarray(table), read_only, table.numpy().astype(">f4"), table):
+            assert_matches(run(given, picks.numpy()), expected)
+        run(np.ones((rows, 5), np.float32), picks.numpy())
+    assert_matches(first, expected)
+
+
+def _in_fresh_process(script, folder):
+    subprocess.run([sys.executable, "-c", f"import sys, numpy, placedc\n{script}"], cwd=folder, check=True)
+
+
+def test_a_plan_without_bfloat16_starts_without_its_library(tmp_path):
+    pc.compile(torch.nn.Linear(4, 4), (torch.randn(2, 4),)).save(tmp_path / "m.plan")
+    script = "placedc.load('m.plan')(numpy.ones((2, 4), 'f')); assert 'ml_dtypes' not in sys.modules"
+    _in_fresh_process(script, tmp_path)
+
+
+def test_bfloat16_weights_are_read_by_a_process_that_has_seen_none(tmp_path):
+    pc.compile(torch.nn.Linear(4, 4, bias=False), (torch.randn(2, 4),)).save(tmp_path / "m.plan")
+    safetensors.torch.save_file({"weight": torch.full((4, 4), 0.5, dtype=torch.bfloat16)}, tmp_path / "w.safetensors")
+    _in_fresh_process(
+        "assert (placedc.load('m.plan', weights='w.safetensors')(numpy.ones((2, 4), 'f')) == 2).all()", tmp_path
+    )
