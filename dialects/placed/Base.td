@@ -16,8 +16,11 @@ def Placed_Dialect : Dialect {
   let extraClassDeclaration = "void registerAttributes();";
 }
 
-def Placed_Tensor : StaticShapeTensorOf<[F64, F32, BF16, F16, I64, I32, I16, I8, UI8, I1]>;
-def Placed_Indices : StaticShapeTensorOf<[I64]>;
+class Placed_TensorOf<list<Type> elements>
+    : RankedTensorOf<elements, [HasStaticShapePred, CPred<"::placed::isAddressable($_self)">],
+                     "statically shaped tensor, of at most 64 dimensions and 2^56 elements,">;
+def Placed_Tensor : Placed_TensorOf<[F64, F32, BF16, F16, I64, I32, I16, I8, UI8, I1]>;
+def Placed_Indices : Placed_TensorOf<[I64]>;
 def Placed_Integer : Type<And<[Placed_Indices.predicate, HasAnyRankOfPred<[0]>]>, "tensor<i64>",
                           "::mlir::RankedTensorType">;
 

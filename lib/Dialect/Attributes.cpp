@@ -19,6 +19,7 @@ void PlacedDialect::registerAttributes() {
 
 using EmitError = function_ref<InFlightDiagnostic()>;
 constexpr size_t maxMeshAxes = 8;
+constexpr int64_t maxRanks = 4096;
 
 // ---- #placed.placement<cpu, [[0, 1], [2, 3]]>
 
@@ -79,9 +80,12 @@ LogicalResult PlacementAttr::verify(EmitError error, StringRef device, ArrayRef<
   if (mesh.empty())
     return error() << "the ranks must be a list";
   llvm::SmallSet<int64_t, 16> seen;
-  for (int64_t rank : ranks)
+  for (int64_t rank : ranks) {
     if (rank < 0 || !seen.insert(rank).second)
       return error() << "rank " << rank << " is negative or given twice";
+    if (rank >= maxRanks)
+      return error() << "rank " << rank << " is not below the limit of " << maxRanks;
+  }
   return success();
 }
 

@@ -27,6 +27,15 @@ inline bool isKeyword(mlir::Attribute attribute, std::initializer_list<llvm::Str
   return text && llvm::is_contained(words, text.getValue());
 }
 
+/// Whether NumPy can hold the shape, and no offset in bytes can overflow. An empty dimension counts as 1.
+inline bool isAddressable(mlir::Type type) {
+  llvm::ArrayRef<int64_t> shape = llvm::cast<mlir::ShapedType>(type).getShape();
+  uint64_t elements = 1;
+  for (int64_t size : shape)
+    elements = llvm::SaturatingMultiply<uint64_t>(elements, std::max<int64_t>(size, 1));
+  return shape.size() <= 64 && elements <= uint64_t{1} << 56;
+}
+
 } // namespace placed
 
 #include "Dialect.h.inc"

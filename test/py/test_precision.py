@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import placedc as pc
-from compare import assert_matches, check
+from compare import Function, assert_matches, check
 
 
 class Model(nn.Module):
@@ -67,3 +67,21 @@ def test_what_cannot_be_narrowed_is_refused():
     model.weight[0, 0] = torch.inf
     with pytest.raises(pc.CompileError, match="weight holds an infinity"):
         pc.compile(model, (torch.ones(2),), precision="int8")
+
+
+@pytest.mark.parametrize(
+    ("rows", "ranks", "sbp", "microbatches"),
+    [(8, "0,1", "S0", 1), (1, "0,1/2,3", "S0,S0", 1), (2, "0", "B", 2), (8, "0,1", "S0", 2)],
+)
+def test_the_parts_of_an_f16_sum_may_exceed_f16(device, rows, ranks, sbp, microbatches):
+    """The first and the last term of each sum cancel, and each alone is 90000."""
+
+    def forward(x, w):
+        product = x.T @ w
+        return (product + x.T.flip(0) @ w).T, product.relu()
+
+    x, w = torch.randint(-3, 4, (8, rows)).half(), torch.randint(-3, 4, (8, 16)).half()
+    x[0], x[-1], w[0], w[-1] = 300, 300, 300, -300
+    options = {"placement": f"{device}:{ranks}", "sbp": {"*": sbp}, "microbatches": microbatches}
+    with pc.load(pc.compile(Function(forward), (x, w), **options)) as run:
+        assert_matches(run(x, w), [y.half() for y in forward(x.float(), w.float())], 0)

@@ -36,7 +36,8 @@ def match_epilogue(matmul: placed.MatmulOp, result: ir.Value) -> Epilogue | None
     result = _unshaped(result)
     if value == result:
         return found
-    if batches > 1 or dtype == dtypes.FLOAT64 or dtype_of(result) != dtype or columns * dtype.itemsize % ALIGNMENT:
+    is_mixed = not dtype_of(matmul.lhs) == dtype == dtype_of(result)
+    if batches > 1 or dtype == dtypes.FLOAT64 or is_mixed or columns * dtype.itemsize % ALIGNMENT:
         return None
     while (step := _added_to(value)) is not None:
         value, term = step[0], strided(step[1], (1, rows, columns))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import func
 
+from placedc import dtypes
 from placedc.errors import CompileError
 from placedc.ir import build
 from placedc.ir.build import producer
@@ -27,6 +28,7 @@ from placedc.ir.stages import MICROBATCHES, set_microbatch
 from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split
 from placedc.passes.options import Options
+from placedc.passes.widen_partials import can_overflow_in_parts
 
 
 class Pieces(NamedTuple):
@@ -101,8 +103,11 @@ class _Splitter:
     def _repeat(self, op: ir.OpView, signature: Signature) -> None:
         operands = [self._as(operand, sbp) for operand, sbp in zip(op.operands, signature.operands, strict=True)]
         results: list[ir.Value] = []
+        is_widened = isinstance(signature.result, Partial) and can_overflow_in_parts(op)
         for number, pieces in enumerate(zip(*operands, strict=True)):
             copy = shrunk_copy(op, pieces, [self._type(result, signature.result, number) for result in op.results])
+            if is_widened:
+                copy.result.set_type(tensor_type(shape_of(copy.result), dtypes.FLOAT32, where_of(copy.result)))
             set_microbatch(copy, number)
             results += copy.results
         if isinstance(signature.result, Split):
@@ -112,7 +117,7 @@ class _Splitter:
             for number, term in enumerate(results[1:], 1):
                 total = build.elementwise(build.COMBINERS[signature.result.combiner], total, term)
                 self._adopt(total, op.result, number)
-            self.wholes[op.result] = total
+            self.wholes[op.result] = self._adopt(build.cast(total, dtype_of(op.result)), op.result, self.count - 1)
 
     def _type(self, value: ir.Value, sbp: Sbp, number: int) -> ir.Type:
         return tensor_type(

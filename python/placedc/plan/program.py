@@ -54,7 +54,8 @@ class Matrix(NamedTuple):
 class Gemm(Struct, tag=True, array_like=True):
     """A CUDA kernel that cuBLASLt runs: lhs x rhs + bias + addend, and then perhaps the tanh form of GELU."""
 
-    dtype_name: str
+    dtype_name: str  # of lhs and rhs
+    result_dtype_name: str
     batches: int
     rows: int
     depth: int
@@ -96,6 +97,7 @@ class Exchange(Struct, tag=True, array_like=True):
     sent: list[Sent]
     received: list[Received]
     reclaims: list[int]
+    needed_at: int = 0  # the step before which the pieces must have arrived
 
 
 class Check(Struct, tag=True, array_like=True):

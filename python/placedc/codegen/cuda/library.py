@@ -17,7 +17,7 @@ def library_call(kernel: placed.KernelOp, alignments: Sequence[int]) -> Gemm | N
     (lhs, rhs), epilogue = as_matrices(op), match_epilogue(op, stored_value(kernel))
     if lhs is None or rhs is None or epilogue is None:
         return None
-    arguments, dtype = list(body_of(kernel).arguments), dtype_of(op.result)
+    arguments, dtype = list(body_of(kernel).arguments), dtype_of(op.lhs)
     if any(x is not None and x.source not in arguments for x in (lhs, rhs, epilogue.bias, epilogue.addend)):
         return None
 
@@ -28,4 +28,5 @@ def library_call(kernel: placed.KernelOp, alignments: Sequence[int]) -> Gemm | N
     bias, addend = (None if x is None else matrix(x) for x in (epilogue.bias, epilogue.addend))
     if bias is not None and bias.alignment < ALIGNMENT:
         return None
-    return Gemm(dtype.name, *extents_of(op), matrix(lhs), matrix(rhs), bias, addend, epilogue.has_gelu)
+    names = dtype.name, dtype_of(op.result).name
+    return Gemm(*names, *extents_of(op), matrix(lhs), matrix(rhs), bias, addend, epilogue.has_gelu)

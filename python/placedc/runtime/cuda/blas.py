@@ -88,8 +88,9 @@ class Product:
 
         result = Matrix(-1, 0, OPERAND_ALIGNMENT, gemm.rows * gemm.columns, gemm.columns, 1)
         self._matrices = gemm.rhs, gemm.lhs, gemm.addend or result, result
-        shapes = (gemm.depth, gemm.columns), (gemm.rows, gemm.depth), (gemm.rows, gemm.columns)
-        a, b, d = (self._layout(x, *shape) for x, shape in zip((gemm.rhs, gemm.lhs, result), shapes, strict=True))
+        a = self._layout(gemm.rhs, gemm.depth, gemm.columns, gemm.dtype_name)
+        b = self._layout(gemm.lhs, gemm.rows, gemm.depth, gemm.dtype_name)
+        d = self._layout(result, gemm.rows, gemm.columns, gemm.result_dtype_name)
         self._layouts = a[0], b[0], d[0], d[0]
         self._set(CUBLASLT_MATMUL_DESC_TRANSA, c_int32(a[1]))
         self._set(CUBLASLT_MATMUL_DESC_TRANSB, c_int32(b[1]))
@@ -114,11 +115,11 @@ class Product:
     def _set(self, attribute: int, value: Any) -> None:
         self._blas.set("MatmulDesc", self._operation, attribute, value)
 
-    def _layout(self, matrix: Matrix, rows: int, columns: int) -> tuple[int, int]:
+    def _layout(self, matrix: Matrix, rows: int, columns: int, dtype_name: str) -> tuple[int, int]:
         """The matrix as it is stored, and the operation that makes its transpose of that."""
         by_rows = matrix.column_stride == 1 and matrix.row_stride >= columns
         stored = (columns, rows, matrix.row_stride) if by_rows else (rows, columns, matrix.column_stride)
-        layout = self._blas.create("MatrixLayout", _TYPES[self._gemm.dtype_name], *stored)
+        layout = self._blas.create("MatrixLayout", _TYPES[dtype_name], *stored)
         if self._gemm.batches > 1:
             self._blas.set("MatrixLayout", layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, c_int32(self._gemm.batches))
             self._blas.set(
