@@ -57,7 +57,7 @@ def test_a_pack_runs_without_the_compiler(tmp_path):
     command = [sys.executable, "-S", "-c", program, "plans/rows-fp32.plan"]
     finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
     assert finished.stdout.startswith(str(tmp_path))
-    assert "PlanError: the plan needs an NVIDIA GPU" in finished.stderr
+    assert "PlanError: running on cuda needs an NVIDIA GPU" in finished.stderr
 
 
 @pytest.mark.parametrize("name", ["minilm", "gpt2"])

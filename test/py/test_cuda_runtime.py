@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+import types
 
 import gpu_headers
 import numpy as np
@@ -152,6 +153,35 @@ def test_device_arrays_of_any_strides_alignment_and_gpu(standin, monkeypatch, pl
             run(put(x))
         with pytest.raises(pc.InputError, match="not supported"):
             run(put(x.astype(np.complex64)))
+
+
+def offering(array, *names):
+    """An array of a library that has only these parts of DLPack and the array API."""
+    return types.SimpleNamespace(**{name: getattr(array, name) for name in names})
+
+
+DLPACK = ("__dlpack__", "__dlpack_device__")
+
+
+def test_a_device_array_whose_library_cannot_make_the_result_gets_it_on_the_host(standin):
+    x, put = random(8, 64), standin.arrays.asarray
+    lacks_the_dtype = offering(put(x), *DLPACK, "device")
+    lacks_the_dtype.__array_namespace__ = lambda: types.SimpleNamespace(empty=standin.arrays.empty)
+    with pc.load(pc.compile(Function(lambda a, b: a + b), (x, x), placement="cuda:0")) as run:
+        for given in (offering(put(x), *DLPACK), offering(put(x), *DLPACK, "__array_namespace__"), lacks_the_dtype):
+            np.testing.assert_array_equal(run(given, x), x + x, strict=True)
+            np.testing.assert_array_equal(run(given, put(x)).memory, x + x)
+        with pytest.raises(pc.InputError, match="must be a NumPy array"):
+            run(offering(put(x), "__dlpack_device__"), x)
+
+
+def test_a_dlpack_array_on_the_host_is_read_and_mutated(device):
+    total = np.ones(4, np.float32)
+    with pc.load(pc.compile(Function(lambda x: x.add_(1) * 2), (total,), placement=f"{device}:0")) as run:
+        np.testing.assert_array_equal(run(offering(total, *DLPACK)), [4] * 4)
+        np.testing.assert_array_equal(total, [2] * 4)
+        with pytest.raises(pc.InputError, match="cannot be read"):
+            run(offering(total.astype(">f4"), *DLPACK))
 
 
 def test_a_device_array_that_the_model_mutates(standin):

@@ -9,7 +9,7 @@ import numpy as np
 from placedc import arrays
 from placedc.errors import InputError, RankError
 from placedc.plan.manifest import Entry
-from placedc.runtime.cuda.dlpack import DeviceArray, empty_like, gpu_of
+from placedc.runtime.cuda.dlpack import DeviceArray, can_make, empty_like, gpu_of
 from placedc.runtime.cuda.machine import CudaMachine
 from placedc.runtime.cuda.schedule import CudaSchedule
 from placedc.runtime.entry import LoadedEntry, overwrite
@@ -34,12 +34,13 @@ class CudaEntry(LoadedEntry):
         return leaves, values
 
     def call(self, leaves: list[Any], values: list[Any], sharded: bool) -> Any:
-        """If any argument is on a GPU, so are the outputs that the plan leaves on one."""
-        given = next((value for value in values if isinstance(value, DeviceArray)), None)
+        """An output that the plan leaves on a GPU stays on one, if the library of an argument there can make it."""
+        given = [value for value in values if isinstance(value, DeviceArray)]
         fresh = {
-            port: DeviceArray(empty_like(given.owner, port.shape, port.dtype), given.gpu)
+            port: DeviceArray(empty_like(model.owner, port.shape, port.dtype), model.gpu)
             for port in self._outputs
-            if given and not sharded and port in self._mirrors
+            if not sharded and port in self._mirrors
+            if (model := next((array for array in given if can_make(array.owner, port.dtype)), None))
         }
         changed = {port: values[n] for n, port in self._mutated.items() if isinstance(values[n], DeviceArray)}
         targets = fresh | changed
