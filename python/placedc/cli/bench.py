@@ -20,7 +20,7 @@ MIN_CALLS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan")
+    parser.add_argument("plan", help="a file from `placedc compile`")
     parser.add_argument("inputs", nargs="?", help="a file of inputs (default: random floats, and ones for the rest)")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each entry (default: 2)")
     parser.add_argument("--trace", metavar="FILE", help="write one call as a timeline for ui.perfetto.dev")

@@ -8,7 +8,7 @@ from placedc.runtime.native import available_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", required=True, metavar="TOML")
+    parser.add_argument("-o", "--output", required=True, metavar="TOML", help="the file to write")
     parser.add_argument("--ranks", type=int, metavar="N", help="how many will share the machine (default: one a core)")
     parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
 

@@ -12,7 +12,7 @@ from placedc.layout import as_sbp
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .pt2 file from torch.export.save, or hf:MODEL with a hub id or a folder")
-    parser.add_argument("-o", "--output", required=True, metavar="PLAN")
+    parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the file to write")
     parser.add_argument("--placement", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
     parser.add_argument(
         "--sbp",

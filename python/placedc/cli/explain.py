@@ -12,7 +12,7 @@ from placedc.report.timeline import measured_tracks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan")
+    parser.add_argument("plan", help="a file from `placedc compile`")
     parser.add_argument("--html", metavar="FILE", help="write a web page instead of printing text")
     parser.add_argument("--trace", metavar="FILE", help="from `placedc bench --trace`, for a measured timeline")
     parser.add_argument("--save-layout", metavar="TOML", help="also write the layout, for `placedc compile --layout`")

@@ -10,11 +10,13 @@ from placedc.text.generator import Prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan")
+    parser.add_argument("plan", help="a file from `placedc compile`")
     parser.add_argument("prompt", help="goes through the model's chat template, if it has one; - reads standard input")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
-    parser.add_argument("-n", "--max-tokens", type=int, default=256, metavar="N", help="(default: 256)")
+    parser.add_argument(
+        "-n", "--max-tokens", type=int, default=256, metavar="N", help="the most to make (default: 256)"
+    )
     parser.add_argument("--temperature", type=float, metavar="T", help="sample, in place of the likeliest token")
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")

@@ -29,7 +29,7 @@ SEPARATOR = "// -----"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = make_parser().parse_args(argv)
     try:
         options = pass_options(
             arguments.placement,
@@ -60,15 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1 if errors else 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="placedc-opt", description=__doc__, allow_abbrev=False)
     parser.add_argument("file", nargs="?", default="-", help="by default, the standard input")
     parser.add_argument("--placement", help="of whatever has no other (default: cpu:0)")
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each stage to cut")
-    parser.add_argument("--microbatches", type=int, default=1, metavar="N")
+    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
     parser.add_argument("--auto", action="store_true", help="let search-sbp choose the layouts that are left open")
-    parser.add_argument("--memory-limit", metavar="SIZE")
-    parser.add_argument("--precision", choices=["bf16", "int8"])
+    parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
+    parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--locations", action="store_true", help="print each op's source location")
     parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{SEPARATOR}` apart")
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     for step in PASSES:
         summary = (inspect.getdoc(inspect.getmodule(step)) or "").partition("\n")[0].replace("%", "%%")
         group.add_argument(f"--{name_of(step)}", dest="passes", action="append_const", const=[step], help=summary)
-    group.add_argument("--pipeline", dest="passes", action="append_const", const=PASSES, help="All of the above.")
+    group.add_argument("--pipeline", dest="passes", action="append_const", const=PASSES, help="All passes, in order.")
     group.add_argument(
         "--resume-after",
         dest="passes",

@@ -13,7 +13,7 @@ from placedc.runtime.load import TIMEOUT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan")
+    parser.add_argument("plan", help="a file from `placedc compile`")
     parser.add_argument("inputs", help="an .npz, .npy or .safetensors file, with the inputs under forward's names")
     parser.add_argument("-o", "--output", metavar="FILE", help="an .npz file for the outputs (default: print them)")
     parser.add_argument("--mpi", action="store_true", help="run one rank in each process that mpiexec has started")

@@ -19,7 +19,7 @@ TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="the .pt2 file that the plan was compiled from")
-    parser.add_argument("plan")
+    parser.add_argument("plan", help="a file from `placedc compile`")
     parser.add_argument("inputs", nargs="?", help="a file of inputs (default: the example inputs in the .pt2 file)")
     parser.add_argument(
         "--tolerance", type=float, help="of the error over the largest value (default: 1e-4 in float32)"

@@ -49,6 +49,7 @@ class Generator:
         self._lock = threading.Lock()
 
     def generate(self, prompt: Prompt, max_tokens: int | None = None, sampling: Sampling = GREEDY) -> str:
+        """The whole continuation."""
         return "".join(self.stream(prompt, max_tokens, sampling))
 
     def stream(self, prompt: Prompt, max_tokens: int | None = None, sampling: Sampling = GREEDY) -> Iterator[str]:
@@ -69,7 +70,7 @@ class Generator:
         return self._continue(text, count, sampling, self._stop_tokens if stop else frozenset())
 
     def logits(self, prompt: Prompt) -> np.ndarray:
-        """Of the token that follows the prompt."""
+        """The logits of the token that follows the prompt."""
         return self._logits(self.encode(prompt))
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -98,6 +99,7 @@ class Generator:
             self._cached = []
 
     def close(self) -> None:
+        """Ends the threads and frees the memory."""
         self._runner.close()
 
     def __enter__(self) -> Self:
