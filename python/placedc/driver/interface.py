@@ -7,7 +7,7 @@ from mlir.dialects import func
 
 from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
-from placedc.ir.functions import Port, argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, source_of
 from placedc.ir.stages import MICROBATCHES
@@ -58,7 +58,7 @@ def _tensors(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[tuple[Ro
 
 def _stages(function: func.FuncOp) -> list[Stage]:
     """In the order in which the inputs reach them, each with the first and the last module whose weights it uses."""
-    ports = zip(function.arguments, argument_ports(function), strict=True)
+    ports = arguments_of(function)
     flowing, shards = {value for value, port in ports if port.role == "input"}, set[ir.Value]()
     weighted: set[ir.Value] = set()
     modules: dict[Placement, dict[str, None]] = {}

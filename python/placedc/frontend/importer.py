@@ -22,7 +22,8 @@ from placedc.frontend.value import Value
 from placedc.frontend.weights import Weight, WeightTable
 from placedc.ir import source
 from placedc.ir.dialect import placed
-from placedc.ir.functions import Port, body_ops, finish_function, new_function, set_argument_ports, update_type
+from placedc.ir.functions import Port, finish_function, new_function, set_argument_ports, update_type
+from placedc.ir.rewrite import drop_dead_ops
 from placedc.ir.stages import stage_attributes
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Sbp
@@ -189,9 +190,7 @@ def _results(entry: Entry, values: list[Any], scope: Scope) -> Results:
 
 def _remove_unused(function: func.FuncOp, ports: list[Port], results: set[Port]) -> None:
     """Lowerings build every result of an op, and builders leave behind the views that they see through."""
-    for op in reversed(body_ops(function)):
-        if not isinstance(op, placed.CheckOp) and not any(op.result.uses):
-            op.erase()
+    drop_dead_ops(function)
     for position, port in reversed(list(enumerate(ports))):
         is_only_read = port.role == "state" and Port("state", port.name) not in results
         if is_only_read and not any(function.arguments[position].uses):

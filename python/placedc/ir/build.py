@@ -10,7 +10,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir.dialect import placed
-from placedc.ir.types import dtype_of, integer, shape_of, tensor_type
+from placedc.ir.types import dtype_of, integer, shape_of, tensor_type, where_of
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The scalar function of each combiner.
@@ -29,6 +29,15 @@ def resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
 def producer(x: ir.Value) -> ir.OpView | None:
     """The op that gives `x`, or None for an argument."""
     return x.owner.opview if isinstance(x, ir.OpResult) else None
+
+
+def anchor_of(op: ir.OpView) -> ir.Value:
+    """The value that says where an op runs: its result, or its operand if it has none."""
+    return [*op.results, *op.operands][0]
+
+
+def changes_placement(op: ir.OpView) -> bool:
+    return isinstance(op, placed.ToGlobalOp) and where_of(op.input) != where_of(op.result)
 
 
 def is_cast(op: ir.OpView | None) -> bool:
@@ -73,6 +82,16 @@ def cast(x: ir.Value, dtype: DType, fn: str = "cast") -> ir.Value:
     if dtype_of(x) == dtype:
         return x
     return placed.ElementwiseOp(tensor_type(shape_of(x), dtype), ir.StringAttr.get(fn), [x]).result
+
+
+def retyped(like: ir.Value, dtype: DType) -> ir.Type:
+    """With the shape and the layout of `like`."""
+    return tensor_type(shape_of(like), dtype, where_of(like))
+
+
+def placed_cast(x: ir.Value, dtype: DType) -> ir.Value:
+    """A cast that keeps the layout, for use once layouts are settled."""
+    return placed.ElementwiseOp(retyped(x, dtype), ir.StringAttr.get("cast"), [x]).result
 
 
 def reduce(combiner: str, x: ir.Value, dims: Sequence[int]) -> ir.Value:

@@ -48,6 +48,10 @@ def argument_ports(function: func.FuncOp) -> list[Port]:
     return list(_ports(function, "arg_attrs", len(function.arguments), "input"))
 
 
+def arguments_of(function: func.FuncOp) -> list[tuple[ir.Value, Port]]:
+    return list(zip(function.arguments, argument_ports(function), strict=True))
+
+
 def result_ports(function: func.FuncOp) -> list[Port]:
     return list(_ports(function, "res_attrs", len(function.type.results), "output"))
 

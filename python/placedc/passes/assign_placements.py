@@ -17,7 +17,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions, terminator, update_type
+from placedc.ir.functions import arguments_of, body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, copy_op, users
 from placedc.ir.source import SourceError, source_of
 from placedc.ir.stages import take_stage
@@ -45,7 +45,7 @@ def assign_placements(module: ir.Module, options: Options) -> None:
         wanted_by = _wishes(function, options.placement)
         _place_backwards(function, options.placement, wanted_by)
         order = {op: number for number, op in enumerate(body_ops(function))}
-        for argument, port in zip(function.arguments, argument_ports(function), strict=True):
+        for argument, port in arguments_of(function):
             if where_of(argument) is None:
                 uses = sorted(users(argument), key=lambda use: order.get(use[0], len(order)))
                 first = next(filter(None, (wanted_by(*use) for use in uses)), options.placement)
@@ -55,7 +55,7 @@ def assign_placements(module: ir.Module, options: Options) -> None:
 
 
 def _place_forwards(function: func.FuncOp, default: Placement) -> None:
-    ports = zip(function.arguments, argument_ports(function), strict=True)
+    ports = arguments_of(function)
     from_inputs = {argument for argument, port in ports if port.role == "input"}
     claims = {op: take_stage(op) for op in body_ops(function)}
     homes = {} if any(claims.values()) else dict.fromkeys(from_inputs, Home(default))
@@ -111,7 +111,7 @@ def _common(op: ir.OpView, known: list[Home]) -> Home | None:
 
 def _wishes(function: func.FuncOp, default: Placement) -> Wishes:
     """An SBP in the options is meant for the default mesh, also where the model moves what it makes of the weight."""
-    annotated = {x for x, port in zip(function.arguments, argument_ports(function), strict=True) if port.sbp}
+    annotated = {x for x, port in arguments_of(function) if port.sbp}
     for op in body_ops(function):
         if "sbp" in op.attributes or not annotated.isdisjoint(op.operands):
             annotated.update(op.results)

@@ -15,7 +15,7 @@ from mlir.dialects import func
 
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.kernels import body_of, copy_kernel
 from placedc.ir.memory import RESULT, is_scatter, last_uses, storage_of
 from placedc.ir.rewrite import before, users
@@ -29,8 +29,7 @@ WHOLE_VECTORS = 64
 def bufferize(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         updated = {port.name for port in result_ports(function) if port.role == "state"}
-        arguments = zip(argument_ports(function), function.arguments, strict=True)
-        states = {port.name: argument for port, argument in arguments if port.role == "state" and port.name in updated}
+        states = {port.name: x for x, port in arguments_of(function) if port.role == "state" and port.name in updated}
         _protect_sent(function, set(states.values()))
         _protect_scattered(function, set(states.values()))
         _place_results(function, states)

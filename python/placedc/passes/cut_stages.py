@@ -19,7 +19,7 @@ from mlir.dialects import func
 
 from placedc.errors import CompileError
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions
+from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.stages import Stage, has_stage, set_stage
 from placedc.ir.types import bytes_of, sbp_from, shape_of
 from placedc.layout import Placement, Split
@@ -51,7 +51,7 @@ class _Program:
     """The ops that depend on an input. The others are made wherever they are used."""
 
     def __init__(self, function: func.FuncOp, options: Options) -> None:
-        ports = dict(zip(function.arguments, argument_ports(function), strict=True))
+        ports = dict(arguments_of(function))
         # For a value that depends on no input: the weights and states that it is made from.
         sources = {value: frozenset([value]) for value, port in ports.items() if port.role == "state"}
         asked = {value: port.sbp or () for value, port in ports.items()}

@@ -14,7 +14,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions
+from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.rewrite import before, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
@@ -33,7 +33,7 @@ def expand_attention(module: ir.Module, options: Options) -> None:
         attentions = [op for op in body_ops(function) if isinstance(op, placed.AttentionOp) and size_of(op.key)]
         by_position = {
             value
-            for state, port in zip(function.arguments, argument_ports(function), strict=True)
+            for state, port in arguments_of(function)
             for sbp in (port.sbp or () if attentions and port.role == "state" else ())
             if isinstance(sbp, Split)
             for value, split in splits_reached(state, sbp).items()

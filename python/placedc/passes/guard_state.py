@@ -19,7 +19,7 @@ from placedc.ir import build
 from placedc.ir.access import is_view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import before, replace
 from placedc.ir.stages import take_stage
 from placedc.ir.training import Part, part_of, settings_of, take_part
@@ -36,8 +36,7 @@ def guard_state(module: ir.Module, options: Options) -> None:
 
 
 def _guard(function: func.FuncOp) -> None:
-    ports = zip(argument_ports(function), function.arguments, strict=True)
-    states = {port.name: x for port, x in ports if port.role == "state" and port.name != RANDOM_STATE}
+    states = {port.name: x for x, port in arguments_of(function) if port.role == "state" and port.name != RANDOM_STATE}
     end = terminator(function)
     updated = {
         n: states[x.name] for n, x in enumerate(result_ports(function)) if x.role == "state" and x.name in states

@@ -14,10 +14,17 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.errors import LayoutError
-from placedc.ir.build import producer
+from placedc.ir.build import anchor_of, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, layouts_of
-from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator, update_type
+from placedc.ir.functions import (
+    arguments_of,
+    body_ops,
+    functions,
+    result_ports,
+    terminator,
+    update_type,
+)
 from placedc.ir.rewrite import users
 from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
@@ -55,7 +62,7 @@ class _Inference:
 
     def run(self) -> None:
         ops, arguments = body_ops(self.function), list(self.function.arguments)
-        for argument, port in zip(arguments, argument_ports(self.function), strict=True):
+        for argument, port in arguments_of(self.function):
             self._start(argument, port.sbp, argument.location, port.name if port.role == "state" else None)
         for op in ops:
             self._forwards(op)
@@ -111,7 +118,7 @@ class _Inference:
 
     def _choose(self, op: ir.OpView) -> None:
         factors = factors_of(op)
-        mesh = placement_of([*op.results, *op.operands][0]).mesh
+        mesh = placement_of(anchor_of(op)).mesh
         chosen = [factors.replicated()] * len(mesh)
         for axis, ranks in enumerate(mesh):
             have = [self.layouts[operand].sbp[axis] for operand in op.operands]
@@ -140,10 +147,10 @@ class _Inference:
             return True
         trial = [*chosen[:axis], option, *chosen[axis + 1 :]]
         shapes = [shape_of(value) for value in (*op.operands, *op.results)]
-        return factors.allows(placement_of([*op.results, *op.operands][0]), trial, shapes)
+        return factors.allows(placement_of(anchor_of(op)), trial, shapes)
 
     def _adopt(self, op: ir.OpView, factors: Factors, chosen: list[Signature]) -> None:
-        *self.needs[op], result = layouts_of(placement_of([*op.results, *op.operands][0]), chosen)
+        *self.needs[op], result = layouts_of(placement_of(anchor_of(op)), chosen)
         self.signatures[op] = factors, chosen
         self.layouts.update(dict.fromkeys(op.results, result))
 
@@ -185,8 +192,7 @@ class _Inference:
 
     def _returned(self) -> Iterator[Layout]:
         """What is written back keeps its layout. An output is a partial only if the user said so."""
-        arguments = zip(argument_ports(self.function), self.function.arguments, strict=True)
-        kept = {(port.role, port.name): self.layouts[argument] for port, argument in arguments}
+        kept = {(port.role, port.name): self.layouts[x] for x, port in arguments_of(self.function)}
         for value, port in zip(terminator(self.function).operands, result_ports(self.function), strict=True):
             layout = self.layouts[value]
             if value not in self.given:

@@ -9,12 +9,12 @@ Layouts are settled by now, so sums over ranks and over microbatches stay in f32
 from mlir import ir
 
 from placedc import dtypes
-from placedc.dtypes import DType
+from placedc.ir.build import placed_cast, retyped
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, copy_op, replace
 from placedc.ir.training import settings_of
-from placedc.ir.types import dtype_of, shape_of, tensor_type, where_of
+from placedc.ir.types import dtype_of
 from placedc.passes.options import Options
 
 
@@ -24,14 +24,6 @@ def narrow_matmuls(module: ir.Module, options: Options) -> None:
         for op in body_ops(function) if settings and settings.matmuls == "bf16" else ():
             if isinstance(op, placed.MatmulOp) and dtype_of(op.result) == dtypes.FLOAT32:
                 with before(op):
-                    factors = [_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
-                    product = copy_op(op, factors, [_type(op.result, dtypes.BFLOAT16)]).result
-                    replace(op, _cast(product, dtypes.FLOAT32))
-
-
-def _type(like: ir.Value, dtype: DType) -> ir.Type:
-    return tensor_type(shape_of(like), dtype, where_of(like))
-
-
-def _cast(x: ir.Value, dtype: DType) -> ir.Value:
-    return placed.ElementwiseOp(_type(x, dtype), ir.StringAttr.get("cast"), [x]).result
+                    factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
+                    product = copy_op(op, factors, [retyped(op.result, dtypes.BFLOAT16)]).result
+                    replace(op, placed_cast(product, dtypes.FLOAT32))

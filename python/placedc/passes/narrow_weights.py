@@ -118,12 +118,8 @@ class _Narrow:
 
     def widen_other_uses(self) -> None:
         for op, position in users(self.op.result):
-            if isinstance(op, placed.GatherOp) and (position, op.batch.value, len(op.indices), self.channel) == (
-                0,
-                0,
-                1,
-                0,
-            ):
+            picks_rows = isinstance(op, placed.GatherOp) and (position, op.batch.value, len(op.indices)) == (0, 0, 1)
+            if picks_rows and self.channel == 0:
                 with before(op):
                     rows = build.gather(self.stored, list(op.indices))
                     scales = None if self.scale is None else build.gather(self.scale, list(op.indices))

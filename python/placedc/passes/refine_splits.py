@@ -18,7 +18,7 @@ from mlir import ir
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dims, Factors, choices_near, exact_choice, split_of
-from placedc.ir.functions import argument_ports, body_ops, functions, set_argument_ports
+from placedc.ir.functions import arguments_of, body_ops, functions, set_argument_ports
 from placedc.ir.rewrite import users
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.training import settings_of
@@ -43,7 +43,7 @@ def refine_splits(module: ir.Module, options: Options) -> None:
                 op.sbp = to_attribute(follower.refine(op.result, sbp_from(op.sbp)))
         ports = [
             replace(port, sbp=follower.refine(argument, port.sbp)) if port.role == "state" and port.sbp else port
-            for argument, port in zip(function.arguments, argument_ports(function), strict=True)
+            for argument, port in arguments_of(function)
         ]
         set_argument_ports(function, ports)
 
@@ -57,7 +57,7 @@ def plausible_splits(module: ir.Module) -> dict[ir.Value, list[Split]]:
     """For each value, what becomes there of a split of any dimension of any value: the splits that a search tries."""
     follower = _Follower()
     for function in functions(module):
-        given = [(x, port.sbp or ()) for x, port in zip(function.arguments, argument_ports(function), strict=True)]
+        given = [(x, port.sbp or ()) for x, port in arguments_of(function)]
         for op in body_ops(function):
             given += [(x, sbp_from(op.sbp) if "sbp" in op.attributes else ()) for x in op.results]
         for value, axes in given:

@@ -18,7 +18,7 @@ from placedc.ir import build
 from placedc.ir.access import concat_parts, moved, view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import argument_ports, body_ops, functions
+from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.index import Index, Position, Variable, flatten
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
@@ -35,7 +35,7 @@ def scatter_in_place(module: ir.Module, options: Options) -> None:
 
 class _Rewriter:
     def __init__(self, function: func.FuncOp) -> None:
-        ports = zip(function.arguments, argument_ports(function), strict=True)
+        ports = arguments_of(function)
         self.function = function
         # Each state, and each scatter into one with the version that it replaces.
         self.versions: dict[ir.Value, ir.Value | None] = {x: None for x, port in ports if port.role == "state"}

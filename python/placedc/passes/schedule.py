@@ -11,11 +11,9 @@ from its wave to that of its last user, so the buffers between stages are bounde
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.build import producer
-from placedc.ir.dialect import placed
+from placedc.ir.build import changes_placement, producer
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
-from placedc.ir.types import where_of
 from placedc.passes.options import Options
 
 
@@ -30,7 +28,7 @@ def schedule(module: ir.Module, options: Options) -> None:
 def _reorder(function: func.FuncOp, ops: list[ir.OpView], microbatches: list[int]) -> None:
     numbers = {op: number for number, op in enumerate(ops)}
     sources = [[numbers[source] for source in map(producer, op.operands) if source is not None] for op in ops]
-    moves = [isinstance(op, placed.ToGlobalOp) and where_of(op.input) != where_of(op.result) for op in ops]
+    moves = [changes_placement(op) for op in ops]
 
     # An op that needs a later microbatch than its own starts a new phase, with a pipeline of its own.
     phases, depths = [0] * len(ops), [0] * len(ops)

@@ -15,8 +15,7 @@ from collections import defaultdict
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.build import producer
-from placedc.ir.dialect import placed
+from placedc.ir.build import anchor_of, changes_placement, producer
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
 from placedc.ir.training import settings_of, take_part
@@ -55,7 +54,7 @@ class _Scheduler:
         }
         homes: dict[int, list[object]] = defaultdict(list)
         for op, (part, _) in found.items():
-            homes[part.stage].append(where_of([*self.ops[op].results, *self.ops[op].operands][0]))
+            homes[part.stage].append(where_of(anchor_of(self.ops[op])))
         stages = sorted(homes)
         # What an earlier stage's backward pass waits for.
         urgent: set[int] = set()
@@ -79,7 +78,7 @@ class _Scheduler:
         ends: dict[int, float] = {}
         for number, (op, part) in enumerate(zip(self.ops, self.parts, strict=True)):
             timed = [source for source in self.sources[number] if source in keys]
-            is_move = isinstance(op, placed.ToGlobalOp) and where_of(op.input) != where_of(op.result)
+            is_move = changes_placement(op)
             if part and part.phase == "update":
                 keys[number], ends[number] = (math.inf, number), math.inf
             elif number in spans and not (is_move and timed):

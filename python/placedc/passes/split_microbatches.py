@@ -20,7 +20,7 @@ from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Signature, exact_choice
-from placedc.ir.functions import argument_ports, body_ops, functions, terminator
+from placedc.ir.functions import arguments_of, body_ops, functions, terminator
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
 
 def split_microbatches(module: ir.Module, options: Options) -> None:
     for function in functions(module) if options.microbatches > 1 else ():
-        ports = zip(function.arguments, argument_ports(function), strict=True)
+        ports = arguments_of(function)
         inputs = {value: port.sbp for value, port in ports if port.role == "input" and shape_of(value)}
         if not inputs:
             raise CompileError(

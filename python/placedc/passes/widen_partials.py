@@ -9,11 +9,11 @@ One rank's terms can pass 65504 and be cancelled by another's. bf16 has the rang
 from mlir import ir
 
 from placedc import dtypes
-from placedc.dtypes import DType
+from placedc.ir.build import placed_cast, retyped
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, replace
-from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type
+from placedc.ir.types import dtype_of, layout_of
 from placedc.passes.options import Options
 
 
@@ -25,9 +25,9 @@ def widen_partials(module: ir.Module, options: Options) -> None:
             if not is_start and not (any(x in wide for x in op.operands) and _carries_terms(op)):
                 continue
             with before(op):
-                operands = [x if is_start else wide.get(x) or _cast(x, dtypes.FLOAT32) for x in op.operands]
-                result = copy_op(op, operands, [_type(op.result, dtypes.FLOAT32)]).result
-                rounded = _cast(result, dtypes.FLOAT16)
+                operands = [x if is_start else wide.get(x) or placed_cast(x, dtypes.FLOAT32) for x in op.operands]
+                result = copy_op(op, operands, [retyped(op.result, dtypes.FLOAT32)]).result
+                rounded = placed_cast(result, dtypes.FLOAT16)
             replace(op, rounded)
             if _is_partial(rounded):
                 wide[rounded] = result
@@ -48,11 +48,3 @@ def _carries_terms(op: ir.OpView) -> bool:
     if isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
         return False
     return isinstance(op, placed.BoxingOp) or (len(op.results) == 1 and _is_partial(op.result))
-
-
-def _type(like: ir.Value, dtype: DType) -> ir.Type:
-    return tensor_type(shape_of(like), dtype, layout_of(like))
-
-
-def _cast(x: ir.Value, dtype: DType) -> ir.Value:
-    return placed.ElementwiseOp(_type(x, dtype), ir.StringAttr.get("cast"), [x]).result

@@ -13,7 +13,7 @@ from placedc.ir.access import is_view
 from placedc.ir.build import is_cast
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, each, exact_choice
-from placedc.ir.functions import argument_ports, body_ops, functions, result_ports, terminator
+from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, module_of
 from placedc.ir.types import bytes_of, layout_from, placement_of, sbp_from, shape_of
@@ -76,7 +76,7 @@ class _Finder:
 
     def run(self, function: func.FuncOp) -> None:
         arguments = {}
-        for argument, port in zip(function.arguments, argument_ports(function), strict=True):
+        for argument, port in arguments_of(function):
             site = arguments[port.role, port.name] = self._free_standing(None, argument, port.sbp)
             site.is_resident, site.key = True, port.name if port.role == "state" else None
         for op in body_ops(function):

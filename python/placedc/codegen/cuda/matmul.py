@@ -13,7 +13,7 @@ from placedc.codegen.cuda.rows import store
 from placedc.codegen.cuda.team import Team, interleaving, team_size
 from placedc.codegen.emitter import Reduction
 from placedc.codegen.register import Register
-from placedc.ir.build import producer
+from placedc.ir.build import is_cast, producer
 from placedc.ir.dialect import placed
 from placedc.ir.gemm import FEW_ROWS, extents_of, strided
 from placedc.ir.index import Index, unflatten
@@ -25,8 +25,7 @@ def generate_matmul(frame: Frame) -> None:
     op = find_op(frame.kernel, placed.MatmulOp)
     batches, rows, depth, columns = extents_of(op)
     source = producer(op.rhs)
-    is_cast = isinstance(source, placed.ElementwiseOp) and source.fn.value == "cast"
-    right = strided(source.inputs[0] if source and is_cast else op.rhs, (batches, depth, columns))
+    right = strided(source.inputs[0] if source and is_cast(source) else op.rhs, (batches, depth, columns))
     is_across = right is not None and right.strides[2] == 1
     width, step = (math.gcd(columns, frame.width), 1) if is_across else (1, math.gcd(depth, frame.width))
     height = max(count for count in range(1, FEW_ROWS + 1) if rows % count == 0)
