@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from placedc.driver.compile_training import compile_training
     from placedc.driver.generator import compile_generator
     from placedc.frontend.annotations import local_map, to_global
-    from placedc.frontend.stages import set_checkpointing, set_stage
+    from placedc.frontend.marks import set_checkpointing, set_stage
 
 __all__ = [
     "CompileError",
@@ -58,8 +58,8 @@ _COMPILER_NAMES = {
     "compile_generator": "placedc.driver.generator",
     "compile_training": "placedc.driver.compile_training",
     "local_map": "placedc.frontend.annotations",
-    "set_checkpointing": "placedc.frontend.stages",
-    "set_stage": "placedc.frontend.stages",
+    "set_checkpointing": "placedc.frontend.marks",
+    "set_stage": "placedc.frontend.marks",
     "to_global": "placedc.frontend.annotations",
 }
 

@@ -18,7 +18,8 @@ from placedc.frontend.frames import node_location
 from placedc.frontend.graph import Marks, lower_graph, marked
 from placedc.frontend.importer import Entry, Imported, Importer, Results, Scope
 from placedc.frontend.joint import Joint, export_for_training, trace_joint
-from placedc.frontend.stages import StageClaims, checkpointed_call
+from placedc.frontend.marks import checkpointed_call
+from placedc.frontend.stages import StageClaims
 from placedc.frontend.structure import signature_of
 from placedc.frontend.tensors import element_of
 from placedc.frontend.value import Value
