@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from collections.abc import Iterable
+
 
 class PlacedError(Exception):
     """The base of every error that placedc raises on purpose."""
@@ -23,6 +25,13 @@ class InputError(PlacedError):
 
 class RankError(PlacedError):
     """A rank failed or timed out."""
+
+
+def suggestion(word: str, known: Iterable[str], sentence: str = "Did you mean `{}`?") -> str:
+    """A sentence to end a message with, if a known name is like `word`."""
+    import difflib  # only a mistake pays for it
+
+    return "".join(" " + sentence.format(close) for close in difflib.get_close_matches(word, list(known), 1, 0.4))
 
 
 def not_installed(user: str, error: ModuleNotFoundError) -> str:

@@ -4,6 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import placedc as pc
+from placedc.plan.consistency import inconsistency
 
 
 class Function(torch.nn.Module):
@@ -35,6 +36,7 @@ def check(model, inputs, tolerance=1e-4, threads=(None,), **options):
     """Compiles, runs and compares. Gives the plan."""
     model = model if isinstance(model, torch.nn.Module) else Function(model)
     plan = pc.compile(model, tuple(inputs), **options)
+    assert inconsistency(plan.manifest) is None
     with torch.no_grad():
         expected = model(*inputs)
     for count in threads:

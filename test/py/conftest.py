@@ -4,6 +4,10 @@ import torch
 from standin import StandIn
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=1, metavar="N", help="run the fuzz tests N times as long")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.set_num_threads(1)

@@ -107,13 +107,14 @@ def edit_rank(folder, change):
 
 FAULTS = {
     "No such file": lambda folder: next(folder.glob("rank-2.*")).unlink(),
-    "cannot read the checkpoint": lambda folder: edit_rank(folder, lambda data: data[:-3]),
+    r"cannot read .*rank-1": lambda folder: edit_rank(folder, lambda data: data[:-3]),
     "is damaged": lambda folder: edit_rank(folder, lambda data: data[:-1] + bytes([data[-1] ^ 1])),
     "is malformed": lambda folder: (folder / "checkpoint.json").write_text("{"),
     "version 2": lambda folder: edit_index(folder, lambda index: index.update(version=2)),
     "lacks placedc.random": lambda folder: edit_index(
         folder, lambda index: index.update(tensors=[x for x in index["tensors"] if x["name"] != "placedc.random"])
     ),
+    "unknown dtype": lambda folder: edit_index(folder, lambda index: index["tensors"][0].update(dtype_name="f4")),
     "impossible layout": lambda folder: edit_index(folder, lambda index: index["tensors"][0].update(sbp="S(9)")),
 }
 

@@ -15,6 +15,7 @@ from torch import nn
 
 import placedc as pc
 from placedc.plan.program import Exchange, Place, Program, Received, Run
+from placedc.plan.receives import receive_buffers
 
 JOBS, PROGRAMS = Path(__file__).with_name("mpi_jobs"), Path(sys.executable).parent
 MPIEXEC = shutil.which("mpiexec", path=f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
@@ -202,17 +203,24 @@ def test_a_piece_of_more_than_two_gibibytes(tmp_path):
 
 
 def test_receive_buffers_are_reused_but_not_while_they_are_read():
-    from placedc.runtime.mpi.receives import receive_buffers, receive_starts
-
     steps = []
     for number in range(100):
         reads = [Place("received", piece, 0) for piece in {0, number}]
-        steps += [Exchange(number, [], [Received(4096, [1])], []), Run(0, reads, "", "")]
+        steps += [Exchange(number, [], [Received(4096, [1])], [], 2 * number + 1), Run(0, reads, "", "")]
     program = Program([0], 0, [], [], [], [], steps)
-    buffers = receive_buffers(program, receive_starts(program))
+    sizes, buffers = receive_buffers(program)
     # One for the first piece, which is read to the end; one that is being read; one that is being filled.
-    assert len(set(buffers)) == 3 and buffers[0] not in buffers[1:]
-    assert all(buffers[number] is not buffers[number + 1] for number in range(99))
+    assert sizes == [4096] * 3 and buffers[0] not in buffers[1:]
+    assert all(buffers[number] != buffers[number + 1] for number in range(99))
+
+
+def test_peak_bytes_count_the_receive_buffers():
+    class Move(nn.Module):
+        def forward(self, x):
+            return pc.to_global(x, "cpu:1", "B").sum()
+
+    x = torch.empty(1000, 1000)
+    assert x.nbytes <= pc.compile(Move(), (x,), sbp={"x": "B"}).peak_bytes[1] < 1.1 * x.nbytes
 
 
 def test_bad_options(folder):

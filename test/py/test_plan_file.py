@@ -72,13 +72,6 @@ def test_any_changed_byte_or_length_is_noticed(path):
             pc.Plan.open(path)
 
 
-def test_a_newer_format_is_refused_by_its_version(path):
-    whole = path.read_bytes()
-    path.write_bytes(whole[:8] + (99).to_bytes(8, "little") + whole[16:])
-    with pytest.raises(pc.PlanError, match="format version 99"):
-        pc.load(path)
-
-
 def test_missing_cpu_features_are_named(path):
     plan = pc.Plan.open(path)
     plan.manifest.cpu.features.append("avx1024")

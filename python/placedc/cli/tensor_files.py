@@ -1,35 +1,51 @@
 """Tensors in files: the inputs and outputs of the commands."""
 
-import difflib
 import zipfile
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 
 from placedc import dtypes
-from placedc.errors import InputError
+from placedc.errors import InputError, suggestion
 from placedc.plan.atomic import replacing
 from placedc.plan.manifest import PlacedTensor
-from placedc.runtime.given_weights import read_safetensors
 from placedc.runtime.global_tensor import without_loss
+from placedc.runtime.safetensors_file import SafetensorsFile
 
 
 def read_tensors(path: str) -> dict[str, np.ndarray]:
     """From .npz, .npy or .safetensors. Arrays without names are `arr_0`, `arr_1`..., as `np.savez` calls them."""
     if Path(path).suffix.lower() == ".safetensors":
-        return read_safetensors(path, InputError)
+        return dict(SafetensorsFile(path, InputError))
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"arr_0": loaded}
-        with loaded:
-            return dict(loaded)
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            members = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path} is damaged, or is not an .npz, .npy or .safetensors file of numbers") from None
+    except Exception as error:  # NumPy passes on whatever zipfile, zlib and Python's own parser raise
+        if "Object arrays" in str(error):
+            raise InputError(
+                f"{path} holds pickled objects, such as a dict or rows of unequal length, which are never loaded: "
+                "save arrays of numbers, as in np.savez(path, **arrays)"
+            ) from None
+        cause = "" if "pickle" in str(error) else f": {error}"  # NumPy takes any file that it does not know for one
+        raise InputError(f"{path} is damaged, or is not an .npz, .npy or .safetensors file{cause}") from None
+    return _arrays_of(members, path)
+
+
+def _arrays_of(members: Mapping[str, object], path: str) -> dict[str, np.ndarray]:
+    """A zip of .npy files is an .npz too, with perhaps a folder around them, and the Finder's own files."""
+    arrays = {name: member for name, member in members.items() if isinstance(member, np.ndarray)}
+    if any(name.endswith("data.pkl") for name in members):
+        raise InputError(f"{path} is from torch.save, and pickles are never loaded: use safetensors.torch.save_file")
+    others = (name for name in members if name not in arrays and not name.endswith("/"))
+    if stray := [name for name in others if not PurePath(name).name.startswith(".")]:
+        raise InputError(f"{path} has `{stray[0]}`, which is damaged or is not an .npy file")
+    folders = {name.rpartition("/")[0] + "/" for name in arrays}
+    folder = folders.pop() if len(folders) == 1 else ""
+    return {name.removeprefix(folder): array for name, array in arrays.items()}
 
 
 def match_inputs(tensors: Mapping[str, np.ndarray], inputs: list[PlacedTensor], path: str) -> list[np.ndarray]:
@@ -42,8 +58,7 @@ def match_inputs(tensors: Mapping[str, np.ndarray], inputs: list[PlacedTensor], 
         raise InputError(f"{path} gives an input both by name and by position: {takes}")
     for key in named:
         if key not in names:
-            close = difflib.get_close_matches(key, names, 1)
-            raise InputError(f"{path} has `{key}`, but {takes}" + (f". Did you mean `{close[0]}`?" if close else ""))
+            raise InputError(f"{path} has `{key}`, but {takes}.{suggestion(key, names)}")
     if missing := [name for name in names if name not in named]:
         raise InputError(f"{path} lacks {', '.join(missing)}: {takes}")
     return [_from_storable(named[tensor.name], tensor) for tensor in inputs]

@@ -18,7 +18,7 @@ from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
 from placedc.layout import Placement, placement
-from placedc.layout.placement import MAX_RANKS
+from placedc.layout.limits import MAX_RANKS
 from placedc.passes.pipeline import GLOBAL_PASSES
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.plan import Plan

@@ -8,7 +8,7 @@ from placedc import layout as layouts
 from placedc.driver.arguments import MAX_MICROBATCHES, Where, pass_options
 from placedc.errors import CompileError
 from placedc.frontend.stages import StageOf
-from placedc.layout.placement import MAX_RANKS
+from placedc.layout.limits import MAX_RANKS
 from placedc.passes.chosen import Chosen
 from placedc.passes.options import Options
 from placedc.plan.atomic import PathLike

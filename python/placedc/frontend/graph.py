@@ -18,6 +18,7 @@ from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value
 from placedc.ir import source
+from placedc.layout.limits import shape_problem
 
 Marks = Callable[[Node], Mapping[str, ir.Attribute]]  # the attributes for the ops that a node gives
 
@@ -127,7 +128,9 @@ def _type_of(example: object) -> tuple[tuple[int, ...], dtypes.DType] | None:
         raise Unsupported("sparse tensors")
     if any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in example.shape):
         raise Unsupported("the shape of its result depends on the data")
-    return tuple(map(int, example.shape)), dtype
+    if problem := shape_problem(shape := tuple(map(int, example.shape))):
+        raise Unsupported(f"its result {problem}")
+    return shape, dtype
 
 
 def _arguments(node: Node, lowering: Lowering) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -9,6 +9,7 @@ from placedc import dtypes
 from placedc.arrays import numpy_to_torch
 from placedc.dtypes import DType
 from placedc.errors import CompileError
+from placedc.layout.limits import shape_problem
 
 
 def dtype_from(dtype: torch.dtype) -> DType | None:
@@ -24,6 +25,8 @@ def element_of(tensor: torch.Tensor, name: str) -> DType:
         raise CompileError(f"`{name}` has the dtype {tensor.dtype}; supported are {', '.join(dtypes.NAMES)}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CompileError(f"`{name}` is a sparse or nested tensor; only dense ones are supported")
+    if problem := shape_problem(tensor.shape):
+        raise CompileError(f"`{name}` {problem}")
     return dtype
 
 

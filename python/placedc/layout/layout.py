@@ -25,6 +25,8 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Layout:
+    """A placement, and an SBP for each of its mesh axes."""
+
     placement: Placement
     sbp: tuple[Sbp, ...]
 
@@ -120,7 +122,7 @@ def share(count: int, ranks: int, position: int) -> range:
 def _runs(shape: Shape, cuts: tuple[Cut, ...]) -> tuple[Runs, ...]:
     held = [_merged([range(size)]) for size in shape]
     for dim, outer, period, kept in cuts:
-        local = (range(i * period + kept.start, i * period + kept.stop) for i in range(outer))
+        local = (range(i * period + kept.start, i * period + kept.stop) for i in range(outer if kept else 0))
         held[dim] = _merged([run for part in local for run in _select(held[dim], part)])
     return tuple(held)
 

@@ -1,18 +1,19 @@
 """A device type and a mesh of ranks."""
 
-import ast
 import re
+import reprlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from placedc.errors import LayoutError
+from placedc.layout.limits import MAX_MESH_AXES, MAX_RANKS
 
 DEVICES = ("cpu", "cuda")
-MAX_RANKS = 4096
-MAX_MESH_AXES = 8
+_MAX_TEXT = 64 * MAX_RANKS  # characters
 
 
 class Worker(NamedTuple):
@@ -27,6 +28,8 @@ class Worker(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Placement:
+    """A device type, and ranks arranged in the shape `mesh`. `pc.placement` makes one."""
+
     device: str
     mesh: tuple[int, ...]
     ranks: tuple[int, ...]  # in row-major order of the mesh
@@ -60,38 +63,44 @@ def placement(device: str | Placement, ranks: Any = None) -> Placement:
     if ranks is None:
         if isinstance(device, Placement):
             return device
-        device, ranks = _parse(device)
+        return _from_text(str(device))
     name = str(device).strip().lower()
     if name not in DEVICES:
-        raise LayoutError(f"unknown device type {device!r}: expected 'cpu' or 'cuda'")
-    if isinstance(ranks, range) and len(ranks) > MAX_RANKS:
-        raise LayoutError(f"a placement has at most {MAX_RANKS} ranks, not {len(ranks)}")
+        raise LayoutError(f"unknown device type {reprlib.repr(device)}: expected 'cpu' or 'cuda'")
+    if isinstance(ranks, range) and ranks[MAX_RANKS:]:
+        raise LayoutError(f"a placement has at most {MAX_RANKS} ranks, not {ranks}")
     try:
         mesh = np.atleast_1d(np.asarray(ranks))
     except ValueError:
-        raise LayoutError(f"the rows of a mesh must have one shape: {ranks}") from None
+        raise LayoutError(f"the rows of a mesh must have one shape: {reprlib.repr(ranks)}") from None
     if mesh.size == 0 or mesh.dtype.kind not in "iu" or mesh.min() < 0 or mesh.max() >= MAX_RANKS:
-        raise LayoutError(f"a placement needs one or more ranks, whole numbers from 0 to {MAX_RANKS - 1}: {ranks}")
+        raise LayoutError(
+            f"a placement needs one or more ranks, whole numbers from 0 to {MAX_RANKS - 1}: {reprlib.repr(ranks)}"
+        )
     if mesh.ndim > MAX_MESH_AXES:
         raise LayoutError(f"a mesh has at most {MAX_MESH_AXES} axes, not {mesh.ndim}")
-    if len(set(mesh.flat)) != mesh.size:
-        raise LayoutError(f"a placement lists each rank once: {mesh.tolist()}")
+    if mesh.size > MAX_RANKS or len(set(mesh.flat)) != mesh.size:
+        raise LayoutError(f"a placement lists each rank once: {reprlib.repr(mesh.tolist())}")
     return Placement(name, mesh.shape, tuple(mesh.ravel().tolist()))
 
 
-def _parse(text: object) -> tuple[str, Any]:
-    device, _, ranks = str(text).partition(":")
+@lru_cache(maxsize=256)
+def _from_text(text: str) -> Placement:
+    device, _, ranks = text.partition(":")
+    unreadable = f"cannot read the placement {reprlib.repr(text)}: expected text like 'cpu:0,1' or 'cuda:0,1/2,3'"
+    if len(text) > _MAX_TEXT or not re.fullmatch(r"[-\d\s,/\[\]]+", ranks):
+        raise LayoutError(unreadable)
+    if "/" * MAX_MESH_AXES in (ranks := "/".join(part.strip() for part in ranks.split("/"))):
+        raise LayoutError(f"a mesh has at most {MAX_MESH_AXES} axes: {reprlib.repr(text)}")
     try:
-        return device, ast.literal_eval(ranks.strip()) if "[" in ranks else _parse_mesh(ranks)
-    except (ValueError, SyntaxError, RecursionError):
-        raise LayoutError(
-            f"cannot read the placement {text!r}: expected text like 'cpu:0,1' or 'cuda:0,1/2,3'"
-        ) from None
+        mesh = msgspec.json.decode(ranks) if "[" in ranks else _parse_mesh(ranks)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise LayoutError(unreadable) from None
+    return placement(device, mesh)
 
 
 def _parse_mesh(text: str) -> list[Any]:
     """Commas separate the last axis, one slash the axis before it, two slashes the one before that."""
-    text = re.sub(r"\s*/\s*", "/", text)
     separator = max(re.findall("/+", text), key=len, default=None)
     if separator is None:
         return [int(rank) for rank in text.split(",")]

@@ -2,10 +2,12 @@
 
 import operator
 import re
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from placedc.errors import LayoutError
+from placedc.layout.limits import MAX_ELEMENTS, MAX_MESH_AXES
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,8 +47,9 @@ broadcast = Broadcast()
 partial_sum = Partial("sum")
 
 _SPLIT = re.compile(r"(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=\d+)*)\))")
-_PARTIAL = re.compile(r"(?:p|partial)(?:[_(](sum|max|min)\)?)?")
+_PARTIAL = re.compile(r"(?:p|partial)(?:_(sum|max|min)|\((sum|max|min)\))?")
 _COMMA_OUTSIDE_PARENTHESES = re.compile(r",(?![^(]*\))")
+_MAX_TEXT = 100 * MAX_MESH_AXES  # characters, not counting spaces
 
 
 def split(dim: int, outer: int = 1, unit: int = 1) -> Split:
@@ -55,8 +58,8 @@ def split(dim: int, outer: int = 1, unit: int = 1) -> Split:
         result = Split(operator.index(dim), operator.index(outer), operator.index(unit))
     except TypeError:
         raise LayoutError(f"a split takes whole numbers, not {dim!r}, {outer!r} and {unit!r}") from None
-    if outer < 1 or unit < 1:
-        raise LayoutError(f"{result}: outer and unit must be 1 or more")
+    if outer < 1 or unit < 1 or max(abs(result.dim), result.outer * result.unit) > MAX_ELEMENTS:
+        raise LayoutError(f"{result}: outer and unit must be 1 or more, and no number beyond 2^56")
     return result
 
 
@@ -66,6 +69,8 @@ def as_sbp(value: object) -> tuple[Sbp, ...]:
         return (value,)
     if isinstance(value, str):
         text = "".join(value.lower().split())
+        if len(text) > _MAX_TEXT:
+            raise LayoutError(f"the SBP {reprlib.repr(value)} is too long: a mesh has at most {MAX_MESH_AXES} axes")
         if text[:1] + text[-1:] in ("[]", "()"):
             text = text[1:-1]
         return tuple(_parse(item, value) for item in _COMMA_OUTSIDE_PARENTHESES.split(text))
@@ -82,8 +87,9 @@ def _parse(item: str, whole: str) -> Sbp:
     if item in ("b", "broadcast"):
         return broadcast
     if match := _PARTIAL.fullmatch(item):
-        return Partial(match[1] or "sum")
+        return Partial(match[1] or match[2] or "sum")
     if match := _SPLIT.fullmatch(item):
         extras = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", match[3] or "")}
-        return split(int(match[1] or match[2]), **extras)
+        if len(extras) == (match[3] or "").count("="):  # none is given twice
+            return split(int(match[1] or match[2]), **extras)
     raise LayoutError(f"cannot read the SBP {whole!r}: expected S(dim), B or P for each mesh axis, as in 'S(0),B'")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from placedc.errors import CompileError, LayoutError
+from placedc.errors import CompileError, LayoutError, suggestion
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, exact_choice, layouts_of
 from placedc.ir.functions import argument_ports, body_ops, functions
@@ -15,7 +15,6 @@ from placedc.ir.source import SourceError, kind_of, module_of
 from placedc.ir.types import placement_of, shape_of
 from placedc.layout import Layout, Placement, Sbp, Split, as_sbp, sbp_text
 from placedc.plan.explain import any_layer
-from placedc.plan.toml_file import suggestion
 from placedc.search.sites import is_move
 
 _TABLES = ("placed.chosen_tensors", "placed.chosen_ops")

@@ -105,7 +105,7 @@ def _weights(manifest: Manifest) -> Iterator[str]:
 def _memory(manifest: Manifest) -> Iterator[str]:
     yield "Memory"
     rows = [
-        (worker, *map(size_text, (used.weights, used.folded, used.ports, used.working, used.total)))
+        (worker, *map(size_text, (used.weights, used.folded, used.ports, used.working, used.received, used.total)))
         for worker, used in footprints(manifest).items()
     ]
-    yield from table([("worker", "weights", "folded", "in and out", "working", "peak"), *rows])
+    yield from table([("worker", "weights", "folded", "in and out", "working", "MPI buffers", "peak"), *rows])

@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import os
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,16 +13,21 @@ import xxhash
 
 from placedc.arrays import round_up
 from placedc.errors import PlanError
+from placedc.layout.limits import Size
 from placedc.plan.atomic import PathLike, replacing
+from placedc.plan.consistency import inconsistency
 from placedc.plan.manifest import Manifest
+from placedc.plan.version import require_version
+from placedc.plan.weights import storage_order
 
 MAGIC = b"PLACEDC\0"
 VERSION = 1
+MAX_INDEX_BYTES = 1 << 30
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
 
 
 class _Blob(NamedTuple):
-    size: int
+    size: Size
     checksum: int  # of the bytes and the zeros that pad them
 
 
@@ -31,7 +37,8 @@ class _Index(msgspec.Struct):
 
 
 def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> None:
-    index = _index(manifest, blobs)
+    _require_path(path)
+    _require_small(path, len(index := _index(manifest, blobs)))
     try:
         with replacing(path) as file:
             file.write(_HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index)
@@ -54,12 +61,14 @@ class PlanFile:
     def __init__(self, path: PathLike) -> None:
         self._path, self._data = path, _map(path)
         _, version, size, checksum = _HEADER.unpack_from(self._data.data)
-        if version != VERSION:
-            raise PlanError(f"{path} has format version {version}, but this placedc reads only {VERSION}: upgrade it")
+        require_version(path, "format", version, VERSION)
+        _require_small(path, size)
         try:
             index = msgspec.json.decode(self._verified(_HEADER.size, size, checksum).data, type=_Index)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PlanError(f"{path} has a malformed manifest: {error}") from None
+        if problem := inconsistency(index.manifest) or _blob_problem(index):
+            raise PlanError(f"{path} has a malformed manifest: {problem}")
         self.manifest, self._blobs = index.manifest, index.blobs
         self.fingerprint = f"{checksum:016x}"  # the index has the checksums of all the rest
         sizes = (round_up(blob.size) if blob else 0 for blob in index.blobs)
@@ -85,6 +94,26 @@ class PlanFile:
         return part
 
 
+def _blob_problem(index: _Index) -> str | None:
+    shards, cuda = index.manifest.shards, index.manifest.cuda
+    if len(index.blobs) != 1 + len(shards) + (cuda.images if cuda else 0):
+        return "it does not list a blob for the code, each shard and each image"
+    for number, blob in zip(storage_order(shards), index.blobs[1:], strict=False):
+        if blob and blob.size != shards[number].stored_bytes:
+            return f"a shard of `{shards[number].tensor.name}` is stored with another size than it has"
+    return None
+
+
+def _require_small(path: PathLike, size: int) -> None:
+    if size > MAX_INDEX_BYTES:
+        raise PlanError(f"the manifest of {path} has {size} bytes, and the limit is {MAX_INDEX_BYTES}")
+
+
+def _require_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise PlanError(f"expected the path of a plan file, not a {type(path).__name__}")
+
+
 def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
     index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
     return index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
@@ -101,6 +130,7 @@ def _describe(blob: np.ndarray) -> _Blob:
 
 
 def _map(path: PathLike) -> np.ndarray:
+    _require_path(path)
     try:
         with open(path, "rb") as file:
             header = file.read(_HEADER.size)

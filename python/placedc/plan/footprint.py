@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from placedc.layout import Worker
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import GEMM_WORKSPACE, Gemm, Program, Run, Slot
+from placedc.plan.receives import receive_buffers
 from placedc.plan.signature import RANDOM_STATE
 
 
@@ -14,10 +15,11 @@ class Footprint:
     folded: int = 0  # what is computed from them at load, and the padding of panels
     ports: int = 0  # inputs and outputs
     working: int = 0  # the arena, and one thread's scratch memory or cuBLASLt's
+    received: int = 0  # where pieces arrive, if the ranks are processes; threads read them where they lie
 
     @property
     def total(self) -> int:
-        return self.weights + self.folded + self.ports + self.working
+        return self.weights + self.folded + self.ports + self.working + self.received
 
 
 def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
@@ -27,10 +29,13 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
     for program in (program for entry in manifest.entries for program in entry.programs):
         parts = [program, program.init] if program.init else [program]
         working = max(part.arena for part in parts) + max(_scratch(manifest, part) for part in parts)
+        # In a plan with a GPU, pieces are copied into the arena.
+        received = 0 if manifest.cuda else sum(sum(receive_buffers(part).sizes) for part in parts)
         for position, number in enumerate(program.workers):
             worker = manifest.workers[number]
             footprint = result[worker]
             footprint.working = max(footprint.working, working)
+            footprint.received += received
             footprint.ports += sum(slot.size for slot in program.arguments + program.results if slot.role != "state")
             folded[worker].update(program.init.results if program.init else ())
             used[worker].update(shards[position] for part in parts for shards in part.parameters)

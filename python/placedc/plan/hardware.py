@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from placedc.layout.placement import MAX_RANKS
+from placedc.layout.limits import MAX_RANKS
 from placedc.plan.atomic import PathLike
 from placedc.plan.toml_file import read_toml
 

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
+from placedc.layout.limits import Size
 from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
 from placedc.plan.overview import Overview
@@ -81,7 +82,7 @@ class Boxing(Struct, frozen=True):
     """A change of layout that moves data."""
 
     kind: str  # all-reduce, all-gather, reduce-scatter, all-to-all, or transfer between placements
-    bytes: int  # moved between ranks in each call
+    bytes: Size  # moved between ranks in each call
     source: str  # file:line
     entry: str
     module: str
@@ -101,7 +102,7 @@ class CudaCode(Struct):
     """Each module has an image for each architecture, and then one in PTX."""
 
     architectures: list[int]  # 90 for sm_90
-    modules: int
+    modules: Size
     kernels: list[CudaKernel]
 
     @property

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placedc.layout import Shape
+from placedc.layout.limits import Size
 
 
 class Packing(NamedTuple):
@@ -16,7 +17,7 @@ class Packing(NamedTuple):
     is 2, and the elements of each two rows alternate.
     """
 
-    width: int
+    width: Size
     columns: int
     interleave: int
     view: Shape

@@ -57,6 +57,7 @@ class Plan:
         return [code, *(kept[n] for n in order), *images]
 
     def explain(self) -> str:
+        """The layouts, stages, boxing and memory, as text."""
         return explain(self.manifest)
 
     def save_layout(self, path: PathLike) -> None:
@@ -70,6 +71,7 @@ class Plan:
 
     @property
     def boxings(self) -> list[Boxing]:
+        """Each change of layout that moves data, with its `kind`, its `bytes` in one call, and its `source` line."""
         return list(self.manifest.boxings)
 
     @property
@@ -79,7 +81,7 @@ class Plan:
 
     @property
     def peak_bytes(self) -> dict[int, int]:
-        """By rank, all the memory that it needs."""
+        """By rank, all the memory that it needs, whether it runs as a thread or as a process."""
         return self._by_rank(lambda footprint: footprint.total)
 
     @property
@@ -89,6 +91,7 @@ class Plan:
 
     @property
     def output_layouts(self) -> dict[str, Layout]:
+        """By the output's dotted path, or `output` if it is one tensor."""
         return self._layouts("output", lambda entry: entry.results)
 
     def __repr__(self) -> str:

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from placedc.layout.limits import Size
+
 Role = Literal["input", "state", "output"]
 Space = Literal["arena", "argument", "result", "parameter", "folded", "table", "received"]
 
@@ -27,7 +29,7 @@ class CpuKernel(NamedTuple):
     symbol: str
     tasks: int
     threads: int  # the most that are worth using
-    scratch: int  # bytes for each thread
+    scratch: Size  # bytes for each thread
     demand: Demand
 
 
@@ -85,7 +87,7 @@ class Sent(NamedTuple):
 
 
 class Received(NamedTuple):
-    size: int
+    size: Size
     sources: list[int]  # for each worker of the class
     place: Place | None = None  # in a plan with a GPU, where it is copied to
 
@@ -97,7 +99,7 @@ class Exchange(Struct, tag=True, array_like=True):
     sent: list[Sent]
     received: list[Received]
     reclaims: list[int]
-    needed_at: int = 0  # the step before which the pieces must have arrived
+    needed_at: int  # the step before which the pieces must have arrived
 
 
 class Check(Struct, tag=True, array_like=True):
@@ -108,17 +110,21 @@ class Check(Struct, tag=True, array_like=True):
 Step = Run | Exchange | Check
 
 
+def places_of(step: Run | Check) -> list[Place]:
+    return step.operands if isinstance(step, Run) else [step.condition]
+
+
 class Slot(NamedTuple):
     """An argument or a result."""
 
     role: Role
     name: str
-    size: int
+    size: Size
 
 
 class Program(Struct):
     workers: list[int]  # positions in the manifest's list
-    arena: int
+    arena: Size
     arguments: list[Slot]
     results: list[Slot]
     parameters: list[list[int]]  # for each worker of the class, a position in the manifest's shards

@@ -1,11 +1,11 @@
 """How the arguments and results of an entry map to the flat lists of tensors that its function takes and gives."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from placedc.errors import InputError
+from placedc.errors import InputError, suggestion
 
 # The key of the state from which random ops draw. It counts calls, and the runtime seeds it.
 RANDOM_STATE = "placedc.random"
@@ -114,10 +114,10 @@ class Signature:
             if name in given:
                 tree.collect(given.pop(name), name, leaves)
             elif name not in self.optional:
-                raise self._mismatch(f"the argument `{name}` is missing")
+                raise self._mismatch(f"the argument `{name}` is missing", self._misspelling(kwargs))
         for name, value in given.items():
             if value is not None or name not in self.absent:
-                raise self._mismatch(f"unexpected argument `{name}`")
+                raise self._mismatch(f"unexpected argument `{name}`", self._misspelling([name]))
         return leaves
 
     def nest(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -141,8 +141,13 @@ class Signature:
                 raise self._mismatch(f"the argument `{name}` is given twice")
         return {**given, **kwargs}
 
-    def _mismatch(self, problem: str) -> InputError:
-        return InputError(f"{problem}: the plan takes ({', '.join(name for name, _ in self.arguments)})")
+    def _misspelling(self, given: Iterable[str]) -> str:
+        known = [*(name for name, _ in self.arguments), *self.absent]
+        hints = ((name, suggestion(name, known)) for name in given if name not in known)
+        return next((f". It has no `{name}`.{hint}" for name, hint in hints if hint), "")
+
+    def _mismatch(self, problem: str, hint: str = "") -> InputError:
+        return InputError(f"{problem}: the plan takes ({', '.join(name for name, _ in self.arguments)}){hint}")
 
     def to_json(self) -> dict[str, Any]:
         return {

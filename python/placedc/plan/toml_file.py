@@ -1,18 +1,18 @@
 """Structs as TOML files that people edit."""
 
-import difflib
+import io
 import os
 import tomllib
-from collections.abc import Iterable
-from pathlib import Path
+import typing
 from typing import Any, TypeVar
 
 import msgspec
 
-from placedc.errors import CompileError
+from placedc.errors import CompileError, suggestion
 from placedc.plan.atomic import PathLike, replacing
 
 Record = TypeVar("Record", bound=msgspec.Struct)
+MAX_TOML_BYTES = 16 << 20
 
 
 def read_toml(path: PathLike, kind: type[Record]) -> Record:
@@ -20,13 +20,16 @@ def read_toml(path: PathLike, kind: type[Record]) -> Record:
     if not isinstance(path, str | os.PathLike):
         raise CompileError(f"expected the path of a TOML file, not {path!r}")
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        with open(path, "rb") as file:
+            if len(data := file.read(MAX_TOML_BYTES + 1)) > MAX_TOML_BYTES:
+                raise CompileError(f"it is larger than the limit of {MAX_TOML_BYTES >> 20} MiB")
+        table = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read())
         return msgspec.convert(_completed(table, kind(), ""), kind)
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise CompileError(f"{path} is not UTF-8 text, which TOML must be") from None
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError, CompileError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError, CompileError) as error:
         raise CompileError(f"{path}: {error}") from None
 
 
@@ -39,17 +42,27 @@ def write_toml(path: PathLike, record: msgspec.Struct, heading: str) -> None:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean `{close}`?" for close in difflib.get_close_matches(word, list(known), 1, 0.4))
-
-
 def _completed(table: dict[str, Any], defaults: msgspec.Struct, prefix: str) -> dict[str, Any]:
     values = msgspec.structs.asdict(defaults)
     for key, value in table.items():
         if key not in values:
             raise CompileError(f"there is no key `{prefix}{key}`.{suggestion(key, values)}")
-        if isinstance(values[key], dict) and isinstance(value, dict) and dict in map(type, value.values()):
-            raise CompileError(f"in [{key}], a name with dots must be in quotes")
+        if isinstance(values[key], dict) and isinstance(value, dict):
+            _check_names(key, value, defaults)
         is_nested = isinstance(values[key], msgspec.Struct) and isinstance(value, dict)
         values[key] = _completed(value, values[key], f"{prefix}{key}.") if is_nested else value
     return values
+
+
+def _check_names(key: str, table: dict[str, Any], parent: msgspec.Struct) -> None:
+    """msgspec would say that a value has the wrong type, but not whose it is."""
+    wanted = typing.get_args(typing.get_type_hints(type(parent))[key])[1]
+    for name, value in table.items():
+        if not name:
+            raise CompileError(f"in [{key}], a name is empty")
+        if isinstance(value, dict):
+            raise CompileError(f"in [{key}], a name with dots must be in quotes")
+        if type(value) is not wanted:
+            advice = " If it is a setting, it goes above the first [table]." * (name in parent.__struct_fields__)
+            kind = "text in quotes" if wanted is str else "a whole number"
+            raise CompileError(f"in [{key}], `{name}` must be {kind}, not {value!r}.{advice}")

@@ -17,7 +17,13 @@ from placedc.report.model_map import model_map
 from placedc.report.timeline import Bar, Tracks, predicted_tracks, timeline, track
 
 _POLICY = {"http-equiv": "Content-Security-Policy", "content": "default-src 'none'; style-src 'unsafe-inline'"}
-_MEMORY = {"weights": "weights", "folded": "folded", "ports": "in and out", "working": "working"}
+_MEMORY = {
+    "weights": "weights",
+    "folded": "folded",
+    "ports": "in and out",
+    "working": "working",
+    "received": "MPI buffers",
+}
 
 
 def page(manifest: Manifest, title: str, measured: Tracks | None = None) -> str:

@@ -1,4 +1,4 @@
-"""A checkpoint folder: an index, and a safetensors file for each rank. See docs/generation.md.
+"""A checkpoint folder: an index, and a safetensors file for each rank. See docs/plan-format.md.
 
 Each save writes rank files under new names, and then replaces the index. That one rename is the commit.
 """
@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -17,10 +18,13 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from placedc.errors import PlacedError, PlanError
+from placedc.errors import PlanError
 from placedc.layout.shards import join_shards
 from placedc.plan.atomic import replacing
+from placedc.plan.consistency import tensor_problems
 from placedc.plan.manifest import PlacedTensor
+from placedc.plan.version import require_version
+from placedc.runtime.safetensors_file import SafetensorsFile
 
 INDEX, VERSION = "checkpoint.json", 1
 _STAGING = ".staging"  # safetensors leaves temporary files of its own when it is killed
@@ -32,7 +36,7 @@ class _Versioned(msgspec.Struct):
 
 
 class Index(_Versioned):
-    id: str  # in the names of this save's rank files
+    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]  # in the names of this save's rank files
     tensors: list[PlacedTensor]
     aliases: dict[str, str]  # the other names of tied weights, and the name under which each is stored
     has_weights: bool
@@ -68,6 +72,7 @@ def write_rank(folder: Path, index: Index, rank: int, shards: dict[str, np.ndarr
     staged = folder / _STAGING / path.name
     staged.parent.mkdir(exist_ok=True)
     safetensors.numpy.save_file(shards, staged, {name: _checksum(shard) for name, shard in shards.items()})
+    staged.chmod(staged.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, and lets only its owner read
     _sync(staged)
     staged.replace(path)
 
@@ -93,25 +98,24 @@ def read_index(folder: Path) -> Index:
     with reported("read", folder):
         text = (folder / INDEX).read_bytes()
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-            raise PlanError(f"{folder} has checkpoint version {version}, but this placedc reads only {VERSION}")
-        return msgspec.json.decode(text, type=Index)
-    except msgspec.DecodeError as error:
+        require_version(folder, "checkpoint", msgspec.json.decode(text, type=_Versioned).version, VERSION)
+        index = msgspec.json.decode(text, type=Index)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise PlanError(f"{folder / INDEX} is malformed: {error}") from None
+    for tensor in index.tensors:
+        if problem := next(tensor_problems(tensor), None):
+            raise PlanError(f"{folder / INDEX} is malformed: {tensor.name} {problem}")
+    return index
 
 
 def read_tensor(folder: Path, index: Index, tensor: PlacedTensor) -> np.ndarray:
     """The whole value, verified."""
-    try:
-        shapes = {rank: tensor.local_shape(rank) for rank in writers(tensor)}
-    except (PlacedError, ValueError, IndexError):
-        raise PlanError(f"{folder / INDEX} is malformed: {tensor.name} has an impossible layout") from None
-    shards, dtype = {}, tensor.dtype  # which teaches NumPy the name bfloat16, before safetensors asks for it
+    shapes = {rank: tensor.local_shape(rank) for rank in writers(tensor)}
+    shards = {}
     for rank, shape in shapes.items():
-        path = _rank_path(folder, index, rank)
-        with reported("read", folder), safetensors.safe_open(path, "numpy") as file:
-            shard, checksums = file.get_tensor(tensor.name), file.metadata() or {}
-        if (shard.shape, shard.dtype, _checksum(shard)) != (shape, dtype, checksums.get(tensor.name)):
+        file = SafetensorsFile(path := _rank_path(folder, index, rank), PlanError)
+        shard, checksum = file.get(tensor.name), file.metadata.get(tensor.name)
+        if shard is None or (shard.shape, shard.dtype, _checksum(shard)) != (shape, tensor.dtype, checksum):
             raise PlanError(f"{path} is damaged: {tensor.name} is not what was saved")
         shards[rank] = shard
     return join_shards(shards, tensor.layout, tensor.shape)

@@ -4,14 +4,14 @@ import os
 from collections.abc import Collection, Mapping
 
 import numpy as np
-import safetensors
 
 from placedc import dtypes
 from placedc.arrays import as_array
-from placedc.errors import PlanError
+from placedc.errors import PlanError, suggestion
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
 from placedc.runtime.global_tensor import without_loss
+from placedc.runtime.safetensors_file import SafetensorsFile
 
 Weights = Mapping[str, object] | PathLike
 
@@ -20,12 +20,14 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
     """By key, those of these weights that are in the module's state_dict. Other names are ignored."""
     wanted = {key: names for key, names in manifest.weights.items() if names and key in keys}
     if isinstance(given, str | os.PathLike):
-        given = read_safetensors(given, PlanError, {name for names in wanted.values() for name in names})
+        given = SafetensorsFile(given, PlanError)
     if not isinstance(given, Mapping):
         raise PlanError(f"weights must be a mapping or the path of a safetensors file, not a {type(given).__name__}")
     if missing := [names[0] for names in wanted.values() if not any(name in given for name in names)]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}")
+        unused = set(map(str, given)).difference(*manifest.weights.values())
+        hint = suggestion(missing[0], unused, "They have `{}`: is that its name there?")
+        raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}.{hint}")
     tensors = {shard.tensor.name: shard.tensor for shard in manifest.shards}
     weights: dict[str, np.ndarray] = {}
     for key, names in wanted.items():
@@ -46,16 +48,3 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
         is_ready = array.dtype == tensor.dtype
         weights[key] = array if is_ready else without_loss(array, tensor.dtype, f"the weight {name}", PlanError)
     return weights
-
-
-def read_safetensors(
-    path: PathLike, error: type[Exception], only: Collection[str] | None = None
-) -> dict[str, np.ndarray]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names = [name for name in file.keys() if only is None or name in only]  # noqa: SIM118
-            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                dtypes.named("bfloat16")  # safetensors asks NumPy for it by name
-            return {name: file.get_tensor(name) for name in names}
-    except (OSError, safetensors.SafetensorError) as cause:
-        raise error(f"cannot read {path} as safetensors: {cause}") from None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import numpy.typing as npt
 
+from placedc import dtypes
 from placedc import layout as layouts
 from placedc.arrays import as_array
 from placedc.dtypes import DType
@@ -14,7 +15,7 @@ from placedc.layout.shards import join_shards, take_shard
 
 
 class GlobalTensor:
-    """Under MPI, a process has only its own rank's shard."""
+    """Has a `shape`, a `dtype` and a `layout`. Under MPI, a process has only its own rank's shard."""
 
     def __init__(self, shards: dict[int, np.ndarray], layout: Layout, shape: Shape, dtype: DType) -> None:
         self._shards, self.layout, self.shape, self.dtype = shards, layout, shape, dtype
@@ -26,10 +27,12 @@ class GlobalTensor:
 
     @property
     def placement(self) -> Placement:
+        """Where it lives."""
         return self.layout.placement
 
     @property
     def sbp(self) -> tuple[Sbp, ...]:
+        """One for each mesh axis."""
         return self.layout.sbp
 
     def numpy(self) -> np.ndarray:
@@ -85,9 +88,13 @@ class GlobalTensor:
 def without_loss(array: np.ndarray, dtype: DType, name: str, error: type[Exception]) -> np.ndarray:
     """A copy of `array` as `dtype`, if that changes no value."""
     with np.errstate(invalid="ignore", over="ignore"):
-        if array.dtype.kind in "biufV" and not array.dtype.names:
+        if array.dtype.kind in "biuf" or dtypes.is_bfloat16(array.dtype):
             converted = array.astype(dtype)
-            if array.dtype == dtype or ((converted.astype(array.dtype) == array) | (converted != converted)).all():
+            if array.dtype == dtype:
+                return converted
+            # Between signed and unsigned, a value wraps round on the way back too.
+            is_kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+            if (is_kept | (converted != converted)).all():
                 return converted
     raise error(f"{name} is {array.dtype}, and cannot become {dtype} without loss")
 

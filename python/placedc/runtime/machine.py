@@ -194,6 +194,8 @@ class Machine:
         used = footprints(self.manifest)
         cpus = [self.manifest.workers[number] for number in filter(self._is_cpu, self._workers)]
         needed += sum(used[worker].total - used[worker].weights for worker in cpus)
+        if not self.world.has_peers:
+            needed -= sum(used[worker].received for worker in cpus)
         there_is = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > there_is:
             raise PlanError(f"the plan needs {size_text(needed)} of memory, and this machine has {size_text(there_is)}")

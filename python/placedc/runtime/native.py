@@ -88,6 +88,10 @@ class Executor:
         except OSError as error:
             os.close(self._descriptor)
             raise PlanError(f"cannot load the plan's code: {error}") from None
+        if not hasattr(library, "placed_open"):
+            self._pool = None
+            self.close()
+            raise PlanError("cannot load the plan's code: it has no executor")
         library.placed_open.argtypes, library.placed_open.restype = (c_int64, c_bool, c_void_p, c_int64), c_void_p
         library.placed_close.argtypes, library.placed_close.restype = (c_void_p,), None
         library.placed_start.argtypes, library.placed_start.restype = (c_void_p, c_void_p, c_bool), None

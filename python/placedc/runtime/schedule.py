@@ -2,6 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from placedc.errors import InputError
-from placedc.plan.program import Check, CpuKernel, Place, Program, Run, Space
+from placedc.plan.program import Check, CpuKernel, Exchange, Place, Program, Run, Space, places_of
 from placedc.runtime import native
 from placedc.runtime.memory import Addressed
 from placedc.runtime.timeline import Event
@@ -44,8 +45,13 @@ def useful_threads(program: Program, kernels: Sequence[CpuKernel]) -> int:
     return max((kernels[step.kernel].threads for step in program.steps if isinstance(step, Run)), default=1)
 
 
-def places_of(step: Run | Check) -> list[Place]:
-    return step.operands if isinstance(step, Run) else [step.condition]
+def arrivals_of(program: Program) -> dict[int, list[Exchange]]:
+    """By the number of a step, or of one past the last: the exchanges whose pieces must have arrived before it."""
+    arrivals = defaultdict(list)
+    for step in program.steps:
+        if isinstance(step, Exchange) and step.received:
+            arrivals[step.needed_at].append(step)
+    return arrivals
 
 
 class Schedule(ABC):

@@ -7,9 +7,9 @@ senders to have made the pieces, and for earlier receivers to be done with memor
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
-from placedc.plan.program import Exchange, Program, Step
+from placedc.plan.program import Exchange, Program, Step, places_of
 from placedc.runtime import native
-from placedc.runtime.schedule import Binding, Processors, Schedule, places_of
+from placedc.runtime.schedule import Binding, Processors, Schedule, arrivals_of
 
 
 class ThreadSchedule(Schedule):
@@ -41,22 +41,19 @@ class ThreadSchedule(Schedule):
                         self._done[origins[place.number]][worker] = count + 1
 
     def _steps(self, worker: int, binding: Binding) -> list[native.Step]:
-        steps = []
-        for count, step in _counted(binding.program):
+        steps, arrivals = [], arrivals_of(binding.program)
+        waits: list[tuple[int, int]] = []  # a peer, and how many kernels it must have finished
+        for moment, (count, step) in enumerate(_counted(binding.program)):
+            for exchange in arrivals[moment]:
+                sources = (piece.sources[binding.position] for piece in exchange.received)
+                waits += [(source, self._ready[exchange.id, source]) for source in sources]
             if isinstance(step, Exchange):
-                steps += [native.Step(native.WAIT, *wait) for wait in self._waits(worker, binding, step).items()]
-            else:
-                steps.append(self._computation(worker, binding, step, count))
+                waits += [wait for earlier in step.reclaims for wait in self._done[earlier, worker].items()]
+                continue
+            steps += [native.Step(native.WAIT, *wait) for wait in dict(sorted(waits)).items() if wait[0] != worker]
+            steps.append(self._computation(worker, binding, step, count))
+            waits.clear()
         return steps
-
-    def _waits(self, worker: int, binding: Binding, exchange: Exchange) -> dict[int, int]:
-        """How many kernels each peer must have finished."""
-        sources = {piece.sources[binding.position] for piece in exchange.received}
-        waits = {source: self._ready[exchange.id, source] for source in sources}
-        for earlier in exchange.reclaims:
-            for receiver, count in self._done[earlier, worker].items():
-                waits[receiver] = max(waits.get(receiver, 0), count)
-        return {peer: count for peer, count in waits.items() if peer != worker}
 
 
 def _counted(program: Program) -> Iterable[tuple[int, Step]]:

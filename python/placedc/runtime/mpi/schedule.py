@@ -1,7 +1,7 @@
 """Exchanges between ranks that are processes.
 
 Each piece is a non-blocking message. A send starts at its exchange, and nothing waits for it until its memory is
-reclaimed, or the call is finished.
+reclaimed, or the call is finished. A receive is awaited where its exchange's pieces are first read.
 """
 
 import ctypes
@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from placedc.plan.program import Exchange
+from placedc.plan.receives import BEFORE_ALL_STEPS, receive_buffers, receive_starts
 from placedc.runtime import native
 from placedc.runtime.memory import Cell
 from placedc.runtime.mpi.group import SCHEDULE_TAG, Group, message_spans
-from placedc.runtime.mpi.receives import BEFORE_ALL_STEPS, receive_buffers, receive_starts
 from placedc.runtime.mpi.tables import Mailbox, Message, Transfer, Transport
-from placedc.runtime.schedule import Binding, Processors, Schedule
+from placedc.runtime.schedule import Binding, Processors, Schedule, arrivals_of
 
 
 class MpiSchedule(Schedule):
@@ -69,13 +69,15 @@ class MpiSchedule(Schedule):
 
     def _steps(self, worker: int, binding: Binding) -> list[native.Step]:
         program, position = binding.program, binding.position
-        starts = receive_starts(program)
-        self._buffers = receive_buffers(program, starts)
-        binding.received += [native.Operand(buffer.address, 0) for buffer in self._buffers]
+        starts, arrivals = receive_starts(program), arrivals_of(program)
+        buffers = receive_buffers(program)
+        self._buffers = [Cell.of_size(size) for size in buffers.sizes]
+        binding.received += [native.Operand(self._buffers[number].address, 0) for number in buffers.of_piece]
         steps: list[native.Step] = []
         # By exchange, its messages that are under way.
         arriving: dict[int, list[int]] = {}
         leaving: dict[int, list[int]] = {}
+        reclaimed: list[int] = []
         unstarted = iter(binding.received)
 
         def start_receives(moment: int) -> None:
@@ -92,9 +94,13 @@ class MpiSchedule(Schedule):
                 numbers = native.array(ctypes.c_int64, awaited)
                 self._transfers.append(Transfer(len(self._messages), numbers, len(awaited)))
 
+        def await_arrivals(moment: int) -> None:
+            transfer([*(number for exchange in arrivals[moment] for number in arriving.pop(exchange.id)), *reclaimed])
+            reclaimed.clear()
+
         start_receives(BEFORE_ALL_STEPS)
-        transfer([])
         for moment, step in enumerate(program.steps):
+            await_arrivals(moment)
             if not isinstance(step, Exchange):
                 steps.append(self._computation(worker, binding, step, len(steps)))
                 continue
@@ -104,7 +110,8 @@ class MpiSchedule(Schedule):
                 for number in self._add(binding.operand(piece.place), piece.size, piece.targets[position], is_sent=True)
             ]
             start_receives(moment)
-            transfer(arriving.pop(step.id, []) + [number for x in step.reclaims for number in leaving.pop(x)])
+            reclaimed += [number for earlier in step.reclaims for number in leaving.pop(earlier)]
+        await_arrivals(len(program.steps))
         return steps
 
     def _add(self, place: native.Operand, size: int, worker: int, is_sent: bool) -> range:

@@ -1,0 +1,109 @@
+"""Whether the parts of a manifest fit each other, so that any plan that opens can be described.
+
+A checksum shows only that the file is as it was written. Nothing here makes a plan safe to run: that takes trust.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sized
+
+from placedc import dtypes
+from placedc.errors import LayoutError
+from placedc.layout import Layout, as_sbp, placement
+from placedc.layout.limits import shape_problem
+from placedc.plan.manifest import Entry, Manifest, PlacedTensor, Shard
+from placedc.plan.program import Exchange, Program, Run, places_of
+from placedc.plan.signature import Signature
+
+
+def inconsistency(manifest: Manifest) -> str | None:
+    try:
+        return next(_problems(manifest), None)
+    except LayoutError as error:
+        return str(error)
+
+
+def _problems(manifest: Manifest) -> Iterator[str]:
+    """Each check counts on those before it."""
+    workers = set(manifest.workers)
+    if not workers or len(workers) < len(manifest.workers) or not manifest.entries:
+        yield "it needs an entry, and one or more distinct workers"
+    if any(getattr(manifest, worker.device) is None for worker in workers):
+        yield "a worker has no code for its device"
+    ports = (tensor for entry in manifest.entries for _, tensor in (*entry.arguments, *entry.results))
+    tensors = [*ports, *(shard.tensor for shard in manifest.shards)]
+    for tensor in {(x.shape, x.dtype_name, x.placement, x.sbp): x for x in tensors}.values():
+        yield from (f"`{tensor.name}` {problem}" for problem in tensor_problems(tensor))
+    for state in manifest.states.values():
+        if state.name not in manifest.weights or not workers.issuperset(state.layout.placement.workers):
+            yield f"the state `{state.name}` is not among the weights, or not on the plan's workers"
+    for shard in manifest.shards:
+        if shard.tensor.name not in manifest.weights or not _is_sound(shard):
+            yield f"a shard of `{shard.tensor.name}` does not fit its weight"
+    for entry in manifest.entries:
+        if not _has_signature(entry):
+            yield f"the signature of `{entry.name}` does not fit its tensors"
+        for part in entry.overview.parts if entry.overview else ():
+            as_sbp(part.sbp)
+        for program in entry.programs:
+            if program.init and (program.init.workers != program.workers or program.init.init):
+                yield f"a program of `{entry.name}` does not fit its init"
+            for each in filter(None, (program, program.init)):
+                yield from (f"a program of `{entry.name}` {problem}" for problem in _program_problems(manifest, each))
+
+
+def tensor_problems(tensor: PlacedTensor) -> Iterator[str]:
+    if tensor.dtype_name not in dtypes.NAMES:
+        yield f"has the unknown dtype {tensor.dtype_name!r}"
+    if problem := shape_problem(tensor.shape):
+        yield problem
+    try:
+        if Layout.of(placement(tensor.placement), tensor.sbp, tensor.shape) != tensor.layout:
+            yield "is split along a negative dimension"
+    except LayoutError as error:
+        yield f"has an impossible layout: {error}"
+
+
+def _is_sound(shard: Shard) -> bool:
+    if shard.rank not in shard.tensor.layout.placement.coordinates:
+        return False
+    if (packing := shard.packing) is None:
+        return True
+    return (
+        min(packing.view, default=0) >= 0
+        and sorted(packing.order) == list(range(len(packing.view)))
+        and math.prod(packing.view) == math.prod(shard.tensor.local_shape(shard.rank))
+        and min(packing.width, packing.columns, packing.interleave) > 0
+        and math.prod(packing.view) % (packing.columns * packing.interleave) == 0
+    )
+
+
+def _has_signature(entry: Entry) -> bool:
+    try:
+        signature = Signature.from_json(entry.signature)
+        names = sorted(signature.input_names), sorted(signature.output_names)
+    except (KeyError, TypeError, ValueError, RecursionError):  # it is JSON of any form
+        return False
+    inputs = sorted(tensor.name for role, tensor in entry.arguments if role == "input")
+    return names == (inputs, sorted(tensor.name for role, tensor in entry.results if role == "output"))
+
+
+def _program_problems(manifest: Manifest, program: Program) -> Iterator[str]:
+    if not program.workers or not _are_in(program.workers, manifest.workers):
+        yield "names a worker that the plan lacks"
+    for shards in program.parameters:
+        if len(shards) != len(program.workers) or not _are_in(shards, manifest.shards):
+            yield "names a shard that the plan lacks"
+    code = getattr(manifest, manifest.device_of(program))
+    if not _are_in((step.kernel for step in program.steps if isinstance(step, Run)), code.kernels):
+        yield "names a kernel that the plan lacks"
+    received = 0
+    for step in program.steps:
+        if isinstance(step, Exchange):
+            received += len(step.received)
+        elif any(place.space == "received" and not 0 <= place.number < received for place in places_of(step)):
+            yield "reads a piece before it is received"
+
+
+def _are_in(positions: Iterable[int], items: Sized) -> bool:
+    count = len(items)
+    return all(0 <= position < count for position in positions)
