@@ -1,9 +1,10 @@
 """Trains a small GPT on the bytes of a text, with data parallelism and ZeRO, and plots its loss.
 
-    python examples/train_gpt.py book.txt                       two ranks in this process
-    mpiexec -n 2 python examples/train_gpt.py book.txt --mpi    a process for each rank
+    python examples/train_gpt.py                       two ranks in this process
+    mpiexec -n 2 python examples/train_gpt.py --mpi    a process for each rank
 
-Any long plain text will do, such as a public-domain book from Project Gutenberg. Each rank reads only its own rows.
+Each rank reads only its own rows. Any long plain text will do. The default, opticks.txt, is the start of Isaac Newton's
+Opticks (1730), which is in the public domain; its first lines credit those who transcribed it.
 """
 
 import argparse
@@ -51,7 +52,7 @@ def plot(losses: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, nargs="?", default=Path(__file__).with_name("opticks.txt"))
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--plot", type=Path, default=Path("loss.svg"))
     parser.add_argument("--mpi", action="store_true")

@@ -13,9 +13,8 @@ def test_partial_fc():
 
 
 def test_gpt(tmp_path, monkeypatch, capsys):
-    text, plot = tmp_path / "text", tmp_path / "loss.svg"
-    text.write_text("It was the best of times, it was the worst of times. " * 20)
-    monkeypatch.setattr(sys, "argv", ["train_gpt.py", str(text), "--steps", "60", "--plot", str(plot)])
+    plot = tmp_path / "loss.svg"
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", "--steps", "60", "--plot", str(plot)])
     train_gpt.main()
     first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert last < first / 2
