@@ -9,6 +9,7 @@ from torch import nn
 
 import placedc as pc
 from placedc.passes.timetable import SCHEDULES, timetable
+from placedc.plan.program import Exchange, Run
 from training_models import (
     EVERYTHING,
     Loss,
@@ -40,6 +41,23 @@ def test_everything_at_once_in_one_process_and_under_mpi(tmp_path):
     model, batches = tiny_gpt(), token_batches(20)
     pc.set_checkpointing(model.blocks[0])
     check_training(model, batches, adamw, mpi_folder=tmp_path, **EVERYTHING)
+
+
+@pytest.mark.parametrize(("device", "zero"), [("cpu", 0), ("cuda", 1)])
+def test_gradients_travel_while_the_backward_pass_goes_on(device, zero, request, tmp_path):
+    """The stand-in GPU does work as late as it may, so a wait for NCCL that is left out gives wrong weights."""
+    options = {"placement": f"{device}:0,1,2", "sbp": {"x": "S0"}, "zero": zero}
+    if device == "cuda":
+        request.getfixturevalue("standin")
+        options["gpu"] = "sm_80"
+    plan = check_training(mlp(3, width=96), [(torch.randn(6, 96),)] * 3, mpi_folder=tmp_path, **options)
+    steps = plan.manifest.entries[0].programs[0].steps
+    meanwhile = [
+        {later.module for later in steps[number : step.needed_at] if isinstance(later, Run)}
+        for number, step in enumerate(steps)
+        if isinstance(step, Exchange) and step.sent[0].size == 96 * 96 * 4 // 3
+    ]
+    assert "layers.1.0" in meanwhile[0] and any("layers.0.0" in modules for modules in meanwhile[1:])
 
 
 def test_batch_norm_uses_the_whole_batch():

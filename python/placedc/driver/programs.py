@@ -52,9 +52,12 @@ class ProgramWriter:
         homes = {argument: Place("argument", number, 0) for number, argument in enumerate(function.arguments)}
         parameters: dict[ir.Value, placed.ParameterOp] = {}
         received = 0
+        first_reads: dict[ir.Value, int] = {}
+        exchanges: list[tuple[int, Exchange, list[ir.Value]]] = []
 
         def place(value: ir.Value) -> Place:
             storage, offset = storage_of(value)
+            first_reads.setdefault(storage, len(program.steps))
             if storage in parameters:  # numbered when first read, so that weights are stored in the order of their use
                 homes[storage] = Place("parameter", len(program.parameters), 0)
                 program.parameters.append(self._shard_numbers(parameters.pop(storage), program.workers))
@@ -89,10 +92,13 @@ class ProgramWriter:
                     for x, peers in zip(op.received, op.sources, strict=True)
                 ]
                 reclaims = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
-                program.steps.append(Exchange(op.id.value, sent, pieces, reclaims))
+                program.steps.append(exchange := Exchange(op.id.value, sent, pieces, reclaims, needed_at=0))
+                exchanges.append((len(program.steps), exchange, list(op.received)))
                 homes.update((x, Place("received", number, 0)) for number, x in enumerate(op.received, received))
                 homes.update(copies)
                 received += len(pieces)
+        for following, exchange, values in exchanges:  # the memory of a piece that nothing reads is free at once
+            exchange.needed_at = min((first_reads.get(x, following) for x in values), default=len(program.steps))
         if INIT in function.attributes:
             program.init = self._program(self._functions[function.attributes[INIT].value])
         return program

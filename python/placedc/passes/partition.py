@@ -29,6 +29,7 @@ from placedc.ir.functions import (
 from placedc.ir.rewrite import clean_up
 from placedc.ir.shrink import shrunk_copy
 from placedc.ir.source import SourceError
+from placedc.ir.training import set_settings, settings_of
 from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type, where_of
 from placedc.layout import Layout, Worker
 from placedc.passes.lower_boxing import MAX_STEPS, Boxing, lower_boxing, per_worker
@@ -92,6 +93,8 @@ class _Localiser:
         ]
         local = new_function(name, [(Port(port.role, port.name), self._type(value)) for port, value in arguments])
         local.attributes["placed.entry"] = function.name
+        if settings := settings_of(function):
+            set_settings(local, settings)
         set_class(local, self.workers[0].device, [self.numbers[worker] for worker in self.workers])
         self.shards.update(zip((value for _, value in arguments), local.arguments, strict=True))
         with ir.InsertionPoint(local.entry_block):

@@ -12,11 +12,13 @@ from placedc.passes.expand_attention import expand_attention
 from placedc.passes.fold_constants import fold_constants
 from placedc.passes.fuse import fuse
 from placedc.passes.guard_state import guard_state
+from placedc.passes.hoist_slices import hoist_slices
 from placedc.passes.infer_sbp import infer_sbp
 from placedc.passes.insert_boxing import insert_boxing
 from placedc.passes.narrow_matmuls import narrow_matmuls
 from placedc.passes.narrow_weights import narrow_weights
 from placedc.passes.options import Options
+from placedc.passes.overlap_exchanges import overlap_exchanges
 from placedc.passes.pack_weights import pack_weights
 from placedc.passes.partition import partition
 from placedc.passes.pin_terms import pin_terms
@@ -32,6 +34,8 @@ from placedc.passes.simplify import simplify
 from placedc.passes.split_microbatches import split_microbatches
 from placedc.passes.split_reductions import split_reductions
 from placedc.passes.verify_schedule import verify_schedule
+from placedc.passes.widen_partials import widen_partials
+from placedc.passes.winograd import winograd
 
 Pass = Callable[[ir.Module, Options], None]
 
@@ -52,6 +56,7 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
     search_sbp,
     infer_sbp,
     insert_boxing,
+    widen_partials,
     bucket_boxings,
     narrow_matmuls,
 )
@@ -59,11 +64,14 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
 LOCAL_PASSES: tuple[Pass, ...] = (
     partition,
     simplify,
+    hoist_slices,
     scatter_in_place,
+    winograd,
     pack_weights,
     fold_constants,
     split_reductions,
     fuse,
+    overlap_exchanges,
     bufferize,
     plan_memory,
     verify_schedule,

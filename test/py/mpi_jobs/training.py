@@ -10,6 +10,12 @@ import placedc as pc
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[1])
 
+if pc.Plan.open(FOLDER / "step.plan").manifest.cuda:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from standin import StandIn
+
+    StandIn().install()
+
 with pc.load(FOLDER / "step.plan", comm=COMM, timeout=60) as run:
     losses = [run(*batch) for batch in zip(*np.load(FOLDER / "batches.npz").values(), strict=True)]
     weights = run.state_dict()

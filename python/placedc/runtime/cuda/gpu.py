@@ -1,4 +1,4 @@
-"""One GPU: its primary context, which PyTorch shares, one stream, and all that a runner has made on it."""
+"""One GPU: its primary context, which PyTorch shares, a stream for its kernels, and all that a runner has made on it."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -38,8 +38,7 @@ class Gpu:
         self.architecture = 10 * major + minor
         self.context = driver.new("cuDevicePrimaryCtxRetain", self._device)
         self._made, self._graphs = ExitStack(), set[int]()
-        self.stream = self._own("cuStreamCreate", "cuStreamDestroy_v2", cuda.CU_STREAM_NON_BLOCKING)
-        self._event = self._own("cuEventCreate", "cuEventDestroy_v2", cuda.CU_EVENT_DISABLE_TIMING)
+        self.stream, self._event = self.new_stream(), self.new_event()
 
     def __enter__(self) -> None:
         self.driver.cuCtxPushCurrent_v2(self.context)
@@ -58,6 +57,12 @@ class Gpu:
                     self.drop_graph(graph)
         finally:
             self.driver.cuDevicePrimaryCtxRelease_v2(self._device)
+
+    def new_stream(self) -> int:
+        return self._own("cuStreamCreate", "cuStreamDestroy_v2", cuda.CU_STREAM_NON_BLOCKING)
+
+    def new_event(self) -> int:
+        return self._own("cuEventCreate", "cuEventDestroy_v2", cuda.CU_EVENT_DISABLE_TIMING)
 
     def allocate(self, size: int) -> DeviceCell:
         try:
@@ -99,8 +104,11 @@ class Gpu:
         """Later work here waits for all that has been issued there."""
         with other:
             self.driver.cuEventRecord(other._event, other.stream)
+        self.wait_for(other._event)
+
+    def wait_for(self, event: int) -> None:
         with self:
-            self.driver.cuStreamWaitEvent(self.stream, other._event, 0)
+            self.driver.cuStreamWaitEvent(self.stream, event, 0)
 
     def connect(self, other: "Gpu") -> None:
         """Lets copies go straight to a peer, where the hardware can. Otherwise the driver takes them by the host."""
@@ -109,8 +117,8 @@ class Gpu:
                 cuda.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, self.driver.cuCtxEnablePeerAccess, other.context, 0
             )
 
-    def is_idle(self) -> bool:
-        return self._attempt(cuda.CUDA_ERROR_NOT_READY, self.driver.cuStreamQuery, self.stream)
+    def is_idle(self, stream: int | None = None) -> bool:
+        return self._attempt(cuda.CUDA_ERROR_NOT_READY, self.driver.cuStreamQuery, stream or self.stream)
 
     def synchronize(self) -> None:
         with self:

@@ -35,6 +35,7 @@ class Nccl(Library):
     def __init__(self, gpu: Gpu, ranks: Sequence[int], rank: int) -> None:
         super().__init__("nccl", DECLARATIONS)
         self._gpu, self._ranks, self._rank = gpu, list(ranks), rank
+        self._stream = gpu.new_stream()  # its own, so that kernels run while pieces travel
         self._communicator: int | None = None
 
     def invitation(self) -> bytes:
@@ -50,16 +51,26 @@ class Nccl(Library):
         with self._gpu:
             self._communicator = self.new("ncclCommInitRank", len(self._ranks), unique, position)
 
-    def swap(self, sent: Iterable[Message], received: Iterable[Message]) -> None:
-        """As one group on the GPU's stream, so that no order of sends and receives can deadlock."""
+    def swap(self, sent: Iterable[Message], received: Iterable[Message], event: int) -> None:
+        """As one group, so that no order of sends and receives can deadlock.
+
+        It follows the work that the GPU has been given so far, and `event` marks its end.
+        """
+        driver = self._gpu.driver
         with self._gpu:
+            driver.cuEventRecord(event, self._gpu.stream)
+            driver.cuStreamWaitEvent(self._stream, event, 0)
             self.ncclGroupStart()
             try:
                 for start, messages in ((self.ncclSend, sent), (self.ncclRecv, received)):
                     for address, size, peer in messages:
-                        start(address, size, ncclUint8, self._ranks.index(peer), self._communicator, self._gpu.stream)
+                        start(address, size, ncclUint8, self._ranks.index(peer), self._communicator, self._stream)
             finally:
                 self.ncclGroupEnd()
+            driver.cuEventRecord(event, self._stream)
+
+    def is_idle(self) -> bool:
+        return self._gpu.is_idle(self._stream)
 
     def close(self, is_healthy: bool) -> None:
         """After a failure, a transfer may be waiting for a peer that is gone."""

@@ -2,7 +2,8 @@
 
 Every program holds its exchanges in ascending order, so taking them in that order suits all. Ranks on one GPU share its
 stream, and their exchanges are copies within its graph. Any other exchange ends the graphs of the GPUs that it touches,
-and the stretch that the cpu workers run together.
+and the stretch that the cpu workers run together. What NCCL moves is awaited only where it is read, or its memory is
+reclaimed.
 """
 
 from collections import defaultdict, deque
@@ -46,6 +47,8 @@ class CudaSchedule:
         # What has not become an action yet.
         self._on_gpus: dict[Gpu, list[Action]] = defaultdict(list)
         self._on_cpus: dict[int, list[Step]] = defaultdict(list)
+        # By worker and exchange: the step that needs NCCL's part of it, and the GPU and the event to wait for.
+        self._under_way: dict[int, dict[int, tuple[int, Gpu, int]]] = defaultdict(dict)
         self._order()
 
     def start(self) -> None:
@@ -66,17 +69,22 @@ class CudaSchedule:
         self.finish()
 
     def _order(self) -> None:
-        remaining = {worker: iter(binding.program.steps) for worker, binding in self._bindings.items()}
+        remaining = {worker: enumerate(binding.program.steps) for worker, binding in self._bindings.items()}
         waiting = {worker: self._advance(worker, steps) for worker, steps in remaining.items()}
         while ids := [exchange.id for exchange in waiting.values() if exchange]:
             meeting = {worker: x for worker, x in waiting.items() if x and x.id == min(ids)}
-            self._add_exchange([move for move in self._moves(meeting) if move.size])
+            self._add_exchange(meeting)
             waiting |= {worker: self._advance(worker, remaining[worker]) for worker in meeting}
         self._close(list(self._on_gpus), cpus=True)
+        for worker, exchanges in self._under_way.items():
+            self._await(worker, list(exchanges))
 
-    def _advance(self, worker: int, steps: Iterator[Step]) -> Exchange | None:
+    def _advance(self, worker: int, steps: Iterator[tuple[int, Step]]) -> Exchange | None:
         """Takes a worker's steps up to its next exchange."""
-        for step in steps:
+        for number, step in steps:
+            reclaims = step.reclaims if isinstance(step, Exchange) else []
+            under_way = self._under_way[worker].items()
+            self._await(worker, [x for x, (needed_at, *_) in under_way if needed_at <= number or x in reclaims])
             if isinstance(step, Exchange):
                 return step
             if self._workers[worker].device == "cpu":
@@ -85,6 +93,11 @@ class CudaSchedule:
                 gpu = self._devices.of_rank[self._workers[worker].rank]
                 self._on_gpus[gpu].append(self._gpu_step(gpu, worker, step))
         return None
+
+    def _await(self, worker: int, exchanges: list[int]) -> None:
+        for _, gpu, event in map(self._under_way[worker].pop, exchanges):
+            self._close([gpu], cpus=False)
+            self._actions.append(partial(gpu.wait_for, event))
 
     def _gpu_step(self, gpu: Gpu, worker: int, step: Run | Check) -> Action:
         if isinstance(step, Check):
@@ -114,14 +127,18 @@ class CudaSchedule:
                 start = queues[source, worker].popleft() if source in self._bindings else End(self._workers[source])
                 yield Move(start, self._end(worker, landing), size)
 
-    def _add_exchange(self, moves: list[Move]) -> None:
+    def _add_exchange(self, meeting: Mapping[int, Exchange]) -> None:
+        moves = [move for move in self._moves(meeting) if move.size]
         for move in moves:
             if move.stays:
                 self._on_gpus[move.source.on_gpu().gpu].append(move.copy)
         if crossing := [move for move in moves if not move.stays]:
             ends = [end for move in crossing for end in (move.source, move.target)]
             self._close([end.gpu for end in ends if end.gpu], cpus=any(end.worker.device == "cpu" for end in ends))
-            self._actions.append(Transfer(crossing, self._devices, self._world))
+            self._actions.append(transfer := Transfer(crossing, self._devices, self._world))
+            for worker, exchange in meeting.items():
+                if transfer.under_way and self._workers[worker].device == "cuda":
+                    self._under_way[worker][exchange.id] = exchange.needed_at, *transfer.under_way
 
     def _close(self, gpus: Iterable[Gpu], cpus: bool) -> None:
         """The GPUs come first, so that they are at work while the cpus are."""

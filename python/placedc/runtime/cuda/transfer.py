@@ -51,6 +51,9 @@ class Transfer:
         self._pairs = dict.fromkeys((x.source.on_gpu().gpu, x.target.on_gpu().gpu) for x in self._peer_moves)
         self._sent = [move for move in between_gpus if move.target.cell is None]
         self._received = [move for move in between_gpus if move.source.cell is None]
+        own_ends = [*(move.source for move in self._sent), *(move.target for move in self._received)]
+        # NCCL's part is still under way when the call returns: the GPU, and the event that it must wait for.
+        self.under_way = next(((end.gpu, end.gpu.new_event()) for end in own_ends if end.gpu), None)
         # A piece with a cpu at either end goes by the host, and if a GPU is at the other, through pinned memory.
         self._host_moves = [move for move in moves if "cpu" in (move.source.worker.device, move.target.worker.device)]
         ends = [(end, move.size) for move in self._host_moves for end in (move.source, move.target)]
@@ -63,11 +66,12 @@ class Transfer:
             move.copy()
         for source, target in self._pairs:
             target.follow(source)
-        if self._sent or self._received:
+        if self.under_way:
             assert self._devices.nccl is not None
             self._devices.nccl.swap(
                 [(move.source.on_gpu().address, move.size, move.target.worker.rank) for move in self._sent],
                 [(move.target.on_gpu().address, move.size, move.source.worker.rank) for move in self._received],
+                self.under_way[1],
             )
         if self._host_moves:
             self._move_by_host()
