@@ -148,6 +148,46 @@ def test_convolutions_read_their_patches_in_place(geometry):
     assert plan.manifest.entries[0].programs[0].arena < 2 * 23 * 20 * 3 * 7 * 7 * 4  # the first layer's patches
 
 
+def _products(plan):
+    return sum(kernel.demand.flops for kernel in plan.manifest.cpu.kernels) // 2
+
+
+@pytest.mark.parametrize(("shape", "padding"), [((1, 48, 12, 14), 1), ((2, 51, 13, 11), 0)])
+def test_wide_3x3_convolutions_take_fewer_products_and_keep_a_nan_to_its_windows(shape, padding):
+    layer, image = torch.nn.Conv2d(shape[1], 64, 3, padding=padding), torch.randn(shape)
+    image[0, 0, 5, 6] = torch.nan
+    plan = check(layer, [image], 2e-6, threads=(1, 3))
+    assert _products(plan) < 0.6 * layer(image).numel() * 9 * shape[1]
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "options"),
+    [
+        (4, 2, {"padding": 1}),
+        ((3, 2), (2, 3), {"padding": (1, 0), "output_padding": (1, 2)}),
+        ((5, 1), (3, 2), {"padding": (3, 0), "groups": 2}),
+        (3, 2, {"groups": 4}),
+    ],
+)
+def test_transposed_convolutions_multiply_no_zeros_between_inputs(taps, stride, options):
+    layer, image = torch.nn.ConvTranspose2d(4, 8, taps, stride, **options), torch.randn(2, 4, 15, 16)
+    image[0, 0, 5, 6] = torch.nan
+    assert _products(check(layer, [image], 1e-6)) < 1.3 * image.numel() / 4 * layer.weight.numel()
+
+
+def test_bf16_convolutions_read_their_patches_in_place():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 22, 7, 2, 3), torch.nn.Conv2d(22, 18, 3, 1, 1))
+    plan = check(layers, [torch.randn(2, 3, 45, 39)], 2e-2, precision="bf16")
+    assert plan.manifest.entries[0].programs[0].arena < 2 * 23 * 20 * 22 * 9 * 2  # the second layer's patches
+
+
+@pytest.mark.parametrize("picked", [0, -1, slice(1, None, 4)])
+def test_rows_that_are_never_read_are_not_computed(picked):
+    layer, x = torch.nn.TransformerEncoderLayer(32, 4, 256, 0.0, batch_first=True).eval(), torch.randn(2, 12, 32)
+    model = torch.nn.Sequential(layer, Function(lambda y: y[:, picked]))
+    assert _products(check(model, [x])) < 2 * 12 * 2 * 32 * 256  # what the feed-forward part alone would take
+
+
 def test_sorts_are_stable_and_top_k_finds_the_best(geometry):
     floats = torch.randn(3, 1003).mul(4).round()
     floats[0, :5] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, -torch.nan])

@@ -15,6 +15,8 @@ from placedc.ir.types import shape_of, size_of
 
 # Instructions for one lane of a load that is not dense.
 GATHER_COST = 3
+# Enough to share out evenly. If such rows are whole dense vectors, no other walk is worth the time to try it.
+MANY_ROWS = 128
 
 
 class Walk(NamedTuple):
@@ -25,6 +27,7 @@ class Walk(NamedTuple):
     width: int
     cost: float  # roughly, the instructions of the whole kernel
     has_row_work: bool  # whether a reduction is hoisted out of the loop over the columns
+    is_dense: bool  # whether no load is a gather
 
 
 def choose_walk(value: ir.Value, width: int) -> Walk:
@@ -32,10 +35,11 @@ def choose_walk(value: ir.Value, width: int) -> Walk:
     shape = shape_of(value)
     natural = _try(value, math.prod(shape[-1:]), width)
     # Fusion counted on reductions being done once for each of the last dimension's rows.
-    merged = [] if natural.has_row_work else [math.prod(shape[start:]) for start in range(len(shape) + 1)]
-    return min(
-        [*(_try(value, columns, width) for columns in dict.fromkeys(merged)), natural], key=lambda walk: walk.cost
-    )
+    if natural.has_row_work or (natural.is_dense and natural.columns % width == 0 and natural.rows >= MANY_ROWS):
+        return natural
+    merged = dict.fromkeys(math.prod(shape[start:]) for start in range(len(shape) + 1))
+    walks = [natural if columns == natural.columns else _try(value, columns, width) for columns in merged]
+    return min(walks, key=lambda walk: walk.cost)
 
 
 def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
@@ -53,16 +57,16 @@ def _try(value: ir.Value, columns: int, width: int) -> Walk:
     position = unflatten(Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane), shape_of(value))
     # A narrower vector at the end of a row takes a few more instructions than a full one.
     vectors = columns // width + 1.5 * bool(columns % width)
-    cost, has_row_work = 2.0 * rows, False
-    for op, is_hoisted, instructions in _Costs(lane, width).of(value, position, 1):
+    cost, has_row_work, costs = 2.0 * rows, False, _Costs(lane, width)
+    for op, is_hoisted, instructions in costs.of(value, position, 1):
         cost += instructions * rows * (1 if is_hoisted else vectors)
         has_row_work |= is_hoisted and columns > 1 and isinstance(op, placed.ReduceOp)
-    return Walk(rows, columns, width, cost, has_row_work)
+    return Walk(rows, columns, width, cost, has_row_work, not costs.gathers)
 
 
 class _Costs:
     def __init__(self, lane: Variable, width: int) -> None:
-        self.lane, self.width = lane, width
+        self.lane, self.width, self.gathers = lane, width, False
         self.seen: set[tuple[ir.Value, Position]] = set()
 
     def of(self, value: ir.Value, position: Position, trips: float) -> Iterator[tuple[ir.OpView | None, bool, float]]:
@@ -87,7 +91,9 @@ class _Costs:
             offset = flatten(position, shape_of(value))
             is_indirect = any(variable.lanes and variable is not self.lane for variable in offset.variables)
             divisions = sum(not isinstance(atom, Variable) for atom in offset.terms)
-            return divisions + (1 if offset.stride(self.lane) in (0, 1) and not is_indirect else gather)
+            is_dense = offset.stride(self.lane) in (0, 1) and not is_indirect
+            self.gathers |= not is_dense
+            return divisions + (1 if is_dense else gather)
         if isinstance(op, placed.ConcatOp):
             return sum(4 if sign_test(position[op.dim.value] - span.start).lanes else 1 for _, span in concat_parts(op))
         if isinstance(op, placed.IotaOp):

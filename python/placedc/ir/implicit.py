@@ -1,19 +1,22 @@
 """Reading a CPU matmul's left operand through its views, as a convolution reads patches straight from the image."""
 
+import itertools
 import math
 from typing import NamedTuple
 
 from mlir import ir
 
 from placedc import dtypes
+from placedc.ir import build
 from placedc.ir.access import view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
-from placedc.ir.types import dtype_of, shape_of
+from placedc.ir.rewrite import copy_op
+from placedc.ir.types import dtype_of, shape_of, tensor_type
 
-# Between two runs a tile's sums go to memory and back, which takes as long as a few steps of the depth.
-MIN_RUN = 16
+# Finding where a tile's rows go on after a run takes as long as a step or two of the depth.
+MIN_RUN = 8
 MAX_RUNS = 256
 
 
@@ -54,5 +57,25 @@ def left_of(op: placed.PackedMatmulOp) -> Left:
 
 
 def is_worth_reading(op: placed.PackedMatmulOp, left: Left) -> bool:
-    """Whether to leave the operand where it lies. Pairs of bf16 are read as one element, so they must be dense."""
-    return dtype_of(op.lhs) != dtypes.BFLOAT16 and left.run >= min(MIN_RUN, shape_of(op.lhs)[-1])
+    """Whether to leave the operand where it lies. Pairs of bf16 are read as one element, so no run may split one."""
+    splits_pair = dtype_of(op.lhs) == dtypes.BFLOAT16 and left.run % 2
+    return not splits_pair and left.run >= min(MIN_RUN, shape_of(op.lhs)[-1])
+
+
+def with_casts_on_image(lhs: ir.Value) -> ir.Value:
+    """If `lhs` is casts of patches: patches of the cast image, so that they are still views."""
+    cast = producer(lhs)
+    if cast is None or not build.is_cast(cast):
+        return lhs
+    patches, views = with_casts_on_image(cast.inputs[0]), list[ir.OpView]()
+    step = producer(patches)
+    while step is not None and step in view:
+        views.insert(0, step)
+        step = producer(step.input)
+    views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), views))
+    if not views:
+        return lhs
+    value = build.cast(views[0].input, dtype_of(lhs))
+    for op in views:
+        value = copy_op(op, [value], [tensor_type(shape_of(op.result), dtype_of(lhs))]).result
+    return value

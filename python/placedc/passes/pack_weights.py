@@ -16,6 +16,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.gemm import extents_of
+from placedc.ir.implicit import with_casts_on_image
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
@@ -48,7 +49,7 @@ def pack_weights(module: ir.Module, options: Options) -> None:
 def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool) -> None:
     wide = dtypes.accumulator(dtype_of(op.result))
     # The kernel reads each element of the left operand many times, so it is widened once.
-    lhs = op.lhs if in_pairs else build.cast(op.lhs, wide)
+    lhs = with_casts_on_image(op.lhs if in_pairs else build.cast(op.lhs, wide))
     # Sums that would be rounded only to be widened again keep their bits.
     (user, _), *others = users(op.result) or [(None, 0)]
     if not others and user is not None and build.is_cast(user) and dtype_of(user.result) == wide:

@@ -1,8 +1,8 @@
 """The attention kernel: blocks of keys against tiles of queries, with an online softmax.
 
 A task is one block of one head's queries. Operands are read through their views into scratch memory, the keys
-transposed, so the products see small dense arrays whatever the strides and the element type were. A tile whose mask is
-shut is skipped, and a block of keys is not even read until some tile looks at it.
+transposed, so the products see small dense arrays whatever the strides and the element type were. A tile stops at the last
+key that its mask leaves open, and a block of keys is not even read until some tile looks at it.
 
 The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie.
 """
@@ -17,7 +17,7 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.tiles import lane_sums, multiply_tile, transpose
 from placedc.codegen.nest import Registers
-from placedc.codegen.register import Register
+from placedc.codegen.register import Register, long
 from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.kernels import stored_value
 from placedc.ir.types import dtype_of, shape_of
@@ -63,6 +63,7 @@ class _Attention:
         nest, grid = self.nest, (self.batches, self.heads, -(-self.queries // self.block_queries))
         with nest.loop(math.prod(grid), self.frame.begin, self.frame.end) as task:
             self.batch, self.head, block = unflatten(task, grid)
+            self.next_task = unflatten(task + 1, grid)
             self.group, self.top = self.head // (self.heads // self.groups), block * self.block_queries
             self.height = nest.compute(self.top * -1 + self.queries).at_most(self.block_queries)
             self._start()
@@ -106,26 +107,49 @@ class _Attention:
         nest = self.nest
         self.is_loaded[Index()] = elements.number(0, dtypes.BOOL)
         with nest.loop(self.block_queries, stop=self.height, step=self.tile_rows) as top:
-            is_open = self._read_mask(top, start, count)
-            with nest.only_if(is_open):
-                (self._attend_directly if self.is_direct else self._attend)(top, start, count)
+            reach = self._read_mask(top, start, count)
+            with nest.only_if(reach > 0):
+                (self._attend_directly if self.is_direct else self._attend)(top, start, count, reach)
 
-    def _attend(self, top: Index, start: Index, count: int) -> None:
+    def _attend(self, top: Index, start: Index, count: int, reach: Register) -> None:
         with self.nest.only_if(~self.is_loaded[Index()]):
             self._load_keys(start, count)
             self._load_values(start, count)
             self.is_loaded[Index()] = elements.number(1, dtypes.BOOL)
         vectors = -(-count // self.lanes)
         scores, output = (self.scores, Index(), self.block_keys), (self.output, top, self.padded_width)
-        self._add_product(scores, (self.query, top, self.depth), (self.key, self.block_keys), self.depth, vectors)
-        with self.nest.loop(self.tile_rows) as line:
-            self._soften(line, top + line, vectors)
-        self._add_product(output, scores, (self.value, self.padded_width), count, self.padded_width // self.lanes)
+        step = self.frame.target.registers // 8
 
-    def _attend_directly(self, row: Index, start: Index, count: int) -> None:
+        def score(first: Index, size: int) -> None:
+            with self.nest.only_if(self.nest.compute(first) < reach):
+                query, key = (self.query, top, self.depth), (self.key, self.block_keys)
+                self._add_product(scores, query, key, self.depth, first, size)
+
+        def weigh(first: Index, size: int) -> None:
+            stop = (reach * self.lanes).at_most(count)
+            self._add_product(output, scores, (self.value, self.padded_width), count, first, size, stop)
+
+        self._in_runs(vectors, step, score)
+        with self.nest.loop(self.tile_rows) as line:
+            self._prefetch(top + line, start)
+            self._soften(line, top + line, vectors)
+        self._in_runs(self.padded_width // self.lanes, step, weigh)
+
+    def _prefetch(self, row: Index, start: Index) -> None:
+        """A row of each operand for the next task, whose copies would otherwise wait for one line after another."""
+        (batch, head, block), prefetch_row = self.next_task, self.frame.emitter.prefetch_row
+        prefetch_row(self.op.query, (batch, block * self.block_queries + row, head))
+        for operand in (self.op.key, self.op.value):
+            prefetch_row(operand, (batch, start + row, head // (self.heads // self.groups)))
+
+    def _attend_directly(self, row: Index, start: Index, count: int, reach: Register) -> None:
         nest, zero = self.nest, self._number(0, self.lanes)
 
         def score(first: Index, keys: int) -> None:
+            with nest.only_if(nest.compute(first) < reach * self.lanes):
+                score_vector(first, keys)
+
+        def score_vector(first: Index, keys: int) -> None:
             """A vector of products for each key; transposed, their sum is a score in each lane."""
 
             def add(k: Index, lanes: int, sums: Registers) -> Registers:
@@ -154,18 +178,19 @@ class _Attention:
                 return [self.scores[key].multiply_add(value, total[0])]
 
             place = row * self.padded_width + columns
-            self.output[place] = self.output[place] + nest.fold(count, [self._number(0, lanes)], add)[0]
+            (total,) = nest.fold(count, [self._number(0, lanes)], add, stop=(reach * self.lanes).at_most(count))
+            self.output[place] = self.output[place] + total
 
         self._in_runs(count, self.lanes, score)
         self._soften(Index(), row, -(-count // self.lanes))
         self._in_runs(self.width, 4 * self.lanes, weigh)
 
     def _read_mask(self, top: Index, start: Index, count: int) -> Register:
-        """Starts a tile's scores from its mask, and says whether any of them is open."""
+        """Starts a tile's scores from its mask, and says how many vectors it takes to reach the last open one."""
         shut = self._number(-math.inf)
 
         def read_row(line: Index, carried: Registers) -> Registers:
-            query, (is_open,) = self._query_at(top + line), carried
+            query, is_open = self._query_at(top + line), list(carried)
             for first in range(0, count, self.lanes):
                 lanes, bias = min(self.lanes, count - first), self._number(0)
                 if self.op.mask is not None:
@@ -173,12 +198,13 @@ class _Attention:
                     bias = bias if bias.is_float else bias.select(self._number(0), shut)
                 bias = self._padded(bias, lanes, shut)
                 self.scores[line * self.block_keys + self._vector(first // self.lanes)] = bias
-                is_open |= bias.compare("ne", shut)
-            return [is_open]
+                is_open[first // self.lanes] |= bias.compare("ne", shut)
+            return is_open
 
-        return scalars.any_lane(
-            self.nest.fold(self.tile_rows, [elements.number(0, dtypes.BOOL, self.lanes)], read_row)[0]
-        )
+        none, reach = [elements.number(0, dtypes.BOOL, self.lanes)] * -(-count // self.lanes), long(0)
+        for number, is_open in enumerate(self.nest.fold(self.tile_rows, none, read_row), 1):
+            reach = scalars.any_lane(is_open).select(long(number), reach)
+        return reach
 
     def _padded(self, x: Register, lanes: int, filler: Register) -> Register:
         """`x` in its first `lanes` lanes, as a whole vector."""
@@ -226,33 +252,33 @@ class _Attention:
         left: tuple[Buffer, Index, int],
         right: tuple[Buffer, int],
         depth: int,
-        vectors: int,
+        first: Index,
+        count: int,
+        stop: Register | None = None,
     ) -> None:
-        """Adds left x right to a tile of `sums`. Each is a buffer, its first row if it has one, and its stride."""
+        """Adds left x right to `count` vectors of each row of a tile of `sums`, from the vector `first` on.
+
+        Each is a buffer, its first row if it has one, and its stride.
+        """
         (target, target_top, target_stride), (lhs, lhs_top, lhs_stride), (rhs, rhs_stride) = sums, left, right
 
-        def columns(first: Index, count: int) -> None:
-            def rows(top: Index, height: int) -> None:
-                places = [
-                    [(target_top + top + row) * target_stride + self._vector(first + v) for v in range(count)]
-                    for row in range(height)
-                ]
-                tile = multiply_tile(
-                    self.nest,
-                    [[self._number(0, self.lanes)] * count] * height,
-                    depth,
-                    lambda row, k: lhs[(lhs_top + top + row) * lhs_stride + k],
-                    lambda k, v: rhs[k * rhs_stride + self._vector(first + v)],
-                )
-                for line, registers in zip(places, tile, strict=True):
-                    for place, register in zip(line, registers, strict=True):
-                        # Added last: a large mask or total would swallow the low bits of every term.
-                        target[place] = target[place] + register
+        def rows(top: Index, height: int) -> None:
+            tile = multiply_tile(
+                self.nest,
+                [[self._number(0, self.lanes)] * count] * height,
+                depth,
+                lambda row, k: lhs[(lhs_top + top + row) * lhs_stride + k],
+                lambda k, v: rhs[k * rhs_stride + self._vector(first + v)],
+                stop,
+            )
+            for row, registers in enumerate(tile):
+                for v, register in enumerate(registers):
+                    place = (target_top + top + row) * target_stride + self._vector(first + v)
+                    # Added last: a large mask or total would swallow the low bits of every term.
+                    target[place] = target[place] + register
 
-            passes = -(-self.tile_rows // self.frame.target.tile_rows(count))
-            self._in_runs(self.tile_rows, -(-self.tile_rows // passes), rows)
-
-        self._in_runs(vectors, self.frame.target.registers // 8, columns)
+        passes = -(-self.tile_rows // self.frame.target.tile_rows(count))
+        self._in_runs(self.tile_rows, -(-self.tile_rows // passes), rows)
 
     def _soften(self, line: Index, row: Index, vectors: int) -> None:
         """Turns a row of scores into weights, and scales what the query has so far to the new peak."""

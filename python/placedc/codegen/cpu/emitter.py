@@ -9,11 +9,14 @@ from placedc import dtypes
 from placedc.arrays import round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
-from placedc.codegen.cpu.target import CpuTarget
+from placedc.codegen.cpu.target import CACHE_LINE, CpuTarget
 from placedc.codegen.emitter import Emitter, Reduction
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register
-from placedc.ir.index import Index
+from placedc.ir.access import view
+from placedc.ir.build import producer
+from placedc.ir.index import Index, Position, flatten
+from placedc.ir.types import dtype_of, shape_of
 
 # What glibc's libmvec has had from its start, within 4 ulps. f32 exp is quicker as our own polynomial.
 _VECTOR_MATH = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "pow", "exp")}
@@ -30,6 +33,15 @@ class CpuEmitter(Emitter):
         self.nest.sweep(size - size % self.width, self.width, body)
         if size % self.width:
             body(self.last_vector(size))
+
+    def prefetch_row(self, value: ir.Value, outer: Position) -> None:
+        """The last dimension at this position, which may be out of range, if it is a view of memory."""
+        for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
+            source, position = value, (*outer, Index(column))
+            while (op := producer(source)) is not None and op in view:
+                source, position = op.input, view[op](op, position)
+            if source in self.buffers:
+                self.buffers[source].prefetch(self.nest.compute(flatten(position, shape_of(source))))
 
     def last_vector(self, size: int) -> Index:
         """One that covers what the full vectors of a row leave. Parts of a machine vector take many instructions."""

@@ -21,6 +21,7 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.target import CACHE_LINE
 from placedc.codegen.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
+from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, integer_type, long, shaped
 from placedc.ir.dialect import placed
 from placedc.ir.implicit import left_of
@@ -68,12 +69,14 @@ class _Matmul:
             self.rows, BLOCK_ROWS * 3 // 2 if self.rows < 2 * BLOCK_ROWS else BLOCK_ROWS, self.tile_rows
         )
         cached = target.l2_bytes // self.dtype.itemsize
-        self.block_depth = _even_blocks(self.run, int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), UNROLL)
-        self.blocks_in_run = -(-self.run // self.block_depth)
-        self.row_blocks, self.depth_blocks = (
-            -(-self.rows // self.block_rows),
-            self.depth // self.run * self.blocks_in_run,
-        )
+        deepest, runs = int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), self.depth // self.run
+        # A block of the depth is either several whole runs of the left operand, or a part of one.
+        self.runs_in_block = max((n for n in range(1, deepest // self.run + 1) if runs % n == 0), default=1)
+        self.stretch = self.run * self.runs_in_block
+        self.block_depth = _even_blocks(self.stretch, deepest, UNROLL)
+        self.blocks_in_stretch = -(-self.stretch // self.block_depth)
+        self.row_blocks = -(-self.rows // self.block_rows)
+        self.depth_blocks = self.depth // self.stretch * self.blocks_in_stretch
         self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
         held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
@@ -109,9 +112,9 @@ class _Matmul:
                 self._epilogue(batch * self.rows + row, height, panel, sums)
 
     def _depth_at(self, layer: Index) -> Index:
-        """Where a block of the depth starts. Blocks do not cross the runs in which the left operand lies."""
-        run, block = divmod(layer, self.blocks_in_run)
-        return run * self.run + block * self.block_depth
+        """Where a block of the depth starts."""
+        stretch, block = divmod(layer, self.blocks_in_stretch)
+        return stretch * self.stretch + block * self.block_depth
 
     def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
         """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
@@ -135,32 +138,46 @@ class _Matmul:
         return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
 
     def _tile(self, rows: int, top: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
-        nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
-        zero = elements.number(0, self.dtype, self.lanes)
-        places = [[sums + row * self.width + self._vector(v) for v in range(self.vectors)] for row in range(rows)]
-        tile, stop = [[zero] * self.vectors for _ in range(rows)], None
+        nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)
+        places = [sums + row * self.width + self._vector(v) for row in range(rows) for v in range(self.vectors)]
+        tile: Registers = [zero] * len(places)
         if self.depth_blocks > 1:
             is_first = nest.compute(layer).compare("eq", 0)
-            tile = [[is_first.select(zero, self.sums[place]) for place in line] for line in places]
-        run, block = divmod(layer, self.blocks_in_run)
-        if self.run % self.block_depth:
-            stop = (long(self.run) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
-        starts = [self.left.offset(((top + row) * self.depth + run * self.run) * self.pair) for row in range(rows)]
+            tile = [is_first.select(zero, self.sums[place]) for place in places]
+
+        def add(run: Index, tile: Registers) -> Registers:
+            ahead = share + nest.compute(run * (self.run // UNROLL * self._prefetch_stride))
+            return self._add_run(tile, top, weights + run * (self.run * self.width), layer, run, ahead)
+
+        tile = nest.fold(self.runs_in_block, tile, add) if self.runs_in_block > 1 else add(Index(), tile)
+        for place, register in zip(places, tile, strict=True):
+            self.sums[place] = register
+
+    def _add_run(
+        self, sums: Registers, top: Index, weights: Index, layer: Index, run: Index, ahead: Register
+    ) -> Registers:
+        """Adds the products of a block's part of one run, and prefetches from `ahead` on."""
+        nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
+        tile = [list(sums[start : start + self.vectors]) for start in range(0, len(sums), self.vectors)]
+        (stretch, block), stop = divmod(layer, self.blocks_in_stretch), None
+        if self.stretch % self.block_depth:
+            stop = (long(self.stretch) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
+        first = stretch * self.stretch + run * self.run
+        starts = [self.left.offset(((top + row) * self.depth + first) * self.pair) for row in range(len(tile))]
 
         def left(row: int, k: Index) -> Register:
             return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
 
         def prefetch(number: Index) -> None:
             for offset in range(0, self._prefetch_stride, CACHE_LINE // self._element_bytes):
-                self.rhs.prefetch((share + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
+                self.rhs.prefetch((ahead + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
 
         def right(k: Index, number: int) -> Register:
             return self._read(self.rhs, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
 
-        tile = multiply_tile(nest, tile, self.block_depth, left, right, stop, prefetch, multiply_add)
-        for line, registers in zip(places, tile, strict=True):
-            for place, register in zip(line, registers, strict=True):
-                self.sums[place] = register
+        depth = self.block_depth // self.runs_in_block
+        tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add)
+        return [register for line in tile for register in line]
 
     def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:
         if self.pair == 1:

@@ -25,7 +25,8 @@ def generate_rows(frame: Frame) -> Work:
     if not size_of(value):
         return Work(0, 0)
     narrow, wide = (choose_walk(value, width * count) for count in (1, INTERLEAVE))
-    cost, dim, side = min(_squares(value, width), default=(math.inf, 0, 0))
+    is_settled = narrow.is_dense and narrow.columns >= width
+    cost, dim, side = min(() if is_settled else _squares(value, width), default=(math.inf, 0, 0))
     if cost < narrow.cost and not narrow.has_row_work:
         return Work(_in_squares(frame, value, dim, side), cost)
     return Work(_in_rows(frame, value, wide if wide.cost * INTERLEAVE <= narrow.cost * 1.5 else narrow), narrow.cost)

@@ -16,7 +16,7 @@ from placedc.ir.types import shape_of, size_of
 
 def generate_rows(frame: Frame) -> None:
     value = stored_value(frame.kernel)
-    rows, columns, _, _, has_row_work = choose_walk(value, frame.width)
+    rows, columns, _, _, has_row_work, _ = choose_walk(value, frame.width)
     width = math.gcd(columns, frame.width)
     reductions = [op for op in body_of(frame.kernel).operations if isinstance(op, placed.ReduceOp)]
     depth = max((size_of(op.input) // size_of(op.result) for op in reductions), default=1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.aten.views import flip, interleaved
-from placedc.frontend.value import Value
+from placedc.frontend.value import Value, concat
 
 
 def per_axis(option: Sequence[int], axes: int) -> list[int]:
@@ -26,30 +26,62 @@ def convolution(
     output_padding: list[int],
     groups: int,
 ) -> Value:
-    axes, taps = x.ndim - 2, weight.shape[2:]
+    axes = x.ndim - 2
     stride, padding, dilation = (per_axis(option, axes) for option in (stride, padding, dilation))
     x = x.move(1, -1)
     # The weight becomes [group, taps..., inputs, outputs].
     weight = weight.reshape_dim(0, groups, weight.shape[0] // groups)
     weight = weight.transpose([0, *range(3, 3 + axes), *((1, 2) if transposed else (2, 1))])
-    for axis in range(axes):
-        dim, reach = 1 + axis, (taps[axis] - 1) * dilation[axis]
-        if transposed:
-            # It equals an ordinary convolution of the input, spaced out by the stride, with the taps reversed.
-            x, before = interleaved(x, dim, stride[axis]), reach - padding[axis]
-            x = x.pad(dim, before, call.shape[2 + axis] + reach - before - x.shape[dim])
-            weight, stride[axis] = flip(call, weight, [dim]), 1
-        else:
-            x = x.pad(dim, padding[axis], padding[axis])
-    patches = patches_of(x, taps, stride, dilation)
-    if groups == 1:
-        depth = weight.size // max(weight.shape[-1], 1)
-        result = patches.reshape((*patches.shape[: 1 + axes], depth)) @ weight.reshape((depth, weight.shape[-1]))
-    elif weight.shape[-2] == 1:
-        result = _depthwise(patches, weight, axes)
+    if transposed:
+        result = _transposed(call, x, weight, stride, padding, dilation)
     else:
-        result = _grouped(patches, weight, axes)
+        for dim, size in enumerate(padding, 1):
+            x = x.pad(dim, size, size)
+        result = _correlate(x, weight, stride, dilation)
     return (result if bias is None else result + bias.cast(result.dtype)).move(-1, 1)
+
+
+def _correlate(x: Value, weight: Value, stride: Sequence[int], dilation: Sequence[int]) -> Value:
+    axes, patches = x.ndim - 2, patches_of(x, weight.shape[1:-2], stride, dilation)
+    if weight.shape[0] == 1:
+        depth = weight.size // max(weight.shape[-1], 1)
+        return patches.reshape((*patches.shape[: 1 + axes], depth)) @ weight.reshape((depth, weight.shape[-1]))
+    return (_depthwise if weight.shape[-2] == 1 else _grouped)(patches, weight, axes)
+
+
+def _transposed(
+    call: Call, x: Value, weight: Value, stride: list[int], padding: list[int], dilation: list[int]
+) -> Value:
+    """Output j * stride + r is an ordinary convolution, at j, with the taps r, r + stride, ... in reverse.
+
+    So along each axis in turn, the phases r become more output channels, and then go between the positions.
+    """
+
+    def along(dim: int, x: Value, weight: Value) -> Value:
+        if dim == x.ndim - 1:
+            return _correlate(x, weight, [1] * len(stride), dilation)
+        step, spacing, skipped, size = stride[dim - 1], dilation[dim - 1], padding[dim - 1], call.shape[dim + 1]
+        if spacing > 1 and step > 1:
+            x, step = interleaved(x, dim, step), 1
+        count, (fewest, longer) = -(-(skipped + size) // step), divmod(weight.shape[dim], step)
+        groups, outputs = weight.shape[0], weight.shape[-1]
+        by_phase = weight.pad(dim, 0, -weight.shape[dim] % step).reshape_dim(dim, fewest + bool(longer), step)
+        parts: list[Value] = []
+        # Some phases may have a tap more than the others.
+        for taps, phases in ((fewest + 1, range(longer)), (fewest, range(longer, step))):
+            if phases and taps:
+                picked = flip(call, by_phase.slice(dim, 0, taps), [dim]).slice(dim + 1, phases.start, phases.stop)
+                picked = picked.move(dim + 1, -2)
+                padded = x.pad(dim, (taps - 1) * spacing, count - x.shape[dim])
+                part = along(dim + 1, padded, picked.reshape((*picked.shape[:-2], len(phases) * outputs)))
+                part = part.reshape_dim(-1, groups, len(phases), outputs).move(-2, dim + 1)
+                parts.append(part.reshape((*part.shape[:-2], groups * outputs)))
+        whole = concat(parts, dim + 1)
+        whole = whole.pad(dim + 1, 0, step - whole.shape[dim + 1])
+        whole = whole.reshape((*whole.shape[:dim], count * step, *whole.shape[dim + 2 :]))
+        return whole.slice(dim, skipped, skipped + size)
+
+    return along(1, x, weight)
 
 
 def patches_of(x: Value, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Value:
