@@ -1,5 +1,6 @@
 """A placement with an SBP per mesh axis, and which elements that gives each rank."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -95,6 +96,17 @@ class Layout:
         """A rank's coordinates on the partial axes. Ranks that share them hold parts of the same summand."""
         coordinates = zip(self.sbp, self.placement.coordinates[rank], strict=True)
         return tuple(position for sbp, position in coordinates if isinstance(sbp, Partial))
+
+    def contents(self, shape: Shape, rank: int) -> tuple[tuple[int, ...], tuple[Runs, ...]]:
+        """Equal for ranks that hold the same values."""
+        return self.term(rank), self.runs(shape, rank)
+
+    def replicas(self, shape: Shape) -> list[list[int]]:
+        """The ranks, grouped by the values that they hold."""
+        groups = defaultdict(list)
+        for rank in self.placement.ranks:
+            groups[self.contents(shape, rank)].append(rank)
+        return list(groups.values())
 
     def __repr__(self) -> str:
         return f"{self.placement} [{sbp_text(self.sbp)}]"

@@ -31,12 +31,8 @@ def take_shard(whole: np.ndarray, layout: Layout, rank: int) -> np.ndarray:
 def join_shards(shards: Mapping[int, np.ndarray], layout: Layout, shape: Shape) -> np.ndarray:
     """A new array with the whole value. Partials combine in rank order."""
     whole = np.empty(shape, next(iter(shards.values())).dtype)
-    seen = set()
-    for rank in layout.placement.ranks:
-        part = (layout.term(rank), layout.runs(shape, rank))
-        if part not in seen:
-            seen.add(part)
-            index = shard_index(layout, shape, rank)
-            combiner = layout.combiner if any(layout.term(rank)) else None
-            whole[index] = COMBINE[combiner](whole[index], shards[rank]) if combiner else shards[rank]
+    for rank, *_ in layout.replicas(shape):
+        index = shard_index(layout, shape, rank)
+        combiner = layout.combiner if any(layout.term(rank)) else None
+        whole[index] = COMBINE[combiner](whole[index], shards[rank]) if combiner else shards[rank]
     return whole

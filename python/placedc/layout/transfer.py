@@ -56,7 +56,7 @@ def plan_transfer(shape: Shape, source: Layout, target: Layout) -> Transfer:
     shape, source, target = _expose_outers(shape, source, target)
     owners: dict[tuple[Term, tuple[Runs, ...]], list[Worker]] = defaultdict(list)
     for worker in source.placement.workers:
-        owners[source.term(worker.rank), source.runs(shape, worker.rank)].append(worker)
+        owners[source.contents(shape, worker.rank)].append(worker)
     terms = sorted({term for term, _ in owners})
     target_terms = sorted({target.term(rank) for rank in target.placement.ranks})
     strips = [{block[dim] for _, block in owners} for dim in range(len(shape))]

@@ -44,10 +44,7 @@ class Index(_Versioned):
 
 def writers(tensor: PlacedTensor) -> list[int]:
     """The ranks whose files have a shard of the tensor: of those that hold the same values, the first."""
-    layout, first = tensor.layout, dict[object, int]()
-    for rank in layout.placement.ranks:
-        first.setdefault((layout.term(rank), layout.runs(tensor.shape, rank)), rank)
-    return list(first.values())
+    return [ranks[0] for ranks in tensor.layout.replicas(tensor.shape)]
 
 
 @contextmanager

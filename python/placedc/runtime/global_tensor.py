@@ -46,7 +46,7 @@ class GlobalTensor:
 
     def _all_shards(self) -> dict[int, np.ndarray] | None:
         """A replica stands in for a shard that is elsewhere."""
-        contents = {rank: _contents(self.layout, self.shape, rank) for rank in self.placement.ranks}
+        contents = {rank: self.layout.contents(self.shape, rank) for rank in self.placement.ranks}
         here = {contents[rank]: shard for rank, shard in reversed(self._shards.items())}
         return {rank: here[key] for rank, key in contents.items()} if set(here) == set(contents.values()) else None
 
@@ -144,15 +144,10 @@ def from_local(
                 f"rank {rank} has a shard of shape {list(array.shape)}, but {layout} gives it {list(expected)} of "
                 f"{list(whole)}: where a split is uneven, the first ranks hold one more"
             )
-        twin = first_with.setdefault(_contents(layout, whole, rank), rank)
+        twin = first_with.setdefault(layout.contents(whole, rank), rank)
         if twin != rank and array.tobytes() != arrays[twin].tobytes():
             raise InputError(f"ranks {twin} and {rank} must hold the same values under {layout}, but differ")
     return GlobalTensor(arrays, layout, whole, element)
-
-
-def _contents(layout: Layout, shape: Shape, rank: int) -> object:
-    """Equal for ranks that hold the same values."""
-    return layout.term(rank), layout.runs(shape, rank)
 
 
 def _whole_shape(arrays: Mapping[int, np.ndarray], placement: Placement, sbp: object) -> Shape:

@@ -39,7 +39,7 @@ class Port:
         distinct: dict[object, Part] = {}
         self._all: list[Part] = []
         for rank in ranks:
-            contents = layout.term(rank), layout.runs(self.shape, rank)
+            contents = layout.contents(self.shape, rank)
             if is_written or contents not in distinct:
                 own = reserve(tensor.local_bytes(rank)).view(self.dtype).reshape(tensor.local_shape(rank))
                 self._all.append(Part(rank, shard_index(layout, self.shape, rank), own, Cell(own)))

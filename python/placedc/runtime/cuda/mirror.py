@@ -32,7 +32,7 @@ class Mirror:
                 cell = gpus[rank].allocate(host.array.nbytes)
                 parts[gpus[rank], host] = Part(host.array, cell.address, cell, _dense_start(port, rank))
             self.cells[rank] = parts[gpus[rank], host].cell
-            distinct.setdefault((layout.term(rank), layout.runs(port.shape, rank)), parts[gpus[rank], host])
+            distinct.setdefault(layout.contents(port.shape, rank), parts[gpus[rank], host])
         self._all, self._distinct = list(parts.values()), list(distinct.values())
         self._is_direct = layout.combiner is None and all(part.start is not None for part in self._all)
 

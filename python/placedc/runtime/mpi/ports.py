@@ -1,22 +1,11 @@
 """Whole values from shards that lie in several processes."""
 
-from collections import defaultdict
-
 import numpy as np
 
-from placedc.layout import Layout, Shape
 from placedc.layout.shards import join_shards, shard_index
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.mpi.group import Group
 from placedc.runtime.ports import Port, Reserve
-
-
-def replicas(layout: Layout, shape: Shape) -> list[list[int]]:
-    """The ranks, grouped by the values that they hold."""
-    groups = defaultdict(list)
-    for rank in layout.placement.ranks:
-        groups[layout.term(rank), layout.runs(shape, rank)].append(rank)
-    return list(groups.values())
 
 
 def gather_shards(
@@ -40,7 +29,7 @@ class MpiPort(Port):
     def __init__(self, tensor: PlacedTensor, is_written: bool, group: Group, reserve: Reserve) -> None:
         ranks = [rank for rank in tensor.layout.placement.ranks if rank == group.rank]
         super().__init__(tensor, is_written, ranks, reserve)
-        self._group, self._holders = group, replicas(self.layout, self.shape)
+        self._group, self._holders = group, self.layout.replicas(self.shape)
         self._regions = [shard_index(self.layout, self.shape, ranks[0]) for ranks in self._holders]
 
     def read(self, borrowed: np.ndarray | None = None) -> np.ndarray:

@@ -21,7 +21,7 @@ from placedc.plan.program import Check, Program
 from placedc.plan.weights import Stored
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.mpi.group import Group
-from placedc.runtime.mpi.ports import MpiPort, gather_shards, replicas
+from placedc.runtime.mpi.ports import MpiPort, gather_shards
 from placedc.runtime.mpi.schedule import MpiSchedule
 from placedc.runtime.mpi.watchdog import ranks_text
 from placedc.runtime.ports import Port, Reserve
@@ -151,7 +151,7 @@ class MpiWorld(World):
 
         own = self.together(f"gathers a {tensor.dtype}{list(tensor.shape)} from {tensor.layout}", own_shard)
         described = PlacedTensor.of("", tensor.shape, tensor.dtype, tensor.layout)
-        shards = gather_shards(self._group, described, replicas(tensor.layout, tensor.shape), own)
+        shards = gather_shards(self._group, described, tensor.layout.replicas(tensor.shape), own)
         return GlobalTensor(shards, tensor.layout, tensor.shape, tensor.dtype)
 
     def leave(self, error: BaseException | None) -> None:
