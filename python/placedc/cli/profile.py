@@ -9,7 +9,7 @@ import numpy as np
 
 from placedc.errors import InputError
 from placedc.plan.atomic import replacing
-from placedc.plan.explain import any_layer, duration_text, table
+from placedc.plan.formatting import any_layer, duration_text, table
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
 from placedc.runtime.ceilings import Ceilings

@@ -28,8 +28,8 @@ from placedc.passes.chosen import take_chosen
 from placedc.passes.narrow_weights import encodings_of
 from placedc.passes.options import Options
 from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
-from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
+from placedc.plan.formatting import size_text
 from placedc.plan.manifest import CpuCode, Manifest
 from placedc.plan.plan import Plan
 from placedc.plan.weights import store_shards

@@ -14,7 +14,7 @@ from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
-from placedc.plan.explain import tensor_text
+from placedc.plan.formatting import tensor_text
 from placedc.plan.hardware import Hardware
 from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role

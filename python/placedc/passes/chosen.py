@@ -14,7 +14,7 @@ from placedc.ir.functions import argument_ports, body_ops, functions
 from placedc.ir.source import SourceError, kind_of, module_of
 from placedc.ir.types import placement_of, shape_of
 from placedc.layout import Layout, Placement, Sbp, Split, as_sbp, sbp_text
-from placedc.plan.explain import any_layer
+from placedc.plan.formatting import any_layer
 from placedc.search.sites import is_move
 
 _TABLES = ("placed.chosen_tensors", "placed.chosen_ops")

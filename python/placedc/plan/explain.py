@@ -1,12 +1,12 @@
 """A plan as text: its entries, layouts, boxing and memory."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from placedc.layout import broadcast
 from placedc.plan.footprint import footprints
+from placedc.plan.formatting import any_layer, duration_text, size_text, table, tensor_text
 from placedc.plan.manifest import Entry, Manifest, PlacedTensor
 from placedc.plan.program import Run
 from placedc.plan.signature import RANDOM_STATE
@@ -26,37 +26,8 @@ def explain(manifest: Manifest) -> str:
     return "\n\n".join("\n".join(section) for section in sections)
 
 
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-
-
-def duration_text(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
-def tensor_text(shape: Sequence[int], dtype_name: str) -> str:
-    return f"{dtype_name}[{', '.join(map(str, shape))}]"
-
-
-def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return (
-        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells
-    )
-
-
 def _described(tensor: PlacedTensor) -> tuple[str, str]:
     return tensor_text(tensor.shape, tensor.dtype_name), str(tensor.layout)
-
-
-def any_layer(name: str) -> str:
-    """Repeated layers share a line."""
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
 
 
 def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:

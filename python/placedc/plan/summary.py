@@ -2,8 +2,8 @@
 
 from xml.etree.ElementTree import Element
 
-from placedc.plan.explain import duration_text, size_text
 from placedc.plan.footprint import footprints
+from placedc.plan.formatting import duration_text, size_text
 from placedc.plan.manifest import Manifest
 from placedc.plan.markup import html_table
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from placedc.layout import Partial, Sbp, Split, as_sbp
-from placedc.plan.explain import duration_text
+from placedc.plan.formatting import duration_text
 from placedc.plan.markup import element
 from placedc.plan.overview import Part, layer_of
 

@@ -7,8 +7,8 @@ from importlib import resources
 from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
-from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
+from placedc.plan.formatting import size_text
 from placedc.plan.manifest import Boxing, Manifest
 from placedc.plan.markup import element, html_table, html_text
 from placedc.plan.overview import Overview

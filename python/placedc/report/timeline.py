@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 import msgspec
 
 from placedc.errors import InputError
-from placedc.plan.explain import duration_text
+from placedc.plan.formatting import duration_text
 from placedc.plan.manifest import Manifest
 from placedc.plan.markup import element
 from placedc.plan.overview import Overview, Span, layer_of

@@ -14,8 +14,8 @@ from placedc import dtypes
 from placedc.errors import InputError, PlanError
 from placedc.layout import Layout, placement
 from placedc.layout.shards import take_shard
-from placedc.plan.explain import tensor_text
 from placedc.plan.file import PathLike
+from placedc.plan.formatting import tensor_text
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.runtime import checkpoint_file as files
 from placedc.runtime.global_tensor import without_loss

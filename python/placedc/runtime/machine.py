@@ -11,8 +11,8 @@ import numpy as np
 
 from placedc.errors import PlanError
 from placedc.layout.layout import share
-from placedc.plan.explain import size_text
 from placedc.plan.footprint import footprints
+from placedc.plan.formatting import size_text
 from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.plan.plan import Plan
 from placedc.plan.program import CpuKernel, Program, Role, Slot, Space

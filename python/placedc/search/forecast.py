@@ -13,7 +13,7 @@ from placedc.ir.source import kind_of, module_of, source_of
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, Split, Worker, broadcast, sbp_text
 from placedc.layout.routes import boxing_kind
-from placedc.plan.explain import tensor_text
+from placedc.plan.formatting import tensor_text
 from placedc.plan.hardware import Hardware
 from placedc.plan.overview import Overview, Part, Replicated, Span, layer_of
 from placedc.search.cost import boxing_seconds, is_free, largest_shard, op_seconds
