@@ -8,9 +8,10 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc.errors import CompileError, LayoutError, suggestion
+from placedc.ir.build import anchor_of
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, exact_choice, layouts_of
-from placedc.ir.functions import argument_ports, body_ops, functions
+from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.source import SourceError, kind_of, module_of
 from placedc.ir.types import placement_of, shape_of
 from placedc.layout import Layout, Placement, Sbp, Split, as_sbp, sbp_text
@@ -58,7 +59,7 @@ class Names:
         keys, entries = {}, functions(module)
         for function in entries:
             entry, counts = f"{function.name.value}/" * (len(entries) > 1), Counter[str]()
-            for argument, port in zip(function.arguments, argument_ports(function), strict=True):
+            for argument, port in arguments_of(function):
                 keys[argument] = port.name if port.role == "state" else entry + port.name
             for op in body_ops(function):
                 if isinstance(op, placed.ParameterOp):
@@ -101,7 +102,7 @@ class Pins:
     def signatures(self, op: ir.OpView, factors: Factors, inferred: list[Signature]) -> list[Signature]:
         if (name := self._ops.get(op)) is None:
             return inferred
-        placement = placement_of([*op.results, *op.operands][0])
+        placement = placement_of(anchor_of(op))
         if (text := _look_up(self.chosen.ops, name)) is None:
             self._decided.ops[name] = signature_text(layouts_of(placement, inferred))
             return inferred

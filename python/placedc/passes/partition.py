@@ -14,6 +14,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir import build
+from placedc.ir.build import anchor_of
 from placedc.ir.dialect import placed
 from placedc.ir.functions import (
     Port,
@@ -117,7 +118,7 @@ class _Localiser:
             self.next_id += MAX_STEPS
             if new is not None:
                 self.shards[op.result] = new
-        elif not self._holds([*op.results, *op.operands][0]):
+        elif not self._holds(anchor_of(op)):
             return
         elif isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
             self.shards[op.result] = next(self.shards[operand] for operand in op.operands if self._holds(operand))
