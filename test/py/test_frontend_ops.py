@@ -8,21 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from compare import Function
 from placedc.errors import InputError
 from placedc.frontend.interpreted import Interpreted
 from placedc.ir.functions import body_ops
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-
-
-class Function(nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, *args):
-        return self.fn(*args)
 
 
 def imported(fn, *args):

@@ -6,7 +6,7 @@ from pathlib import Path
 import placedc
 from placedc.cli.tensor_files import require_output
 from placedc.errors import InputError
-from placedc.plan.atomic import replacing
+from placedc.plan.atomic import saving
 from placedc.report.page import page
 from placedc.report.timeline import measured_tracks
 
@@ -32,9 +32,6 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     measured = measured_tracks(arguments.trace, plan.manifest) if arguments.trace else None
     text = page(plan.manifest, Path(arguments.plan).name, measured)
-    try:
-        with replacing(arguments.html) as file:
-            file.write(text.encode(errors="replace"))
-    except OSError as error:
-        raise InputError(f"cannot write {arguments.html}: {error.strerror}") from None
+    with saving(arguments.html, InputError) as file:
+        file.write(text.encode(errors="replace"))
     return 0

@@ -8,7 +8,7 @@ from pathlib import PurePath
 import numpy as np
 
 from placedc.errors import InputError
-from placedc.plan.atomic import replacing
+from placedc.plan.atomic import saving
 from placedc.plan.formatting import any_layer, duration_text, table
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
@@ -86,11 +86,8 @@ def write_trace(path: str, manifest: Manifest, calls: Sequence[list[Event]]) -> 
             records.append(
                 {**labels, "pid": event.worker, "tid": thread, "ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
             )
-    try:
-        with replacing(path) as file:
-            file.write(json.dumps({"traceEvents": records}).encode())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with saving(path, InputError) as file:
+        file.write(json.dumps({"traceEvents": records}).encode())
 
 
 def _kernel(manifest: Manifest, event: Event) -> CpuKernel:

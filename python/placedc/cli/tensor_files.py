@@ -8,7 +8,7 @@ import numpy as np
 
 from placedc import dtypes
 from placedc.errors import InputError, suggestion
-from placedc.plan.atomic import replacing
+from placedc.plan.atomic import saving
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.global_tensor import without_loss
 from placedc.runtime.safetensors_file import SafetensorsFile
@@ -66,16 +66,13 @@ def match_inputs(tensors: Mapping[str, np.ndarray], inputs: list[PlacedTensor], 
 
 def write_tensors(path: str, tensors: Mapping[str, np.ndarray]) -> None:
     """As .npz, atomically. That format has no bfloat16, so such tensors are widened to float32."""
-    try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            # `np.savez` would take an output named `file` for its own argument.
-            for name, array in tensors.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(
-                        member, array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
-                    )
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with saving(path, InputError) as file, zipfile.ZipFile(file, "w") as archive:
+        # `np.savez` would take an output named `file` for its own argument.
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(
+                    member, array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
+                )
 
 
 def require_output(output: str, *inputs: str | None) -> None:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from placedc.errors import PlacedError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -29,3 +31,13 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def saving(path: PathLike, error: type[PlacedError]) -> Iterator[BinaryIO]:
+    """`replacing`, for a file that the user named."""
+    try:
+        with replacing(path) as file:
+            yield file
+    except OSError as cause:
+        raise error(f"cannot write {path}: {cause.strerror}") from None

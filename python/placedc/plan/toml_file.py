@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from placedc.errors import CompileError, suggestion
-from placedc.plan.atomic import PathLike, replacing
+from placedc.plan.atomic import PathLike, saving
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 MAX_TOML_BYTES = 16 << 20
@@ -35,11 +35,8 @@ def read_toml(path: PathLike, kind: type[Record]) -> Record:
 
 def write_toml(path: PathLike, record: msgspec.Struct, heading: str) -> None:
     comment = "".join(f"# {line}\n" for line in heading.splitlines())
-    try:
-        with replacing(path) as file:
-            file.write(f"{comment}\n".encode() + msgspec.toml.encode(record))
-    except OSError as error:
-        raise CompileError(f"cannot write {path}: {error.strerror}") from None
+    with saving(path, CompileError) as file:
+        file.write(f"{comment}\n".encode() + msgspec.toml.encode(record))
 
 
 def _completed(table: dict[str, Any], defaults: msgspec.Struct, prefix: str) -> dict[str, Any]:
