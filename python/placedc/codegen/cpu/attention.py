@@ -1,8 +1,8 @@
 """The attention kernel: blocks of keys against tiles of queries, with an online softmax.
 
 A task is one block of one head's queries. Operands are read through their views into scratch memory, the keys
-transposed, so the products see small dense arrays whatever the strides and the element type were. A tile stops at the last
-key that its mask leaves open, and a block of keys is not even read until some tile looks at it.
+transposed, so the products see small dense arrays whatever the strides and the element type were. A tile stops at
+the last key that its mask leaves open, and a block of keys is not even read until some tile looks at it.
 
 The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie.
 """
