@@ -28,7 +28,7 @@ from placedc.search.limit import TooLittleMemory
 from placedc.search.problem import Problem, needed
 from placedc.search.sites import find_sites
 from random_programs import RandomProgram
-from training_models import adamw, check_training, tiny_gpt, token_batches
+from training_models import Loss, adamw, check_training, tiny_gpt, token_batches
 
 
 def hardware(latency, bandwidth, ranks_per_host=8):
@@ -245,10 +245,19 @@ def test_bad_options_are_refused_by_name(options, message):
         pc.compile(mlp(), (torch.randn(1, 128),), **options)
 
 
-def test_zero_is_refused_with_a_search():
-    model = tiny_gpt(1)
-    with pytest.raises(pc.CompileError, match="`zero` is for layouts given by hand"):
-        pc.compile_training(model, token_batches(1)[0], optimizer=adamw(model), sbp="auto", zero=1)
+def test_zero_binds_the_search(tmp_path):
+    """Left to itself, the search would replicate everything, because ranks are this far apart."""
+    (tmp_path / "far.toml").write_text("[cpu]\nlink = { latency = 1.0, bandwidth = 1e3 }\n")
+    layers = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4)))
+    model, batches = Loss(lambda m, x: m.layers(x).square().mean(), layers=layers), [(torch.randn(8, 64),)] * 3
+    options = {"placement": "cpu:0,1/2,3", "sbp": "auto", "hardware": tmp_path / "far.toml", "microbatches": 2}
+    plans = {zero: check_training(model, batches, adamw, zero=zero, **options) for zero in (0, 2, 3)}
+    whole = sum(x.nbytes for x in model.parameters())
+    assert [plans[zero].weight_bytes[0] / whole for zero in (0, 3)] == pytest.approx([3, 0.75], abs=0.01)
+    assert {x.local_bytes(0) for name, x in plans[2].manifest.states.items() if "exp_avg" in name} == {64 * 64}
+    plans[3].save_layout(tmp_path / "layout.toml")
+    replay = pc.compile_training(model, batches[0], optimizer=adamw(model), zero=3, layout=tmp_path / "layout.toml")
+    assert replay.fingerprint() == plans[3].fingerprint()
 
 
 def test_the_runtime_does_not_load_the_solver():

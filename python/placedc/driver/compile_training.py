@@ -53,7 +53,8 @@ def compile_training(
     its parameters. The plan starts from their present state, and changes neither of them.
     `schedule` orders the microbatches: "gpipe", "1f1b", "interleaved" or "zero_bubble".
     `zero` shares out the optimizer's state (1), also the gradients (2), and also the parameters (3), over the ranks
-    that share the batch. `clip_grad_norm` limits the 2-norm of all gradients together.
+    that share the batch; with a search, over all ranks.
+    `clip_grad_norm` limits the 2-norm of all gradients together.
     `precision="bf16"` rounds the factors of matmuls. The other options are those of `pc.compile`.
     """
     require_supported(optimizer)
@@ -66,8 +67,6 @@ def compile_training(
     request = layout_request(
         placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None
     )
-    if zero and request.candidates[0].is_automatic:
-        raise CompileError("`zero` is for layouts given by hand: a search shares state out as `memory_limit` requires")
     for options in request.candidates:
         _require_schedule(schedule, options)
     examples = entry_examples(args, kwargs, entries)

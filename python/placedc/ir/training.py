@@ -20,6 +20,8 @@ PINNED = "placed.pinned"  # on a view: it is stored
 REGION = "placed.region"  # on the forward and backward ops of one call of a checkpointed module
 # On a to_global: it gathers a parameter for each task that reads it, or scatters each microbatch's part of a gradient.
 GATHERS, SCATTERS = "placed.gathers", "placed.scatters"
+# ZeRO, for the search: what it must split on every mesh axis. On a to_global, and on a function as names of states.
+SHARED_OUT = "placed.shared_out"
 
 
 class Settings(NamedTuple):

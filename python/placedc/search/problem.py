@@ -25,6 +25,8 @@ Option = tuple[Signature, ...]  # one for each mesh axis; none for a fixed site
 # of a byte read.
 TIE_BREAK = 1e-3
 
+_boxing_seconds = functools.lru_cache(maxsize=1 << 16)(boxing_seconds)
+
 
 class Problem:
     def __init__(self, sites: list[Site], hardware: Hardware) -> None:
@@ -49,7 +51,9 @@ class Problem:
         for site, option in zip(self.leaders, base, strict=True):
             mesh = site.placement.mesh
             menus = (site.menu if i - len(mesh) in axes and mesh[i] > 1 else (x,) for i, x in enumerate(option))
-            found.append([x for x in itertools.product(*menus) if x == option or _is_possible(site, x)])
+            possible = [x for x in itertools.product(*menus) if x == option or _is_possible(site, x)]
+            least = max(map(_split_axes, possible)) if site.is_shared_out else 0
+            found.append([x for x in possible if _split_axes(x) >= least])
         return found
 
     def programme(self, options: Sequence[Sequence[Option]]) -> Programme:
@@ -94,19 +98,27 @@ class Problem:
         uses = {self._kind(use): use for use in site.uses}
         made = [option[-1] for option in layouts[number]]
         needs = {kind: [needed(use, x) for x in layouts[self._number[use.user]]] for kind, use in uses.items()}
+        # The programme gets layouts by number: hashing them would take longer than solving it.
+        known = list(dict.fromkeys(itertools.chain(made, *needs.values())))
+        numbers = {layout: position for position, layout in enumerate(known)}
+        sources, *wanted = ([numbers[x] for x in each] for each in (made, *needs.values()))
         prices: dict[tuple[Hashable, Hashable], Price] = {}
-        for source, target in itertools.product(set(made), set().union(*needs.values())):
-            seconds = boxing_seconds(site.shapes[-1], _width(site), source, target, self.hardware)
-            size = math.prod(largest_shard(site.shapes[-1], target)) * _width(site) if seconds else 0
-            prices[source, target] = Price(seconds * len(makers), size)
+        shape, width = site.shapes[-1], _width(site)
+        for target in set().union(*wanted):
+            size = math.prod(largest_shard(shape, known[target])) * width
+            for source in set(sources):
+                seconds = _boxing_seconds(shape, width, known[source], known[target], self.hardware)
+                prices[source, target] = Price(seconds * len(makers), size if seconds else 0)
         steps = np.array([self._steps(maker, list(uses)) for maker in makers])
 
         def lives(target: Any) -> Lives:
             """A boxed copy is held from the first use that may need it to the last."""
-            spans = steps[:, [target in options for options in needs.values()]]
-            return Lives(self._pools[target.placement], np.stack([spans[..., 0].min(1), spans[..., 1].max(1)], 1))
+            spans = steps[:, [target in options for options in wanted]]
+            pools = self._pools[known[target].placement]
+            return Lives(pools, np.stack([spans[..., 0].min(1), spans[..., 1].max(1)], 1))
 
-        return Flow(number, made, [(self._number[use.user], needs[kind]) for kind, use in uses.items()], prices, lives)
+        users = [self._number[use.user] for use in uses.values()]
+        return Flow(number, sources, list(zip(users, wanted, strict=True)), prices, lives)
 
     def _steps(self, site: Site, kinds: list[Hashable]) -> list[tuple[int, int]]:
         """The first and the last step at which each kind of use reads the site's value."""
@@ -128,6 +140,10 @@ def needed(use: Use, layouts: Sequence[Layout]) -> Layout:
 
 def _width(site: Site) -> int:
     return dtype_of(site.value).itemsize
+
+
+def _split_axes(option: Option) -> int:
+    return sum(isinstance(signature.result, Split) for signature in option)
 
 
 def _is_possible(site: Site, option: Option) -> bool:

@@ -26,7 +26,7 @@ def group_repeats(sites: list[Site]) -> list[list[Site]]:
         dtype = None if site.value is None else dtype_of(site.value)
         options = (type(site.op), dtype, site.placement, site.shapes, site.menu, site.fixed)
         history = tuple(numbers[x] if layers[x] == layer else None for x in site.operands)
-        storage = site.is_stored, site.is_constant
+        storage = site.is_stored, site.is_constant, site.is_shared_out
         kind: object = (pattern, options, history, storage) if len(sites) > FEW_SITES else site
         numbers[site] = known.setdefault(kind, len(known))
         if site.key:

@@ -16,6 +16,7 @@ from placedc.ir.factors import Factors, Signature, each, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, module_of
+from placedc.ir.training import SHARED_OUT
 from placedc.ir.types import bytes_of, layout_from, placement_of, sbp_from, shape_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.search.cost import is_free
@@ -45,6 +46,7 @@ class Site:
     menu: tuple[Signature, ...] = ()  # what any one mesh axis may take
     fixed: tuple[Layout, ...] = ()  # if there is no choice
     key: str | None = None  # of a weight or a state, which has one layout in all entries
+    is_shared_out: bool = False  # it is split on every mesh axis on which it can be
     operands: list["Site"] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     is_constant: bool = False  # computed at load
@@ -75,10 +77,12 @@ class _Finder:
         self.origins: dict[ir.Value, tuple[Site, tuple[ir.OpView, ...]]] = {}
 
     def run(self, function: func.FuncOp) -> None:
-        arguments = {}
+        arguments, attributes = {}, function.attributes
+        shared_out = {name.value for name in attributes[SHARED_OUT]} if SHARED_OUT in attributes else set()
         for argument, port in arguments_of(function):
             site = arguments[port.role, port.name] = self._free_standing(None, argument, port.sbp)
             site.is_resident, site.key = True, port.name if port.role == "state" else None
+            site.is_shared_out = site.key in shared_out
         for op in body_ops(function):
             self._visit(op)
         for value, port in zip(terminator(function).operands, result_ports(function), strict=True):
@@ -106,6 +110,7 @@ class _Finder:
                 site.factors = factors_of(op)
                 site.menu = (*self._splits(site.factors, [*op.operands, *op.results]), *_passes(site.factors, operands))
         site.operands = [origin for origin, _ in operands]
+        site.is_shared_out = SHARED_OUT in op.attributes
         site.is_constant = all(origin.is_constant for origin in site.operands)
         for position, (origin, broadcasts) in enumerate(operands):
             origin.uses.append(Use(site, position, broadcasts, site.step))

@@ -1,7 +1,7 @@
 """Imports a model and its optimizer as a module with one training step for each entry."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,9 +27,10 @@ from placedc.frontend.weights import Weight, WeightTable
 from placedc.ir import source
 from placedc.ir.functions import Port, functions
 from placedc.ir.stages import stage_attributes
-from placedc.ir.training import REGION, Part, Settings, set_settings
+from placedc.ir.training import REGION, SHARED_OUT, Part, Settings, set_settings
 from placedc.ir.types import integer, set_where
 from placedc.layout import Layout
+from placedc.layout.limits import MAX_MESH_AXES
 from placedc.passes.options import Options
 from placedc.plan.signature import LEARNING_RATES, Tree
 from placedc.training.optimizers import STEP, trained_parameters
@@ -106,10 +107,20 @@ class _Step:
         imported = importer.build(functools.partial(self._whole, found))
         for function in functions(imported.module):
             set_settings(function, self.recipe.settings)
+            if self.recipe.zero and options.search:
+                function.attributes[SHARED_OUT] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, self._shared_out())))
         return imported
 
+    def _shared_out(self) -> Iterator[str]:
+        """The states that ZeRO splits."""
+        for key in sorted(self.updated):
+            yield from (f"{key}:{slot}" for slot in self.trained[key].slots)
+            if self.recipe.zero == 3:
+                yield key
+
     def _choose_layouts(self, importer: Importer, found: Survey, options: Options) -> None:
-        if self.recipe.zero and not found.data_axes:
+        data_axes = range(MAX_MESH_AXES) if options.is_automatic else found.data_axes
+        if self.recipe.zero and not data_axes:
             raise CompileError(
                 "`zero` shares state out over the ranks that share the batch, and no input is split: "
                 "give one an SBP, as in sbp={'input_ids': 'S(0)'}"
@@ -117,9 +128,9 @@ class _Step:
         # The loss can have a gradient for a weight that none of its ops reads, as it does for `w ** 0`.
         for key, layout in (dict.fromkeys(self.updated, Layout.replicated(options.placement)) | found.layouts).items():
             if key in self.updated and options.is_automatic and importer.asked[key] is None:
-                self.layouts[key] = Layouts(layout, layout, zero=0, is_open=True)
+                self.layouts[key] = Layouts(layout, layout, self.recipe.zero, is_open=True)
             elif key in self.updated:
-                self.layouts[key] = Layouts.of(layout, importer.weights[key].shape, self.recipe.zero, found.data_axes)
+                self.layouts[key] = Layouts.of(layout, importer.weights[key].shape, self.recipe.zero, data_axes)
                 importer.asked[key] = self.layouts[key].stored.sbp
             elif importer.asked[key] is not None:
                 importer.asked[key] = layout.sbp

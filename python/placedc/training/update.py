@@ -11,7 +11,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.frontend.value import Value, apply, as_value
 from placedc.ir.dialect import placed
-from placedc.ir.training import GATHERS, SCATTERS, pin
+from placedc.ir.training import GATHERS, SCATTERS, SHARED_OUT, pin
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Layout, Placement, Sbp, Shape, Split, broadcast
 
@@ -49,29 +49,31 @@ class Layouts:
     def to(self, x: Value, layout: Layout) -> Value:
         return moved(x, layout.placement if self.is_open else layout)
 
+    @property
+    def is_shared_out(self) -> bool:
+        return self.zero > 0 if self.is_open else self.updated != self.used
+
     def for_use(self, stored: Value) -> Value:
-        return stored if self.stored == self.used else _marked(moved(stored, self.used), GATHERS)
+        return self._marked(self.to(stored, self.used), GATHERS) if self.zero == 3 and self.is_shared_out else stored
 
     def for_update(self, gradient: Value) -> Value:
         combined = self.to(gradient, self.updated)
-        if self.zero >= 2 and self.updated != self.used:
-            _marked(combined, SCATTERS)
-        return combined
+        return self._marked(combined, SCATTERS) if self.zero >= 2 and self.is_shared_out else combined
 
     def pin(self, combined: Value) -> None:
         """Left to the optimizer's kernels, a gradient would keep all that it is made from until the end of the step."""
-        pin(combined.ir.owner.operands[0] if self.updated == self.used else combined.ir)
+        pin(combined.ir if self.is_shared_out else combined.ir.owner.operands[0])
+
+    def _marked(self, x: Value, mark: str) -> Value:
+        for name in (mark, SHARED_OUT) if self.is_open else (mark,):
+            x.ir.owner.attributes[name] = ir.UnitAttr.get()
+        return x
 
 
 def moved(x: Value, layout: Layout | Placement) -> Value:
     where = to_attribute(layout.placement if isinstance(layout, Layout) else layout)
     sbp = to_attribute(layout.sbp) if isinstance(layout, Layout) else None
     return Value(placed.ToGlobalOp(tensor_type(x.shape, x.dtype), x.ir, placement=where, sbp=sbp).result)
-
-
-def _marked(x: Value, mark: str) -> Value:
-    x.ir.owner.attributes[mark] = ir.UnitAttr.get()
-    return x
 
 
 def clipped(gradients: Mapping[str, Value], layouts: Mapping[str, Layouts], limit: float) -> dict[str, Value]:
