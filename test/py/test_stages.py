@@ -209,6 +209,14 @@ def test_the_automatic_cut_balances_time_and_obeys_the_memory_limit():
         pc.compile(model, (ids,), stages=["cpu:0", "cpu:1"], memory_limit="900KiB")
 
 
+def test_the_automatic_cut_leaves_a_norm_whole():
+    """The slowest stage would be faster with half of the norm on each side."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64))
+    plan = pc.compile(model, (torch.randn(256, 64),), stages=["cpu:0", "cpu:1"])
+    homes = [part.placement for part in plan.manifest.entries[0].overview.parts if part.module == "1"]
+    assert len(homes) == 1
+
+
 def small_resnet():
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 8, 16, 16], depths=[2] * 4, layer_type="basic"

@@ -4,7 +4,8 @@ Before:  %a = matmul %x, %v;  %b = matmul %a, %w                                
 After:   %a = matmul %x, %v {placed.stage = 0};  %b = matmul %a, %w {placed.stage = 1}
 
 Stages are runs of ops in program order. The cut makes the slowest stage fastest within the memory limit, and of such
-cuts takes the one with the smallest peak memory. The first entry decides, and the others follow it.
+cuts takes the one with the smallest peak memory. It keeps a norm, or a matmul and its bias, in one piece. The first
+entry decides, and the others follow it.
 """
 
 import bisect
@@ -20,6 +21,7 @@ from mlir.dialects import func
 from placedc.errors import CompileError
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
+from placedc.ir.source import module_of
 from placedc.ir.stages import Stage, has_stage, set_stage
 from placedc.ir.types import bytes_of, sbp_from, shape_of
 from placedc.layout import Placement, Split
@@ -31,6 +33,7 @@ from placedc.search.cost import op_seconds
 
 # The search is quadratic in the number of places at which it may cut.
 MAX_PLACES = 768
+_HEAVY = (placed.MatmulOp, placed.AttentionOp, placed.ScanOp, placed.SortOp)
 
 
 def cut_stages(module: ir.Module, options: Options) -> None:
@@ -84,7 +87,9 @@ class _Program:
             for device in {placement.device for placement in options.stages}
         }
         self.crossing = self._crossing()
-        spans = np.array_split(np.arange(1, len(self.ops)), min(MAX_PLACES, max(len(self.ops) - 1, 1)))
+        self.seams = _seams(self.ops)
+        inner = self.seams[1:-1] if len(self.seams) > len(options.stages) else np.arange(1, len(self.ops))
+        spans = np.array_split(inner, min(MAX_PLACES, max(len(inner), 1)))
         narrowest = (int(span[self.crossing[span].argmin()]) for span in spans if len(span))
         self.places = np.array([0, *narrowest, len(self.ops)])
 
@@ -120,6 +125,21 @@ class _Program:
         return corners.cumsum(0).cumsum(1)[:count, :count] + most_alive
 
 
+def _seams(ops: list[ir.OpView]) -> np.ndarray:
+    """The positions, with both ends, that are not inside a small piece of the model: a leaf module, or else a line."""
+    modules = {module_of(op.location) for op in ops}
+    parents = {"", *(module[:end] for module in modules for end, letter in enumerate(module) if letter == ".")}
+
+    def piece(op: ir.OpView) -> object:
+        return op.location if (module := module_of(op.location)) in parents else module
+
+    seams = [0]
+    for run in (list(run) for _, run in itertools.groupby(ops, piece)):
+        is_small = sum(isinstance(op, _HEAVY) for op in run) <= 1
+        seams += [seams[-1] + len(run)] if is_small else range(seams[-1] + 1, seams[-1] + len(run) + 1)
+    return np.array(seams)
+
+
 def _seconds(op: ir.OpView, device: Device, options: Options) -> float:
     return op_seconds(op, [shape_of(value) for value in (*op.operands, *op.results)], device, options.microbatches)
 
@@ -133,7 +153,7 @@ def _agreeing_cut(program: _Program, homes: dict[str, int], count: int) -> list[
         last = min([len(program.ops), *(use for use, stage in bound if stage >= number)])
         if not bound or first > last:
             return None
-        cut.append(first + int(program.crossing[first : last + 1].argmin()))
+        cut.append(min(range(first, last + 1), key=lambda x: (x not in program.seams, program.crossing[x])))
     return [*cut, len(program.ops)]
 
 
