@@ -17,7 +17,7 @@ from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupporte
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value
-from placedc.ir import source
+from placedc.ir import build, source
 from placedc.layout.limits import shape_problem
 
 Marks = Callable[[Node], Mapping[str, ir.Attribute]]  # the attributes for the ops that a node gives
@@ -76,13 +76,13 @@ def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
     if not attributes:
         yield
         return
-    ops = ir.InsertionPoint.current.block.operations
-    before = len(ops)
+    # A block is a linked list: counting or indexing its ops would make the import quadratic.
+    op = bookmark = build.constant(0, dtypes.BOOL).owner
     yield
-    for back in range(1, len(ops) - before + 1):
-        op = ops[-back]
+    while (op := ir.InsertionPoint.after(op).ref_operation) is not None:
         for name, attribute in attributes.items():
             op.attributes[name] = attribute
+    bookmark.erase()
 
 
 def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:

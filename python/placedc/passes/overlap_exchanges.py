@@ -3,9 +3,9 @@
 Before:  %p = exchange (%g0);  %sum = kernel rows (%p);  %g1 = kernel matmul ...;  exchange (%g1)
 After:   %p = exchange (%g0);  %g1 = kernel matmul ...;  %sum = kernel rows (%p);  exchange (%g1)
 
-A worker waits for pieces only where it first reads them. So the light ops that read them, such as the sum and the second
-half of an all-reduce, are put off until the next exchange, or until real work needs them. Exchanges keep their order,
-and memory grows by at most what one of them holds.
+A worker waits for pieces only where it first reads them. So the light ops that read them, such as the sum and the
+second half of an all-reduce, are put off until the next exchange, or until real work needs them. Exchanges keep their
+order, and memory grows by at most what one of them holds.
 """
 
 from mlir import ir

@@ -13,6 +13,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import func
 
@@ -106,21 +107,11 @@ def _stream_sent(ops: list[ir.OpView]) -> None:
 
 def _allocate(lifetimes: list[Lifetime]) -> tuple[list[int], int]:
     """Largest first, each at the lowest offset that is free for its whole life."""
-    neighbours: list[list[int]] = [[] for _ in lifetimes]
-    live: list[int] = []
-    for number, lifetime in sorted(enumerate(lifetimes), key=lambda pair: pair[1].first):
-        live = [other for other in live if lifetimes[other].last >= lifetime.first]
-        for other in live:
-            neighbours[other].append(number)
-        neighbours[number] += live
-        live.append(number)
-    offsets: dict[int, int] = {}
-    for number in sorted(range(len(lifetimes)), key=lambda number: -lifetimes[number].size):
-        offset = 0
-        for start, size in sorted((offsets[n], lifetimes[n].size) for n in neighbours[number] if n in offsets):
-            if offset + lifetimes[number].size <= start:
-                break
-            offset = max(offset, start + size)
-        offsets[number] = offset
-    size = max((offsets[number] + lifetime.size for number, lifetime in enumerate(lifetimes)), default=0)
-    return [offsets[number] for number in range(len(lifetimes))], size
+    first, last, size = np.array(lifetimes, np.int64).reshape(-1, 3).T
+    offsets = np.full(len(lifetimes), -1)
+    for number in np.argsort(-size, kind="stable"):
+        rivals = np.flatnonzero((offsets >= 0) & (first <= last[number]) & (last >= first[number]))
+        rivals = rivals[offsets[rivals].argsort()]
+        floors = np.maximum.accumulate(np.append(0, offsets[rivals] + size[rivals]))
+        offsets[number] = floors[np.append(floors[:-1] + size[number] <= offsets[rivals], True).argmax()]
+    return offsets.tolist(), int((offsets + size).max(initial=0))

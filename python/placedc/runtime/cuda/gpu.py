@@ -1,4 +1,4 @@
-"""One GPU: its primary context, which PyTorch shares, a stream for its kernels, and all that a runner has made on it."""
+"""One GPU: its primary context, which PyTorch shares, the stream of its kernels, and all that a runner made on it."""
 
 import ctypes
 from collections.abc import Callable, Sequence
