@@ -33,9 +33,14 @@ def reserve(size: int) -> np.ndarray:
     if size < HUGE_PAGE // 2:
         return _aligned(np.zeros(size + ALIGNMENT, np.uint8), size, ALIGNMENT)
     block = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, mmap.MAP_PRIVATE)
+    return _aligned(prefer_huge_pages(block), size, HUGE_PAGE)
+
+
+def prefer_huge_pages(block: mmap.mmap) -> np.ndarray:
+    """Its bytes."""
     with contextlib.suppress(OSError):  # a kernel without huge pages
         block.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(block, np.uint8), size, HUGE_PAGE)
+    return np.frombuffer(block, np.uint8)
 
 
 def address_of(array: np.ndarray) -> int:

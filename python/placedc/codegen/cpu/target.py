@@ -70,8 +70,10 @@ class CpuTarget:
         def cycles(vectors: int) -> float:
             rows = self.tile_rows(vectors)
             panels = -(-columns // (vectors * self.lanes(dtype)))
+            # With few rows threads share only panels, and an odd one leaves half of them waiting.
+            uneven = 0.25 * (panels % 2) if panels > 1 else 0
             # Multiplications set the pace; loads slow it a little, unless they outnumber them.
-            return panels * (rows * vectors + 0.25 * (rows + vectors)) / rows
+            return (panels + uneven) * (rows * vectors + 0.25 * (rows + vectors)) / rows
 
         return min(
             range(1, self.registers // 8 + 1), key=lambda vectors: (round(cycles(vectors), 6), -vectors)
