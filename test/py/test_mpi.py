@@ -140,7 +140,7 @@ def test_calls(folder):
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
-        ("killed", None),  # mpiexec ends the others before they can tell
+        ("killed", None),  # mpiexec ends the others before they can tell, so its witness names it
         ("raises-before-barrier", None),  # the others are not in the runtime
         ("raises", "rank 1 raised ValueError: no such data set"),
         ("raises-outside-with", "rank 1 raised ValueError: no such data set"),
@@ -162,6 +162,8 @@ def test_a_failed_rank_ends_the_job(folder, fault, verdict):
     assert job.returncode != 0 and len(processes) == 3
     for rank in (0, 2) if verdict else ():
         assert f"rank {rank} saw: {verdict}" in job.stdout, job.stdout + job.stderr
+    dead = re.findall(r"error: rank (\d) \(process \d+ on .*\) died", job.stderr)
+    assert dead == (["1"] if fault.startswith("killed") else []), job.stderr
     for _ in range(100):  # a killed process takes a moment to go
         if any(map(is_running, processes)):
             time.sleep(0.1)

@@ -6,6 +6,7 @@ Every rank that is inside the runtime answers, with whom it waits for, and whoev
 
 import atexit
 import contextlib
+import os
 import time
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
@@ -15,6 +16,7 @@ import msgspec
 from mpi4py import MPI
 
 from placedc.errors import RankError
+from placedc.runtime.mpi.witness import Witness
 
 # Until the communicator is duplicated, notices travel on the user's. This is the last tag that every MPI allows.
 NOTICE_TAG = 32767
@@ -38,10 +40,12 @@ class Watchdog:
         self._peers = [rank for rank in range(comm.size) if rank != comm.rank]
         self._in_flight: list[object] = []
         self._confession: tuple[float, str] | None = None
+        self._witness, self._process = Witness(comm.rank), os.getpid()
         atexit.register(self._linger)
 
     def dismiss(self) -> None:
         atexit.unregister(self._linger)
+        self._witness.dismiss()
 
     def require_health(self) -> None:
         if self.verdict:
@@ -118,6 +122,9 @@ class Watchdog:
         mpi4py.run.set_abort_status(1)
 
     def _linger(self) -> None:
+        if os.getpid() != self._process:  # a forked child is no rank
+            return
+        self._witness.dismiss()
         deadline = time.monotonic() + LINGER_SECONDS
         while self.verdict and time.monotonic() < deadline and not MPI.Is_finalized():
             self.comm.Iprobe()  # helps our notices on their way
