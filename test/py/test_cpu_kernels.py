@@ -188,6 +188,12 @@ def test_rows_that_are_never_read_are_not_computed(picked):
     assert _products(check(model, [x])) < 2 * 12 * 2 * 32 * 256  # what the feed-forward part alone would take
 
 
+def test_threads_share_a_scatter_without_changing_its_order():
+    inputs = [torch.randn(37, 333), torch.randint(37, (900,)), torch.randn(900, 333)]
+    plan = check(lambda x, rows, y: x.index_add(0, rows, y), inputs, 0, threads=(1, 3))
+    assert any("scatter" in kernel.symbol and kernel.threads > 2 for kernel in plan.manifest.cpu.kernels)
+
+
 def test_sorts_are_stable_and_top_k_finds_the_best(geometry):
     floats = torch.randn(3, 1003).mul(4).round()
     floats[0, :5] = torch.tensor([torch.nan, torch.inf, -torch.inf, -0.0, -torch.nan])

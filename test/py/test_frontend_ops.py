@@ -241,6 +241,8 @@ def test_a_cache_write_is_one_scatter(write):
         (lambda: nn.LSTM(3, 4, 2, bidirectional=True), (3, 2, 3)),
         (lambda: nn.GRU(3, 4), (3, 2, 3)),
         (lambda: nn.Upsample(scale_factor=2), (1, 2, 3, 3)),
+        (lambda: nn.Upsample(scale_factor=(1.7, 0.6), mode="bilinear"), (1, 2, 5, 7)),
+        (lambda: nn.Upsample((4, 1, 9), mode="trilinear", align_corners=True), (1, 2, 3, 3, 4)),
     ],
 )
 def test_stock_layers(make, shape):

@@ -19,6 +19,8 @@ from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Shape
 
+Span = tuple[Register, Register]  # a start and an end
+
 
 def count_rows(op: ir.OpView) -> int:
     shape = shape_of(op.input)
@@ -34,7 +36,7 @@ def row_cost(op: ir.OpView) -> float:
 
 
 def emit_row(emitter: Emitter, op: ir.OpView, result: Buffer, row: Index) -> None:
-    {placed.ScanOp: _scan, placed.SortOp: _sort, placed.ScatterOp: _scatter}[type(op)](emitter, op, result, row)
+    {placed.ScanOp: _scan, placed.SortOp: _sort, placed.ScatterOp: scatter_row}[type(op)](emitter, op, result, row)
 
 
 def scan_reduction(emitter: Emitter, op: placed.ScanOp) -> Reduction:
@@ -118,12 +120,20 @@ def slice_shape(op: placed.ScatterOp) -> Shape:
 
 
 @contextmanager
-def each_pick(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index) -> Iterator[Callable[[Index], None]]:
-    """A loop over a row's picks that are in range. It gives a function that updates the pick's slice at an offset."""
+def each_pick(
+    emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index, owned: Span | None = None
+) -> Iterator[Callable[[Index], None]]:
+    """A loop over a row's picks that are in range, and whose first index is `owned`, if that is given.
+
+    It gives a function that updates the pick's slice at an offset.
+    """
     picks, batch, combiner = shape_of(op.indices[0]), op.batch.value, op.combiner.value
     with emitter.nest.loop(math.prod(picks[batch:])) as pick:
         picked = (*unflatten(row, picks[:batch]), *unflatten(pick, picks[batch:]))
         indices, valid = emitter.look_up(op, picked)
+        if owned:
+            first = emitter.nest.compute(indices[0])
+            valid &= (first >= owned[0]) & (first < owned[1])
 
         def update(within: Index) -> None:
             position = (*picked, *unflatten(within, slice_shape(op)))
@@ -137,8 +147,8 @@ def each_pick(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index
             yield update
 
 
-def _scatter(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index) -> None:
+def scatter_row(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index, owned: Span | None = None) -> None:
     rest = slice_shape(op)
     columns = math.prod(rest[-1:])
-    with each_pick(emitter, op, result, row) as update, emitter.nest.loop(math.prod(rest[:-1])) as line:
+    with each_pick(emitter, op, result, row, owned) as update, emitter.nest.loop(math.prod(rest[:-1])) as line:
         emitter.nest.sweep(columns, emitter.width, lambda column: update(line * columns + column))

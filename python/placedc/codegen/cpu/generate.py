@@ -8,9 +8,10 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.codegen.buffer import buffer_type
 from placedc.codegen.cpu.attention import generate_attention
+from placedc.codegen.cpu.attention_gradient import generate_attention_gradient
 from placedc.codegen.cpu.frame import Frame, Work
 from placedc.codegen.cpu.matmul import generate_matmul
-from placedc.codegen.cpu.rows import generate_rows, generate_serial
+from placedc.codegen.cpu.rows import generate_rows, generate_scatter, generate_serial
 from placedc.codegen.cpu.sort import generate_sort
 from placedc.codegen.cpu.target import CpuTarget
 from placedc.codegen.demand import demand_of
@@ -27,9 +28,10 @@ _GENERATORS: dict[str, Callable[[Frame], Work]] = {
     "rows": generate_rows,
     "matmul": generate_matmul,
     "attention": generate_attention,
+    "attention_gradient": generate_attention_gradient,
     "scan": generate_serial,
     "sort": generate_sort,
-    "scatter": generate_serial,
+    "scatter": generate_scatter,
 }
 
 

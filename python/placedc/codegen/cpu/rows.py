@@ -18,6 +18,8 @@ INTERLEAVE = 4
 # Instructions for each vector of a square that is transposed.
 TRANSPOSE_COST = 8
 MIN_SQUARE = 4
+# Instructions for each vector that is scattered.
+SCATTER_COST = 4
 
 
 def generate_rows(frame: Frame) -> Work:
@@ -89,6 +91,15 @@ def _in_squares(frame: Frame, value: ir.Value, dim: int, side: int) -> int:
             with nest.only_if(nest.compute(top + row - strip * side) >= 0):
                 frame.result[(batch * rows + top + row) * columns + left + nest.lanes(side)] = vector
     return outer * strips
+
+
+def generate_scatter(frame: Frame) -> Work:
+    """Of whole slices, a task is one slice of the target. Every thread reads all picks, so each keeps its order."""
+    op = stored_value(frame.kernel).owner.opview
+    if serial.count_rows(op) > 1 or math.prod(serial.slice_shape(op)) < frame.emitter.width:
+        return generate_serial(frame)
+    serial.scatter_row(frame.emitter, op, frame.result, Index(), (frame.begin, frame.end))
+    return Work(shape_of(op.input)[op.batch.value], SCATTER_COST * size_of(op.updates) / frame.emitter.width)
 
 
 def generate_serial(frame: Frame) -> Work:

@@ -1,9 +1,34 @@
-"""Resizing with antialiasing, which PyTorch cannot decompose. Along each axis it is a product with a fixed matrix."""
+"""Resizing, one axis at a time.
+
+PyTorch's decomposition of the linear kind looks up every corner of every output, and it has none with antialiasing.
+"""
 
 from collections.abc import Callable
 
+from placedc import dtypes
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
-from placedc.frontend.value import Value, apply, positions, where
+from placedc.frontend.value import Value, apply, iota, positions, where
+
+
+def _step(old: int, size: int, scale: float | None, align_corners: bool) -> float:
+    """From one output to the next, in inputs."""
+    if align_corners:
+        return (old - 1) / (size - 1) if size > 1 else 0
+    return 1 / scale if scale else old / size
+
+
+@lowers(aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
+def linear(call: Call, image: Value, sizes: object, align_corners: bool, scales: list[float] | None) -> Value:
+    x = image.wide() if image.is_float else image.cast(dtypes.FLOAT32)
+    for dim in reversed(range(2, x.ndim)):  # the lookups within rows are the slow ones, so they go before rows multiply
+        old, size = x.shape[dim], call.shape[dim]
+        step, target = _step(old, size, scales[dim - 2] if scales else None, align_corners), iota(size).cast(x.dtype)
+        source = target * step if align_corners else ((target + 0.5) * step - 0.5).max(0)
+        low = source.cast(dtypes.INT64).min(old - 1)
+        below, above = (x.move(dim, 0).gather(index).move(0, dim) for index in (low, (low + 1).min(old - 1)))
+        share = (source - low.cast(x.dtype)).min(1)
+        x = below * (1 - share).broadcast(below.shape, [dim]) + above * share.broadcast(above.shape, [dim])
+    return x if image.is_float else apply("round", x)
 
 
 def _triangle(distance: Value) -> Value:
@@ -23,13 +48,12 @@ def _antialiased(kernel: Callable[[Value], Value], op: object) -> None:
         if not image.is_float:
             raise Unsupported("antialiased resizing of integers")
         x = image.wide()
+        # Along an axis it is a product with a fixed matrix.
         for dim, size, scale in zip((2, 3), sizes, scales, strict=True):
             old = x.shape[dim]
             if size == old:
                 continue
-            step = 1 / scale if scale else old / size
-            if align_corners:
-                step = (old - 1) / (size - 1) if size > 1 else 0
+            step = _step(old, size, scale, align_corners)
             source, target = (positions((old, size), axis).cast(x.dtype) + 0.5 for axis in (0, 1))
             # When shrinking, the kernel widens to cover every input.
             weights = kernel(apply("abs", source - target * step) / max(step, 1))
