@@ -16,8 +16,11 @@ ROUNDS = 7
 
 
 def export_for_placedc(folder):
+    import compileall
+
     import placedc as pc
 
+    compileall.compile_dir(Path(pc.__file__).parent, quiet=1)  # as pip did for the peers; a checkout may have none
     for name, (model, inputs) in _models(folder).items():
         pc.compile(model, inputs).save(f"{folder}/{name}.plan")
 

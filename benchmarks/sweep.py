@@ -6,11 +6,17 @@ ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2.
 
 import argparse
 import random
+import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
@@ -19,6 +25,7 @@ import placedc as pc
 
 # The range of a matrix's sides. Each case scales them to what is usual for its kind.
 SIZES = {"tiny": (2, 12), "odd": (40, 300), "large": (1000, 2500)}
+UNITS = {"ms": 1e-3, "us": 1e-6}
 ROUNDS = 3
 TURN_SECONDS = 0.02
 PAUSE_SECONDS = 0.02  # for the other side's threads to stop spinning
@@ -118,13 +125,27 @@ def seconds(call: Callable, inputs: tuple) -> float:
     return statistics.median(times)
 
 
-def compare(case: Case, always_print: bool) -> float:
+def seconds_on_command_line(case: Case, arrays: tuple) -> float:
+    """The median that `placedc bench` prints."""
+    with tempfile.TemporaryDirectory() as folder:
+        case.plan.save(plan := f"{folder}/case.plan")
+        names = (tensor.name for role, tensor in case.plan.manifest.entries[0].arguments if role == "input")
+        np.savez(inputs := f"{folder}/inputs.npz", **dict(zip(names, arrays, strict=True)))
+        command = [Path(sys.executable).with_name("placedc"), "bench", plan, inputs, f"--seconds={3 * TURN_SECONDS}"]
+        number, unit = re.search(r"median (\S+) (\w+)", subprocess.check_output(command, text=True)).groups()
+    return float(number) * UNITS[unit]
+
+
+def compare(case: Case, always_print: bool, command_line: bool) -> float:
     """Each side gets what its users would give it: arrays for a plan, and tensors for PyTorch."""
     arrays = tuple(tensor.numpy() for tensor in case.inputs)
     with pc.load(case.plan) as run:
         expected = case.model(*case.inputs)
         torch.testing.assert_close(run(*case.inputs), expected, rtol=0, atol=1e-4 * expected.abs().max().item())
-        rounds = [(seconds(run, arrays), seconds(case.model, case.inputs)) for _ in range(ROUNDS)]
+        if command_line:
+            rounds = [(seconds_on_command_line(case, arrays), seconds(case.model, case.inputs))]
+        else:
+            rounds = [(seconds(run, arrays), seconds(case.model, case.inputs)) for _ in range(ROUNDS)]
     ratio = statistics.median(eager / ours for ours, eager in rounds)
     if always_print or ratio < 1:
         print(f"| {case.name} | {1e6 * statistics.median(ours for ours, _ in rounds):.1f} | {ratio:.2f} |", flush=True)
@@ -139,10 +160,11 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases with one of these in their names")
     parser.add_argument("--all", action="store_true", help="print the cases that are faster than eager too")
+    parser.add_argument("--command-line", action="store_true", help="time plans with `placedc bench`, in one round")
     arguments = parser.parse_args()
     everything = list(compiled(arguments))
     print(f"Seed {arguments.seed}\n\n| kernel | input | us | times as fast as eager |\n| --- | --- | --- | --- |")
-    ratios = [compare(case, arguments.all) for case in everything]
+    ratios = [compare(case, arguments.all, arguments.command_line) for case in everything]
     slower = sum(ratio < 1 for ratio in ratios)
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}; slower in {slower} of {len(ratios)}")
 

@@ -17,7 +17,7 @@ from placedc.plan.signature import RANDOM_STATE
 from placedc.runtime import forks
 from placedc.runtime.admission import admit, fitting_call
 from placedc.runtime.ceilings import Ceilings
-from placedc.runtime.direct import DECLINED
+from placedc.runtime.direct import DECLINED, DirectCall
 from placedc.runtime.entry import LoadedEntry
 from placedc.runtime.given_weights import Weights
 from placedc.runtime.global_tensor import GlobalTensor
@@ -60,15 +60,13 @@ class Runner:
         self._close.atexit = False
         self._variables = Variables(self._machine, plan.stored, weights)
         self._entries = [load_entry(entry, self._machine, self._variables.states) for entry in self._manifest.entries]
-        self._direct = self._entries[0].direct if len(self._entries) == 1 else None
+        # By entry; under None, the one that needs no choosing.
+        self._direct: dict[str | None, DirectCall | None] = {entry.name: entry.direct for entry in self._entries}
+        self._direct[None] = self._entries[0].direct if len(self._entries) == 1 else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Whole values in the module's structure: torch tensors if the call had any, and else NumPy arrays."""
-        if self._direct and not kwargs and forks.generation == self._machine.generation:
-            with self._lock:
-                if self._direct and (result := self._direct(args)) is not DECLINED:
-                    return result
-        return self._call(self._entries, args, kwargs, False)
+        return self._call_entry(None, args, kwargs)
 
     def sharded(self, *args: Any, **kwargs: Any) -> Any:
         """The same call, giving GlobalTensors in the plan's output layouts."""
@@ -89,11 +87,13 @@ class Runner:
 
     @property
     def manifest(self) -> Manifest:
+        """Everything in the plan but its code and the values of its weights."""
         return self._manifest
 
     @property
     def entries(self) -> dict[str, Callable[..., Any]]:
-        return {entry.name: functools.partial(self._call_entry, entry.name) for entry in self._entries}
+        """Each entry by name, to be called as the runner is."""
+        return {entry.name: self._named(entry.name) for entry in self._entries}
 
     def stream(self, batches: Iterable[Sequence[Any]]) -> Iterator[Any]:
         """The result for each tuple of arguments, in order. A pipeline reads one batch ahead for each stage."""
@@ -160,12 +160,19 @@ class Runner:
                 if self._close and self._close.alive:
                     self._settle_with_peers()
                     self._close()
-                    self._entries, self._direct = [], None
+                    self._entries, self._direct = [], {}
                     self._variables.close()
                     self._world.leave(error)
 
-    def _call_entry(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call([entry for entry in self._entries if entry.name == name], args, kwargs, False)
+    def _named(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._call_entry(name, args, kwargs)
+
+    def _call_entry(self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not kwargs and forks.generation == self._machine.generation:
+            with self._lock:
+                if (direct := self._direct.get(name)) and (result := direct(args)) is not DECLINED:
+                    return result
+        return self._call([entry for entry in self._entries if name in (None, entry.name)], args, kwargs, False)
 
     def _call(self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool) -> Any:
         with self._own_lock():

@@ -26,7 +26,7 @@ class Sampling:
         require_count("top_k", self.top_k, least=1)
         require_count("the seed", self.seed, least=0)
 
-    def pick(self, logits: np.ndarray, random: np.random.Generator) -> int:
+    def pick(self, logits: np.ndarray, random: "np.random.Generator") -> int:
         best = int(logits.argmax())  # a NaN, if there is one
         if not math.isfinite(logits[best]):
             raise InputError(f"the model gave {logits[best]} for a logit")
