@@ -104,6 +104,17 @@ def Placed_AttentionOp : Placed_ValueOp<"attention"> {
   let assemblyFormat = "operands attr-dict `:` type(operands) `->` type($result)";
 }
 
+def Placed_AttentionGradientOp : Placed_ValueOp<"attention_gradient"> {
+  let summary = "The gradients of an attention's query, key and value, from that of its result";
+  let description = [{
+    `gradient` and `query` are [b, t, h, d], `key` and `value` [b, s, h, d], and `mask` is as for `attention`. The
+    result is [b, t + 2s, h, d]: the three gradients, one after another. Only CPUs have a kernel for it.
+  }];
+  let arguments = (ins Placed_Tensor:$gradient, Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value,
+                       Optional<Placed_Tensor>:$mask, F64Attr:$scale);
+  let assemblyFormat = "operands attr-dict `:` type(operands) `->` type($result)";
+}
+
 def Placed_GatherOp : Placed_ValueOp<"gather"> {
   let summary = "Looks elements up by index";
   let description = [{

@@ -48,10 +48,10 @@ def Placed_FoldedOp : Placed_ValueOp<"folded"> {
 def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
   let summary = "A matmul whose right operand is in panels: [batch..., panel, k, width]";
   let description = [{ 
-    The last panel is padded. The operands may have other types than the result. If `lhs` is `bf16`, the elements of
-    each two rows of a panel alternate.
+    The last panel is padded. The operands may have other types than the result. If `lhs` is `bf16`, two rows of a
+    panel are multiplied at a time, and their elements alternate unless `rows_apart` is set.
   }];
-  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, UnitAttr:$rows_apart);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
@@ -62,7 +62,8 @@ def Placed_KernelOp : Placed_ValueOp<"kernel", [IsolatedFromAbove, SingleBlock]>
     `rows`, or the one op in the body that needs a loop nest of its own. A `scatter` kernel works in the memory
     of its first operand.
   }];
-  let arguments = (ins Placed_Keyword<["rows", "matmul", "attention", "scan", "sort", "scatter"]>:$kind,
+  let arguments = (ins Placed_Keyword<["rows", "matmul", "attention", "attention_gradient", "scan", "sort",
+                                       "scatter"]>:$kind,
                        Variadic<Placed_Tensor>:$inputs);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{

@@ -125,19 +125,35 @@ LogicalResult MatmulOp::verify() {
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
 }
 
-LogicalResult AttentionOp::verify() {
-  Type element = elementOf(getQuery());
-  if (!isa<FloatType>(element) || llvm::any_of(getOperands(), [](Value operand) { return rankOf(operand) != 4; }))
-    return emitOpError("needs float operands of rank 4");
-  ArrayRef<int64_t> q = shapeOf(getQuery()), v = shapeOf(getValue());
+/// Checks the operands that attention and its gradient share.
+template <typename Op> static LogicalResult expectAttended(Op op) {
+  Type element = elementOf(op.getQuery());
+  if (!isa<FloatType>(element) || llvm::any_of(op.getOperands(), [](Value operand) { return rankOf(operand) != 4; }))
+    return op.emitOpError("needs float operands of rank 4");
+  ArrayRef<int64_t> q = shapeOf(op.getQuery()), v = shapeOf(op.getValue());
   if (v[2] ? q[2] % v[2] : q[2])
-    return emitOpError("needs a number of key heads that divides the number of query heads");
-  Value mask = getMask();
-  return failure(failed(expect(*this, "a key", getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
-                 failed(expect(*this, "a value", getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
-                 (mask && failed(expect(*this, "a mask", mask, {q[0], q[2], q[1], v[1]},
-                                        elementOf(mask).isInteger(1) ? elementOf(mask) : element))) ||
-                 failed(expectResult(*this, {q[0], q[1], q[2], v[3]})));
+    return op.emitOpError("needs a number of key heads that divides the number of query heads");
+  Value mask = op.getMask();
+  return failure(failed(expect(op, "a key", op.getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
+                 failed(expect(op, "a value", op.getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
+                 (mask && failed(expect(op, "a mask", mask, {q[0], q[2], q[1], v[1]},
+                                        elementOf(mask).isInteger(1) ? elementOf(mask) : element))));
+}
+
+LogicalResult AttentionOp::verify() {
+  if (failed(expectAttended(*this)))
+    return failure();
+  return expectResult(*this, join(shapeOf(getQuery()).drop_back(), shapeOf(getValue()).back()));
+}
+
+LogicalResult AttentionGradientOp::verify() {
+  if (failed(expectAttended(*this)))
+    return failure();
+  ArrayRef<int64_t> q = shapeOf(getQuery());
+  int64_t keys = shapeOf(getKey())[1];
+  return failure(failed(expect(*this, "a value", getValue(), {q[0], keys, q[2], q[3]}, elementOf(getQuery()))) ||
+                 failed(expect(*this, "a gradient", getGradient(), q, elementOf(getQuery()))) ||
+                 failed(expectResult(*this, {q[0], q[1] + 2 * keys, q[2], q[3]})));
 }
 
 /// Checks that `picked` is what `indices` pick from `input`.

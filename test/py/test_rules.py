@@ -74,6 +74,10 @@ EXAMPLES = {
         attention(12, 3, x(2, 12, 3, 4)),
         attention(4, 1, x(2, 4, 3, 4, dtype=BOOL)),
     ],
+    placed.AttentionGradientOp: lambda: [
+        build.attention_gradient(x(2, 3, 4, 2), x(2, 3, 4, 2), x(2, 5, 4, 2), x(2, 5, 4, 2), mask, 0.01)
+        for mask in (None, x(2, 4, 3, 5, dtype=BOOL))
+    ],
     placed.GatherOp: lambda: [
         build.gather(x(6, 4), [ids(3, 5)]),
         build.gather(x(2, 5, 6, 3), [ids(2, 7), ids(2, 7)], 1),

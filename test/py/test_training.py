@@ -1,6 +1,7 @@
 """Training steps follow eager PyTorch: gradients, optimizers, and what is refused."""
 
 import copy
+import platform
 
 import numpy as np
 import pytest
@@ -100,6 +101,28 @@ def test_convolutions_and_pools():
     check_training(model, rows(2, (3, 4, 10, 13)))
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "dtype", "options", "is_fused"),
+    [
+        (70, 83, 20, torch.float32, {}, True),
+        (3, 2, 5, torch.float64, {"cpu": "x86-64-v2"} if platform.machine() == "x86_64" else {}, True),
+        (6, 5, 4, torch.float32, {"placement": "cpu:0,1", "sbp": {"query": "S(2)"}}, False),
+    ],
+)
+def test_the_gradient_of_attention(queries, keys, depth, dtype, options, is_fused):
+    """Causal, and with a float mask in which the first query sees nothing. A split sequence stays split."""
+
+    def loss(m, x):
+        causal = functional.scaled_dot_product_attention(m.query, m.key, m.value, is_causal=True)
+        return functional.scaled_dot_product_attention(causal, m.value, m.key, x, scale=0.7).sin().sum()
+
+    shapes = {"query": (2, 3, queries, depth), "key": (2, 1, keys, depth), "value": (2, 3, keys, depth)}
+    model = Loss(loss, **{name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()})
+    mask = torch.randn(queries, keys, dtype=dtype).index_fill(0, torch.tensor(0), -torch.inf)
+    plan = check_training(model, [(mask,)], **options)
+    assert any(kernel.symbol.startswith("attention_gradient") for kernel in plan.manifest.cpu.kernels) == is_fused
+
+
 def test_attention_with_groups_and_masks():
     def loss(m, x):
         sees = torch.arange(5)[:, None] > torch.arange(5)  # the first query sees nothing
@@ -161,6 +184,18 @@ def test_bf16_keeps_updates_that_bf16_weights_would_lose():
     (expected,) = train_eagerly(model, optimizer, [batch])
     assert 1e-6 < abs(loss - expected) < 1e-2
     torch.testing.assert_close(change, model.layer.weight.detach() - start, rtol=0.03, atol=3e-7)
+
+
+def test_bf16_gradients_are_products_of_rounded_factors():
+    """Even depths use the CPU's products of pairs, if it has them. One depth is too long for one block."""
+    model = Loss(lambda m, x: (x @ m.weight * x[:, :70]).sum(), weight=torch.randn(1702, 70))
+    x, rounded = torch.randn(38, 1702), lambda x: x.detach().bfloat16().float()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with pc.load(pc.compile_training(model, (x,), optimizer=optimizer, precision="bf16")) as run:
+        loss, gradient = run(x), model.weight.detach() - torch.as_tensor(run.state_dict()["weight"])
+    # The sums may be rounded to bf16 too.
+    torch.testing.assert_close(gradient, rounded(x).T @ rounded(x[:, :70]), rtol=2**-8, atol=1e-4)
+    torch.testing.assert_close(loss, (rounded(x) @ rounded(model.weight) * x[:, :70]).sum(), rtol=0, atol=10)
 
 
 class Reversed(torch.autograd.Function):

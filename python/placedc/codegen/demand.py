@@ -15,6 +15,8 @@ def demand_of(kernel: placed.KernelOp) -> Demand:
             flops += 2 * size_of(op.result) * shape_of(op.lhs)[-1] * dtype_of(op.lhs).itemsize / dtypes.FLOAT32.itemsize
         elif isinstance(op, placed.AttentionOp):
             flops += 2 * (size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1]
+        elif isinstance(op, placed.AttentionGradientOp):
+            flops += 5 * 2 * size_of(op.query) * shape_of(op.key)[1]
         looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
     sizes = [bytes_of(value) for value in (*kernel.inputs, kernel.result)]
     if looks_up:  # of a table, only as much is touched as there is to pick or to write

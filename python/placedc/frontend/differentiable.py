@@ -33,7 +33,16 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scal
     return aten.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
+def _attend_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> list[Tensor]:
+    """Only the shapes: the three gradients, before any sum over the dimensions that were broadcast."""
+    return [gradient.new_empty((*gradient.shape[:-2], *x.shape[-2:])) for x in (query, key, value)]
+
+
 product, attend = _kept_whole("product", _product), _kept_whole("attend", _attend)
+attend_backward = torch.library.custom_op("placedc::attend_backward", _attend_backward, mutates_args=())
+attend_backward.register_fake(_attend_backward)
 
 
 class _Product(torch.autograd.Function):
@@ -68,16 +77,14 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        result, ctx.scale = attend(query, key, value, mask, scale), scale
-        ctx.save_for_backward(query, key, value, mask, result)
-        return result
+        ctx.save_for_backward(query, key, value, mask)
+        ctx.scale = scale
+        return attend(query, key, value, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask, result = ctx.saved_tensors
-        weights = _weights(query, key, mask, ctx.scale)
-        of_scores = (product(gradient, value.mT) - (gradient * result).sum(-1, keepdim=True)) * weights * ctx.scale
-        gradients = product(of_scores, key), product(of_scores.mT, query), product(weights.mT, gradient)
+        query, key, value, mask = ctx.saved_tensors
+        gradients = attend_backward(gradient, query, key, value, mask, ctx.scale)
         return *(x.sum_to_size(of.shape) for x, of in zip(gradients, (query, key, value), strict=True)), None, None
 
 

@@ -118,6 +118,13 @@ def attention(query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | 
     return placed.AttentionOp(result, query, key, value, scale, mask=mask).result
 
 
+def attention_gradient(
+    gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, scale: float
+) -> ir.Value:
+    result = _like(query, resized(shape_of(query), 1, shape_of(query)[1] + 2 * shape_of(key)[1]))
+    return placed.AttentionGradientOp(result, gradient, query, key, value, scale, mask=mask).result
+
+
 def gather(x: ir.Value, indices: Sequence[ir.Value], batch: int = 0) -> ir.Value:
     shape = (*shape_of(indices[0]), *shape_of(x)[batch + len(indices) :])
     return placed.GatherOp(_like(x, shape), x, indices, batch).result

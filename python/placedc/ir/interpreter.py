@@ -124,13 +124,24 @@ def _attention(
 ) -> Array:
     group = query.shape[2] // max(key.shape[2], 1)
     query, key, value = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
-    scores = query @ key.swapaxes(2, 3) * op.scale.value
+    return (_attention_weights(query, key, mask, op.scale.value) @ value).swapaxes(1, 2)
+
+
+def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands: Array) -> Array:
+    gradient, query, key, value = (_wide(x).swapaxes(1, 2) for x in operands[:4])
+    weights = _attention_weights(query, key, None if op.mask is None else operands[4], op.scale.value)
+    of_weights = gradient @ value.mT
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * op.scale.value
+    return np.concatenate([of_scores @ key, of_scores.mT @ query, weights.mT @ gradient], 2).swapaxes(1, 2)
+
+
+def _attention_weights(query: Array, key: Array, mask: Array | None, scale: float) -> Array:
+    scores = query @ key.swapaxes(2, 3) * scale
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == dtypes.BOOL else scores + _wide(mask)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
-    weights = np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True))
-    return (weights @ value).swapaxes(1, 2)
+    return np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True))
 
 
 def _picks(x: Array, indices: Sequence[Array], batch: int) -> tuple[Array, tuple[Array, ...]]:
@@ -184,6 +195,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.SortOp: _sort,
     placed.MatmulOp: _matmul,
     placed.AttentionOp: _attention,
+    placed.AttentionGradientOp: _attention_gradient,
     placed.GatherOp: _gather,
     placed.ScatterOp: _scatter,
     placed.ReshapeOp: lambda op, shape, x: x.reshape(shape),

@@ -112,6 +112,15 @@ def attention(op: placed.AttentionOp) -> Factors:
     return Factors(operands[: len(op.operands)], (b, t, g + r, e))
 
 
+@rule(placed.AttentionGradientOp)
+def attention_gradient(op: placed.AttentionGradientOp) -> Factors:
+    batch, _, heads, _ = shape_of(op.query)
+    b, h = each("d", (batch, heads))
+    t = d = UNSPLITTABLE
+    operands = *[(b, t, h, d)] * 4, (b, h, t, t)
+    return Factors(operands[: len(op.operands)], (b, t, h, d))
+
+
 def _indexed(op: ir.OpView, combiner: str | None) -> tuple[Dims, Dims, Dims, Dims]:
     """The batch, looked-up, picking and remaining dimensions of a gather or a scatter."""
     shape, start = shape_of(op.input), op.batch.value

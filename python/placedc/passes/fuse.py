@@ -38,7 +38,13 @@ MAX_DEPTH = 48
 MAX_READS = 64
 
 MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
-OWN_LOOPS = {placed.AttentionOp: "attention", placed.ScanOp: "scan", placed.SortOp: "sort", placed.ScatterOp: "scatter"}
+OWN_LOOPS = {
+    placed.AttentionOp: "attention",
+    placed.AttentionGradientOp: "attention_gradient",
+    placed.ScanOp: "scan",
+    placed.SortOp: "sort",
+    placed.ScatterOp: "scatter",
+}
 IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
 
 

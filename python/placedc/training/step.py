@@ -13,6 +13,7 @@ from torch.fx import Node
 from placedc import dtypes
 from placedc.arrays import torch_to_numpy
 from placedc.errors import CompileError
+from placedc.frontend.aten.backward import FUSED
 from placedc.frontend.export import as_model, implied_arguments
 from placedc.frontend.frames import node_location
 from placedc.frontend.graph import Marks, lower_graph, marked
@@ -161,6 +162,8 @@ class _Step:
                 **({REGION: integer(regions[origin])} if origin in regions else {}),
             }
 
+        for node, origin in joint.origins.items():
+            node.meta[FUSED] = origin.node in found.fusable
         results, values = self._lower(joint, scope, marks)
         if scope.refusals:
             return []

@@ -1,5 +1,6 @@
 """Matrix products and attention."""
 
+import itertools
 import math
 
 import numpy as np
@@ -71,9 +72,7 @@ def attention(
     query, key, value = _heads(query, batch, heads), _heads(key, batch, groups), _heads(value, batch, groups)
     if is_causal:
         mask = positions((queries, keys), 0) >= positions((queries, keys), 1)
-    if mask is not None:
-        mask = mask.cast(query.dtype) if mask.is_float else mask
-        mask = mask.expand((*batch, heads, queries, keys)).reshape((math.prod(batch), heads, queries, keys))
+    mask = _whole_mask(mask, batch, query, key)
     if scale is None:
         scale = 1 / math.sqrt(max(depth, 1))
     if dropout:
@@ -82,6 +81,35 @@ def attention(
     query, key, value = (x.move(1, 2) for x in (query, key, value))
     result = Value(build.attention(query.ir, key.ir, value.ir, None if mask is None else mask.ir, scale))
     return result.move(1, 2).reshape(call.shape)
+
+
+def attention_gradients(
+    call: Call, gradient: Value, query: Value, key: Value, value: Value, mask: Value | None, scale: float, fused: bool
+) -> list[Value]:
+    """Of the query, the key and the value. Unless `fused`, they are matmuls, which store the weights."""
+    *batch, heads, _, _ = (1,) * (4 - gradient.ndim) + gradient.shape
+    operands = gradient, query, key, value = [_heads(x, batch, heads) for x in (gradient, query, key, value)]
+    mask = _whole_mask(mask, batch, query, key)
+    if fused and query.shape[-1] == value.shape[-1] and query.size and key.size:
+        by_position = (x.move(1, 2).ir for x in operands)
+        joined = Value(build.attention_gradient(*by_position, mask=None if mask is None else mask.ir, scale=scale))
+        ends = itertools.accumulate((x.shape[2] for x in (query, key, value)), initial=0)
+        results = [joined.slice(1, start, stop).move(1, 2) for start, stop in itertools.pairwise(ends)]
+    else:
+        weights = _attention_weights((query @ key.move(2, 3)).wide() * scale, mask)
+        of_weights = (gradient @ value.move(2, 3)).wide()
+        mean = (weights * of_weights).reduce("sum", [-1]).spread(weights, [-1])
+        of_scores, weights = (x.cast(query.dtype) for x in (weights * (of_weights - mean) * scale, weights))
+        results = [of_scores @ key, of_scores.move(2, 3) @ query, weights.move(2, 3) @ gradient]
+    return [x.reshape(shape) for x, (shape, _) in zip(results, call.types, strict=True)]
+
+
+def _whole_mask(mask: Value | None, batch: list[int], query: Value, key: Value) -> Value | None:
+    """As [batch, heads, queries, keys]. The query and the key are from `_heads`."""
+    if mask is None:
+        return None
+    shape = (*query.shape[:3], key.shape[2])
+    return (mask.cast(query.dtype) if mask.is_float else mask).expand((*batch, *shape[1:])).reshape(shape)
 
 
 def _unrepeated(x: Value) -> Value:
