@@ -42,11 +42,12 @@ def pack_weights(module: ir.Module, options: Options) -> None:
             elif _is_thin(op):
                 replace(op, _as_reduction(op))
             else:
-                _multiply(op, _pack(op.rhs, _panel_width(op.rhs, options.cpu)), False)
+                in_pairs = _suits_pairs(op.rhs, options.cpu)
+                _multiply(op, _pack(op.rhs, _panel_width(op.rhs, options.cpu)), in_pairs, rows_apart=in_pairs)
     clean_up(module)
 
 
-def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool) -> None:
+def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool, rows_apart: bool = False) -> None:
     wide = dtypes.accumulator(dtype_of(op.result))
     # The kernel reads each element of the left operand many times, so it is widened once.
     lhs = with_casts_on_image(op.lhs if in_pairs else build.cast(op.lhs, wide))
@@ -54,7 +55,11 @@ def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool) -> None:
     (user, _), *others = users(op.result) or [(None, 0)]
     if not others and user is not None and build.is_cast(user) and dtype_of(user.result) == wide:
         op = user
-    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels).result)
+    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels, rows_apart=rows_apart).result)
+
+
+def _suits_pairs(rhs: ir.Value, target: CpuTarget) -> bool:
+    return target.multiplies_pairs and dtype_of(rhs) == dtypes.BFLOAT16 and shape_of(rhs)[-2] % 2 == 0
 
 
 def _is_thin(op: placed.MatmulOp) -> bool:
@@ -96,9 +101,8 @@ def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, P
     weight = producer(through_reshapes(value))
     if len(shape_of(rhs)) != 2 or shape_of(rhs)[1] == 1 or not isinstance(weight, placed.ParameterOp):
         return None
-    rows, columns = shape_of(rhs)
-    in_pairs = target.multiplies_pairs and dtype_of(weight.result) == dtype_of(rhs) == dtypes.BFLOAT16 and rows % 2 == 0
-    return weight, Packing(_panel_width(rhs, target), columns, 1 + in_pairs, shape_of(value), order)
+    in_pairs = _suits_pairs(rhs, target) and dtype_of(weight.result) == dtypes.BFLOAT16
+    return weight, Packing(_panel_width(rhs, target), shape_of(rhs)[1], 1 + in_pairs, shape_of(value), order)
 
 
 def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:

@@ -81,6 +81,8 @@ class _Matmul:
         # Sums outlive their tile only if there are several blocks of the depth.
         held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
         self.sums = frame.scratch(held * self.width, self.dtype)
+        # Where the tiles read the right operand.
+        self.block = frame.scratch(2 * self.block_depth * self.width, dtypes.INT16) if op.rows_apart else self.rhs
 
     def generate(self) -> Work:
         nest, begin, end, panels = self.nest, self.frame.begin, self.frame.end, self.panels
@@ -98,6 +100,9 @@ class _Matmul:
         nest, top = self.nest, row_block * self.block_rows
         weights = ((batch * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
         upcoming = self._upcoming(weights, layer, panel, first, stop)
+        if self.op.rows_apart:
+            self._interleave(weights, layer)
+            weights = Index()
         bottom = nest.compute(top + self.block_rows).at_most(self.rows)
         with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
             sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks > 1 else Index()
@@ -173,7 +178,7 @@ class _Matmul:
                 self.rhs.prefetch((ahead + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
 
         def right(k: Index, number: int) -> Register:
-            return self._read(self.rhs, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
+            return self._read(self.block, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
 
         depth = self.block_depth // self.runs_in_block
         tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add)
@@ -185,6 +190,15 @@ class _Matmul:
         halves = replace(buffer, dtype=dtypes.INT16)[start + self.nest.lanes(2 * max(lanes, 1))]
         pairs = Register(vector.bitcast(shaped(integer_type(32), max(lanes, 1)), halves.value))
         return pairs.splat(lanes)
+
+    def _interleave(self, weights: Index, layer: Index) -> None:
+        """Copies a block of the right operand so that the elements of each two rows alternate."""
+        nest, width, halves = self.nest, self.width, replace(self.rhs, dtype=dtypes.INT16)
+        remaining = nest.compute(self._depth_at(layer) * -1 + self.depth)
+        with nest.loop(self.block_depth, stop=remaining.at_most(self.block_depth)) as k:
+            first, second = (halves[weights * 2 + (k * 2 + row) * width + nest.lanes(width)] for row in range(2))
+            picks = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+            self.block[k * 2 * width + nest.lanes(2 * width)] = first.shuffle(second, picks)
 
     def _vector(self, number: int) -> Index:
         return self.nest.lanes(self.lanes) + number * self.lanes
