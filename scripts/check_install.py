@@ -33,7 +33,9 @@ assert pc.compile(model, (x,), placement="cuda:0", gpu="sm_90").images
 
 class Loss(torch.nn.Sequential):
     def forward(self, x):
-        return super().forward(x).square().mean()
+        with torch.no_grad():
+            scale = x.abs().mean()
+        return super().forward(x).square().mean() / scale
 
 
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -64,11 +64,17 @@ class _NoHiddenGradients(TorchFunctionMode):
     def __torch_function__(self, fn: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if fn is torch.Tensor.register_hook:
             raise CompileError("Tensor.register_hook is not supported in training")
-        for frame, _ in () if torch.is_grad_enabled() else traceback.walk_stack(inspect.currentframe()):
-            if frame.f_code is torch.autograd.Function.apply.__code__:
-                name = frame.f_locals["cls"].__name__
-                raise CompileError(f"the torch.autograd.Function {name} is not supported in training")
+        # `Function.apply` need not be on the stack, but unlike `no_grad` it also turns off forward gradients.
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+            raise CompileError(f"the torch.autograd.Function {_running_function()} is not supported in training")
         return fn(*args, **(kwargs or {}))
+
+
+def _running_function() -> str:
+    classes = torch.autograd.Function.__subclasses__()
+    names = {getattr(inspect.unwrap(each.forward), "__code__", None): each.__name__ for each in classes}
+    stack = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((names[code] for code in stack if code in names), "that runs here")
 
 
 def trace_joint(program: ExportedProgram, trained: Collection[str]) -> Joint:
