@@ -22,6 +22,7 @@ import transformers
 import placedc as pc
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = Path(__file__).parents[1] / "examples" / "opticks.txt"
 PRECISIONS = {"fp32": None, "bf16": "bf16", "int8": "int8"}
 THREADS = len(os.sched_getaffinity(0))
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
@@ -110,7 +111,7 @@ def print_perplexities(model: torch.nn.Module, generators: dict[str, pc.Generato
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True, help="for the plans and the GGUF files: about 2 GB")
-    parser.add_argument("--text", type=Path, required=True, help="plain text; the passage used starts at its middle")
+    parser.add_argument("--text", type=Path, default=TEXT, help="plain text; the passage used starts at its middle")
     parser.add_argument("--llama-bench", type=Path, default="llama-bench", help="llama.cpp's program")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--perplexity-tokens", type=int, default=1024)
