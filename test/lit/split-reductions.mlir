@@ -14,9 +14,17 @@ func.func @matrix(%x: tensor<500x500xf32>) -> tensor<f32> {
 
 // CHECK-LABEL: @vector
 // CHECK: placed.reduce sum {{.*}} : tensor<48x4096xf32> -> tensor<48xf32>
-// CHECK: placed.slice %arg0 dim 0 start 196608 step 1 {{.*}} -> tensor<3392xf32>
+// CHECK: placed.slice %arg0 dim 0 start 196608 step 1 {{.*}} -> tensor<3395xf32>
 // CHECK: placed.elementwise add
-func.func @vector(%x: tensor<200000xf32>) -> tensor<f32> {
+func.func @vector(%x: tensor<200003xf32>) -> tensor<f32> {
+  %0 = placed.reduce sum %x over [0] : tensor<200003xf32> -> tensor<f32>
+  return %0 : tensor<f32>
+}
+
+// CHECK-LABEL: @no_rest
+// CHECK: placed.reduce sum {{.*}} : tensor<50x4000xf32> -> tensor<50xf32>
+// CHECK-NOT: placed.slice
+func.func @no_rest(%x: tensor<200000xf32>) -> tensor<f32> {
   %0 = placed.reduce sum %x over [0] : tensor<200000xf32> -> tensor<f32>
   return %0 : tensor<f32>
 }

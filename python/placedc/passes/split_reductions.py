@@ -47,12 +47,15 @@ def _in_two_steps(combiner: str, x: ir.Value, dims: list[int]) -> ir.Value:
     if cut is not None:
         return build.reduce(combiner, build.reduce(combiner, x, dims[cut:]), dims[:cut])
     dim = dims[-1]
-    blocks, rest = divmod(shape[dim], BLOCK)
+    # With a rest, `x` has two readers and is stored whole. So a block that leaves none is better.
+    sizes = (*range(BLOCK, BLOCK // 8, -1), *range(BLOCK, 2 * BLOCK))
+    block = next((size for size in sizes if shape[dim] % size == 0 and shape[dim] >= FEW_RESULTS * size), BLOCK)
+    blocks, rest = divmod(shape[dim], block)
     if not blocks:
         return build.reduce(combiner, x, dims)
-    whole = build.reshape(build.slice_(x, dim, range(blocks * BLOCK)), build.resized(shape, dim, blocks, BLOCK))
+    whole = build.reshape(build.slice_(x, dim, range(blocks * block)), build.resized(shape, dim, blocks, block))
     total = build.reduce(combiner, build.reduce(combiner, whole, [dim + 1]), dims)
     if not rest:
         return total
-    others = build.reduce(combiner, build.slice_(x, dim, range(blocks * BLOCK, shape[dim])), dims)
+    others = build.reduce(combiner, build.slice_(x, dim, range(blocks * block, shape[dim])), dims)
     return build.elementwise(build.COMBINERS[combiner], total, others)
