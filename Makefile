@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := pip install --quiet --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
 
-.PHONY: demo test lint lit pytest bench docs clean
+.PHONY: demo test lint lit pytest bench fuzz sanitize soak docs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/embed_sentences.py
@@ -26,6 +26,15 @@ pytest: $(VENV)/.installed
 
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python benchmarks/report.py --peer-python $(PEERS)/bin/python
+
+fuzz: $(VENV)/.installed
+	$(BIN)/pytest --quiet test/py/test_fuzz.py --fuzz 20
+
+sanitize: $(VENV)/.installed
+	$(BIN)/python scripts/sanitize.py
+
+soak: $(VENV)/.installed
+	$(BIN)/python scripts/soak.py
 
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_reference.py
