@@ -1,8 +1,10 @@
 """Saving and opening plans, whole or damaged, with their own weights or others."""
 
 import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import safetensors.torch
 import torch
 
 import placedc as pc
-from compare import assert_matches
+from compare import Function, assert_matches
 
 X = torch.randn(5, 6, generator=torch.Generator().manual_seed(1))
 
@@ -90,6 +92,32 @@ def test_a_failed_save_leaves_the_old_file(compiled, path, monkeypatch):
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
 
 
+KILLED_SAVE = """
+import resource, signal, sys, placedc
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+placedc.Plan.open(sys.argv[1]).save(sys.argv[1], weights=False)
+"""
+
+
+def test_a_save_that_is_killed_leaves_the_old_file(path):
+    before = path.read_bytes()
+    assert subprocess.run([sys.executable, "-c", KILLED_SAVE, path]).returncode == -signal.SIGXFSZ
+    assert path.read_bytes() == before
+
+
+def test_two_plans_are_loaded_and_called_at_once(compiled, path):
+    other = pc.compile(Function(torch.cos), (X,), placement="cpu:0,1,2", sbp={"*": "S(0)"})
+
+    def use(plan):
+        with pc.load(plan) as run:
+            return [run(X) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_matches(list(pool.map(use, [path, other] * 4)), [[compiled[0](X)] * 20, [X.cos()] * 20] * 4)
+
+
 def test_replacing_the_file_does_not_disturb_a_runner(compiled, path):
     with pc.load(path) as run:
         compiled[1].save(path, weights=False)
@@ -111,6 +139,7 @@ def test_other_weights_are_packed_split_and_folded_at_load(compiled, path):
     ("change", "message"),
     [
         (lambda weights: weights.pop("0.bias"), "lack 0.bias"),
+        (lambda weights: weights.update({"module.0.bias": weights.pop("0.bias")}), "They have `module.0.bias`"),
         (lambda weights: weights.update({"3.weight": torch.ones(9, 4)}), r"3.weight has the shape \[9, 4\]"),
         (
             lambda weights: weights.update({"3.bias": torch.rand(4, dtype=torch.float64)}),

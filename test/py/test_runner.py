@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import placedc as pc
-from compare import Function, assert_matches
+from compare import Function, assert_matches, check
+from placedc.codegen.cpu import backend
 
 
 class Scale(torch.nn.Module):
@@ -66,6 +67,7 @@ def test_wrong_arguments_are_named_and_the_runner_goes_on(scale):
         ((x.astype(np.float64), TWO), {}, "`x` has the wrong dtype.*float32.*float64"),
         ((x, "two"), {}, "`factor` must be a NumPy array"),
         ((x,), {}, "`factor` is missing"),
+        ((x,), {"factr": TWO}, "no `factr`. Did you mean `factor`"),
         ((x, TWO, TWO), {}, "too many"),
         ((x, TWO), {"offset": TWO}, "unexpected argument `offset`"),
     ]:
@@ -152,3 +154,19 @@ def test_ctrl_c_ends_a_long_call_and_the_runner_goes_on():
             for _ in range(1000):
                 run(x)
         assert torch.equal(run(x), x)
+
+
+def test_ctrl_c_ends_a_compile_and_leaves_nothing_running(monkeypatch):
+    def interrupted(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return compile_llvm_ir(*arguments)
+
+    x, compile_llvm_ir, before = torch.randn(4), backend.compile_llvm_ir, set(threading.enumerate())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(backend, "compile_llvm_ir", interrupted)
+        pc.compile(Function(torch.sin), (x,))
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
+    check(torch.sin, [x])

@@ -7,12 +7,12 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from mlir import ir
 from mlir.dialects import func
 
 from placedc.cli.diagnostics import Diagnostic, diagnostics_of, mismatches
+from placedc.cli.mlir_text import read_mlir
 from placedc.codegen.cpu.backend import generate_module
 from placedc.codegen.cuda import backend as cuda_backend
 from placedc.codegen.kernel_key import kernel_key
@@ -40,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.precision,
         )
         options = dataclasses.replace(options, search=arguments.auto)
-        text = sys.stdin.read() if arguments.file == "-" else Path(arguments.file).read_text(encoding="utf-8")
-    except (PlacedError, OSError, UnicodeError) as error:
+        text = read_mlir(arguments.file)
+    except PlacedError as error:
         print(f"placedc-opt: error: {error}", file=sys.stderr)
         return 1
 

@@ -1,6 +1,7 @@
 """Source locations: which module and line of the user's model an op came from."""
 
 import linecache
+import os
 
 from mlir import ir
 
@@ -36,8 +37,13 @@ def source_of(loc: ir.Location) -> str:
 def describe(loc: ir.Location, message: str, advice: str = "") -> str:
     """The message after its place, then the line itself, then the way out."""
     place = file_and_line(loc)
-    quoted = linecache.getline(*place).strip() if place else ""
+    quoted = linecache.getline(*place).strip() if place and _is_quotable(place[0]) else ""
     return "\n".join(filter(None, [f"{source_of(loc)}: {message}", quoted and f"    {quoted}", advice]))
+
+
+def _is_quotable(file: str) -> bool:
+    """A device or a pipe would be read for ever. A notebook's cell is no file at all, and `linecache` knows it."""
+    return "\0" not in file and (os.path.isfile(file) or not os.path.exists(file))
 
 
 class SourceError(CompileError):

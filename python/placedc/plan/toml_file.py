@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import tomllib
 import typing
 from typing import Any, TypeVar
@@ -23,12 +24,18 @@ def read_toml(path: PathLike, kind: type[Record]) -> Record:
         with open(path, "rb") as file:
             if len(data := file.read(MAX_TOML_BYTES + 1)) > MAX_TOML_BYTES:
                 raise CompileError(f"it is larger than the limit of {MAX_TOML_BYTES >> 20} MiB")
-        table = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read())
-        return msgspec.convert(_completed(table, kind(), ""), kind)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        return msgspec.convert(_completed(tomllib.loads(text), kind(), ""), kind)
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise CompileError(f"{path} is not UTF-8 text, which TOML must be") from None
+    except tomllib.TOMLDecodeError as error:
+        # As Python writes it, which shows a character that only looks like a space.
+        lines = (
+            text.split("\n")[int(number) - 1] for number in re.findall(r"at line (\d+), column \d+\)$", str(error))
+        )
+        raise CompileError(f"{path}: {error}" + "".join(f"\n    {line[:200]!r}" for line in lines)) from None
     except (ValueError, RecursionError, msgspec.ValidationError, CompileError) as error:
         raise CompileError(f"{path}: {error}") from None
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -18,6 +17,7 @@ from placedc.plan.plan import Plan
 from placedc.plan.program import CpuKernel, Program, Role, Slot, Space
 from placedc.plan.weights import Stored
 from placedc.runtime import forks
+from placedc.runtime.capacity import memory_capacity
 from placedc.runtime.ceilings import PAST_ANY_CACHE, Ceilings, measure_ceilings
 from placedc.runtime.memory import Addressed, Cell
 from placedc.runtime.native import Executor
@@ -196,6 +196,7 @@ class Machine:
         needed += sum(used[worker].total - used[worker].weights for worker in cpus)
         if not self.world.has_peers:
             needed -= sum(used[worker].received for worker in cpus)
-        there_is = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if needed > there_is:
-            raise PlanError(f"the plan needs {size_text(needed)} of memory, and this machine has {size_text(there_is)}")
+        there_is = memory_capacity()
+        if needed > there_is.size:
+            limit = f"{there_is.source} is {size_text(there_is.size)}"
+            raise PlanError(f"the plan needs {size_text(needed)} of memory, and {limit}")

@@ -34,7 +34,8 @@ def compile_kernels(
 ) -> tuple[list[CpuKernel], bytes]:
     """The kernels' records and their shared object. LLVM works on one batch while the next is generated."""
     records, objects = [], []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
         for first in range(0, max(len(kernels), 1), KERNELS_PER_OBJECT):
             module, generated = generate_module(kernels[first : first + KERNELS_PER_OBJECT], target, first)
             on_module(module)
@@ -43,4 +44,6 @@ def compile_kernels(
                 with ir.InsertionPoint(module.body), ir.Location.unknown():
                     generate_probes(target)
             objects.append(pool.submit(compile_llvm_ir, to_llvm_ir(module), target))
-    return records, link([future.result() for future in objects], target)
+        return records, link([future.result() for future in objects], target)
+    finally:
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C, the batches that wait are not compiled
