@@ -27,7 +27,7 @@ from placedc.ir.types import bytes_of, sbp_from, shape_of
 from placedc.layout import Placement, Split
 from placedc.layout.placement import MAX_MESH_AXES
 from placedc.passes.options import Options
-from placedc.plan.explain import size_text
+from placedc.plan.formatting import size_text
 from placedc.plan.hardware import Device
 from placedc.search.cost import op_seconds
 
