@@ -109,6 +109,7 @@ def dialect() -> Iterator[str]:
             yield one_line(f"{summary.removesuffix('.')}. {description[1] if description else ''}")
             if not prefix:
                 example = re.search(rf"^( +)(%\w+ = )?placed\.{name}\b.*(\n\1[ ^}}].*)*", syntax, re.MULTILINE)
+                assert example, f"test/lit/syntax.mlir needs an example of placed.{name}"
                 yield f"```mlir\n{textwrap.dedent(example[0])}\n```"
 
 

@@ -48,6 +48,14 @@ func.func @compute(%x: tensor<2x3xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x
   return
 }
 
+// CHECK-LABEL: @gradients
+func.func @gradients(%g: tensor<1x2x4x8xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x4x8xf32>) {
+  // CHECK: placed.attention_gradient %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}
+  %0 = placed.attention_gradient %g, %q, %k, %k {scale = 0.25}
+    : tensor<1x2x4x8xf32>, tensor<1x2x4x8xf32>, tensor<1x5x4x8xf32>, tensor<1x5x4x8xf32> -> tensor<1x12x4x8xf32>
+  return
+}
+
 // CHECK-LABEL: @views
 func.func @views(%x: tensor<2x6xf32>) {
   // CHECK: placed.reshape %arg0 : tensor<2x6xf32> -> tensor<12xf32>
