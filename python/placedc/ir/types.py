@@ -12,7 +12,7 @@ from placedc.dtypes import DType
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
 
-_ELEMENTS = {
+_ELEMENTS: dict[DType, str] = {
     dtypes.FLOAT64: "f64",
     dtypes.FLOAT32: "f32",
     dtypes.BFLOAT16: "bf16",

@@ -120,7 +120,7 @@ def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
 def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
     """Linux caches a file in pages as large as the writes that made it. On huge ones, decoding is 5 to 9% faster."""
     page = bytearray()
-    for part in map(memoryview, parts):
+    for part in (memoryview(whole) for whole in parts):
         while len(page) + len(part) >= HUGE_PAGE:
             room = HUGE_PAGE - len(page)
             page += part[:room]
