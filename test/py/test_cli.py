@@ -115,6 +115,8 @@ def test_the_ir_is_dumped_after_every_pass(saved):
         ("run model.plan misspelt.npz", "Did you mean `features`?"),
         ("run model.plan short.npz", "`features` has the wrong shape"),
         ("run model.plan named.npz --entry other", "no entry 'other'"),
+        ("run model.plan named.npz --weights named.npz", "it is a zip file"),
+        (f"run model.plan named.npz -o {'long' * 80}", "File name too long"),
         ("bench model.plan --threads 0", "`threads` must be"),
     ],
 )

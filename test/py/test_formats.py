@@ -59,10 +59,11 @@ def test_explain_runs_none_of_a_plans_code(tmp_path, monkeypatch, capsys):
     plan = pc.Plan.open(PLANS[-1])
     plan.code = Path("mark.so").read_bytes()
     plan.manifest.cpu.architecture, plan.manifest.cpu.features = host_architecture(), []
+    plan.manifest.entries[0].name = "\x1b[2Jmain"
     plan.save("marked.plan")
     assert main(["explain", "marked.plan", "--save-layout", "layout.toml"]) == 0
     assert main(["explain", "marked.plan", "--html", "page.html"]) == 0
-    assert "Boxing: " in capsys.readouterr().out and not Path("ran").exists()
+    assert "Entry ?[2Jmain" in capsys.readouterr().out and not Path("ran").exists()
     with pytest.raises(pc.PlanError, match="cannot load the plan's code"):
         pc.load("marked.plan")
     assert Path("ran").exists()

@@ -61,4 +61,7 @@ def _reported(program: str, command: Callable[[], int]) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:  # such as a full disk behind the standard output
+        print(f"{program}: error: {error}", file=sys.stderr)
+        return 1
     return status

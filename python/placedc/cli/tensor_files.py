@@ -1,5 +1,6 @@
 """Tensors in files: the inputs and outputs of the commands."""
 
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -77,10 +78,10 @@ def write_tensors(path: str, tensors: Mapping[str, np.ndarray]) -> None:
 
 def require_output(output: str, *inputs: str | None) -> None:
     """Refuses, before any work is done, an output that cannot be written or would destroy an input."""
-    target = Path(output).resolve()
+    target = Path(os.path.realpath(output))
     if target.is_dir() or not target.parent.is_dir():
         raise InputError(f"cannot write {output}: " + ("it is a folder" if target.is_dir() else "no such folder"))
-    if any(given and Path(given).resolve() == target for given in inputs):
+    if any(given and Path(os.path.realpath(given)) == target for given in inputs):
         raise InputError(f"the output {output} would overwrite an input")
 
 

@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and on disk. Whoever has the old one open keeps it."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():  # a device or a pipe is written to, never replaced
         with target.open("wb") as file:
             yield file

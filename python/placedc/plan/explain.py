@@ -1,5 +1,6 @@
 """A plan as text: its entries, layouts, boxing and memory."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -23,7 +24,8 @@ def explain(manifest: Manifest) -> str:
         _weights(manifest),
         _memory(manifest),
     ]
-    return "\n\n".join("\n".join(section) for section in sections)
+    # Names come from the file, and must not be able to steer a terminal.
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join("\n".join(section) for section in sections))
 
 
 def _described(tensor: PlacedTensor) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -47,7 +48,8 @@ def load(
         with world.operation():
             world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
             opened, default_threads = world.open(plan), world.default_threads()
-            return Runner(opened, weights, operator.index(threads or default_threads), seed, devices, world)
+            most_threads = min(operator.index(threads or default_threads), sys.maxsize)
+            return Runner(opened, weights, most_threads, seed, devices, world)
     except BaseException as error:
         world.leave(error)
         raise

@@ -1,5 +1,6 @@
 """A .safetensors file as a mapping, which reads each tensor when it is asked for."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -18,7 +19,7 @@ class SafetensorsFile(Mapping[str, np.ndarray]):
         try:
             self._file = safetensors.safe_open(path, "numpy")
         except (OSError, safetensors.SafetensorError) as cause:
-            raise error(f"cannot read {path} as safetensors: {cause}") from None
+            raise error(f"cannot read {path} as safetensors: {_what_it_is(path) or cause}") from None
         self._names = dict.fromkeys(self._file.keys())
         self.metadata = self._file.metadata() or {}
 
@@ -42,3 +43,13 @@ class SafetensorsFile(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _what_it_is(path: PathLike) -> str | None:
+    import zipfile  # only a mistake pays for it
+
+    if os.path.isdir(path):
+        return "it is a folder"
+    if os.path.isfile(path) and zipfile.is_zipfile(path):
+        return "it is a zip file, as torch.save and np.savez write"
+    return None
