@@ -43,11 +43,12 @@ def main(mode: str, case: Case) -> None:
         for program in plan.manifest.entries[0].programs:
             if mode == "spoilt-address":
                 program.arena -= arrays.ALIGNMENT
-            else:  # no rank waits for the pieces that it reads
+            else:  # no rank waits for another
                 for exchange in (step for step in program.steps if isinstance(step, Exchange)):
-                    exchange.needed_at = len(program.steps)
+                    exchange.needed_at, exchange.reclaims = len(program.steps), []
         with pc.load(plan) as run:
-            run(case.ids)
+            for _ in range(20):  # a race shows only in some orders of events
+                run(case.ids)
 
 
 if __name__ == "__main__":
