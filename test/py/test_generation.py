@@ -33,6 +33,9 @@ CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, **GROUPED),
     "mistral": lambda: transformers.MistralConfig(**SIZES, **GROUPED, sliding_window=7),
     "gpt2": lambda: transformers.GPT2Config(**SIZES),
+    "opt": lambda: transformers.OPTConfig(**SIZES, ffn_dim=80, init_std=0.3),
+    "mixtral": lambda: transformers.MixtralConfig(**SIZES, **GROUPED, num_local_experts=4),
+    "gpt_neo": lambda: transformers.GPTNeoConfig(**SIZES, attention_types=[[["global", "local"], 1]], window_size=7),
 }
 GPT2_SPLITS = {"*.c_attn.weight": "S(1)", "*.c_fc.weight": "S(1)", "*.c_proj.weight": "S(0)"}
 
@@ -90,6 +93,16 @@ def test_greedy_tokens_are_those_of_transformers(device, kind, ranks, stages, to
     caches = plan.manifest.states.values()
     assert all(cache.sbp.startswith("S(1") for cache in caches if len(cache.layout.placement.ranks) > 1)
     assert not [boxing for boxing in plan.boxings if f"{CACHE}, 8]" in boxing.tensor]
+
+
+@pytest.mark.parametrize("kind", ["opt", "mixtral"])
+def test_models_whose_defaults_have_shapes_that_depend_on_data(kind, tokenizer):
+    model, tokens = make_model(kind), [5, 9, 200, 7]
+    experts = model.get_experts_implementation()
+    plan = pc.compile_generator(model, tokenizer, cache_length=CACHE, chunk_sizes=[])
+    assert model.get_experts_implementation() == experts
+    with pc.load_generator(plan) as generator:
+        assert list(generator.tokens(tokens, 8, stop=False)) == greedy(model, tokens, 8, eos_token_id=None)
 
 
 def test_prompts_of_every_length_and_in_any_order(generator):
@@ -255,6 +268,8 @@ def test_what_cannot_generate_is_refused(tokenizer, tmp_path):
         pc.compile_generator(make_model("gpt2"), tokenizer, placement="cpu:0,1")
     with pytest.raises(pc.CompileError, match="training mode"):
         pc.compile_generator(make_model("gpt2").train(), tokenizer)
+    with pytest.raises(pc.CompileError, match="other logits with transformers' static cache"):
+        pc.compile_generator(make_model("gpt_neo"), tokenizer)
     with pytest.raises(pc.PlanError, match="does not generate text"):
         pc.load_generator(pc.compile(torch.nn.ReLU(), torch.zeros(1)))
 

@@ -17,7 +17,7 @@ from placedc.text.description import Description
 try:
     import transformers
 
-    from placedc.frontend.language_model import CachedDecoder, load_pretrained, tensor_parallel_splits
+    from placedc.frontend.language_model import CachedDecoder, load_pretrained, static_experts, tensor_parallel_splits
 except ImportError as error:
     raise CompileError(f"compiling a Hugging Face model needs the extra placedc[hf]: {error}") from None
 
@@ -65,7 +65,8 @@ def compile_generator(
     entries = {name: ((np.zeros((1, size), np.int64), np.zeros((), np.int64)), None) for size, name in names.items()}
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
-    plan = compile(CachedDecoder(model, length), entries=entries, sbp=sbp, **options)
+    with static_experts(model):
+        plan = compile(CachedDecoder(model, length), entries=entries, sbp=sbp, **options)
     stops = model.generation_config.eos_token_id
     Description(
         cache_length=length,

@@ -3,6 +3,8 @@
 import inspect
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ _SPLITS = {"colwise": 0, "rowwise": 1, "embedding_rowwise": 0, "embedding_colwis
 _STYLE = re.compile(r"(?:embedding_)?(?:col|row)wise")
 # Layers that keep keys and values by position. One that sees a window gets a full cache, and its mask does the rest.
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_TRIAL_TOKENS = 4
 
 
 def load_pretrained(name: str | os.PathLike[str], loader: Any, **options: Any) -> Any:
@@ -25,6 +28,17 @@ def load_pretrained(name: str | os.PathLike[str], loader: Any, **options: Any) -
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise CompileError(f"{loader.__name__} cannot load {os.fspath(name)}: {cause}") from error
+
+
+@contextmanager
+def static_experts(model: transformers.PreTrainedModel) -> Iterator[None]:
+    """Meanwhile, each token of a mixture of experts looks its experts up. The other ways have data-dependent shapes."""
+    before = model.get_experts_implementation()
+    model.set_experts_implementation("batched_mm")
+    try:
+        yield
+    finally:
+        model.set_experts_implementation(before)
 
 
 class CachedDecoder(torch.nn.Module):
@@ -37,15 +51,38 @@ class CachedDecoder(torch.nn.Module):
         super().__init__()
         for name, child in model.named_children():
             self.add_module(name, child)
-        parameters = inspect.signature(model.forward).parameters
+        self._accepted = set(inspect.signature(model.forward).parameters)
         self._forward, self._cache_length = model.forward, cache_length
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in self._first_layers(model))
+        if model.device.type != "meta":
+            self._require_same_logits(model)
 
     def forward(self, input_ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
         cache = transformers.Cache(layers=[layer.static(start) for layer in self.cache])
-        return self._forward(input_ids, **{self._cache_name: cache}, **self._options).logits[0, -1].float()
+        # Without the mask and the positions, some models make their own, with a shape that depends on `start`.
+        offered = {
+            "attention_mask": input_ids.new_ones((1, self._cache_length), dtype=torch.bool),
+            "position_ids": start + torch.arange(input_ids.shape[1], device=input_ids.device)[None],
+            "logits_to_keep": 1,
+        }
+        options = {name: value for name, value in offered.items() if name in self._accepted}
+        return self._forward(input_ids, **{self._cache_name: cache}, use_cache=True, **options).logits[0, -1].float()
+
+    @torch.no_grad()
+    def _require_same_logits(self, model: transformers.PreTrainedModel) -> None:
+        """Some models take the cache's capacity for the text's length, as GPT-Neo's local attention does."""
+        tokens = torch.arange(min(_TRIAL_TOKENS, self._cache_length), device=model.device)[None]
+        expected = model(tokens, use_cache=False).logits[0, -1].float()
+        for chunk in tokens.split(_TRIAL_TOKENS - 1, 1):
+            logits = self(chunk, chunk[0, 0])  # each token is its own position
+        for buffer in self.cache.buffers():
+            buffer.zero_()
+        if (logits - expected).std() > 3 * torch.finfo(model.dtype).eps ** 0.5 * expected.std():
+            raise CompileError(
+                f"{type(model).__name__} gives other logits with transformers' static cache than without a cache, "
+                "so its plan would generate wrong text"
+            )
 
     def _first_layers(self, model: transformers.PreTrainedModel) -> list[Any]:
         """The cache after one token. Its shapes cannot be told from a config in any general way."""
