@@ -175,6 +175,13 @@ def test_transposed_convolutions_multiply_no_zeros_between_inputs(taps, stride, 
     assert _products(check(layer, [image], 1e-6)) < 1.3 * image.numel() / 4 * layer.weight.numel()
 
 
+@pytest.mark.parametrize("mode", ["linear", "bilinear", "trilinear"])
+def test_resizing_copies_an_axis_that_keeps_its_size(mode):
+    axes = {"linear": 1, "bilinear": 2, "trilinear": 3}[mode]
+    layer = torch.nn.Upsample(scale_factor=(1.1, 1.7, 0.7)[:axes], mode=mode)
+    check(layer, [torch.randn((1, 2, 5, 4, 6)[: 2 + axes])], 1e-6)
+
+
 def test_bf16_convolutions_read_their_patches_in_place():
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 22, 7, 2, 3), torch.nn.Conv2d(22, 18, 3, 1, 1))
     plan = check(layers, [torch.randn(2, 3, 45, 39)], 2e-2, precision="bf16")

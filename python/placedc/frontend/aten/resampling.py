@@ -17,11 +17,13 @@ def _step(old: int, size: int, scale: float | None, align_corners: bool) -> floa
     return 1 / scale if scale else old / size
 
 
-@lowers(aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
+@lowers(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
 def linear(call: Call, image: Value, sizes: object, align_corners: bool, scales: list[float] | None) -> Value:
     x = image.wide() if image.is_float else image.cast(dtypes.FLOAT32)
     for dim in reversed(range(2, x.ndim)):  # the lookups within rows are the slow ones, so they go before rows multiply
         old, size = x.shape[dim], call.shape[dim]
+        if size == old:  # PyTorch copies such an axis, even if its scale is not 1
+            continue
         step, target = _step(old, size, scales[dim - 2] if scales else None, align_corners), iota(size).cast(x.dtype)
         source = target * step if align_corners else ((target + 0.5) * step - 0.5).max(0)
         low = source.cast(dtypes.INT64).min(old - 1)
