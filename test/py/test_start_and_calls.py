@@ -51,3 +51,10 @@ def test_bfloat16_weights_are_read_by_a_process_that_has_seen_none(tmp_path):
     _in_fresh_process(
         "assert (placedc.load('m.plan', weights='w.safetensors')(numpy.ones((2, 4), 'f')) == 2).all()", tmp_path
     )
+
+
+def test_bfloat16_can_be_named_in_a_process_that_has_seen_none(tmp_path):
+    _in_fresh_process("assert placedc.from_local({}, 'cpu:0', 'B', [2], 'bfloat16').dtype.name == 'bfloat16'", tmp_path)
+    assert pc.from_local({0: torch.ones(2)}, "cpu:0", "B", dtype=torch.float32).dtype == np.float32
+    with pytest.raises(pc.InputError, match="not 'bf16'"):
+        pc.from_local({}, "cpu:0", "B", [2], "bf16")

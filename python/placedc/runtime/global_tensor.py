@@ -107,6 +107,15 @@ def global_tensor(array: object, placement: Placement | str, sbp: object) -> Glo
     return GlobalTensor(shards, layout, whole.shape, whole.dtype)
 
 
+def _as_dtype(given: npt.DTypeLike) -> DType:
+    name = str(given).removeprefix("torch.")
+    try:
+        # NumPy does not know the name bfloat16 until ml_dtypes is imported.
+        return dtypes.named(name) if name in dtypes.NAMES else np.dtype(given)
+    except TypeError:
+        raise InputError(f"`dtype` must be a NumPy or torch dtype, or its name, not {given!r}") from None
+
+
 def from_local(
     shards: Mapping[int, object],
     placement: Placement | str,
@@ -126,7 +135,7 @@ def from_local(
     if not shards and (shape is None or dtype is None):
         raise InputError("from_local needs `shape` and `dtype` in a process that has no shard")
     arrays = {rank: np.array(_native(as_array(shards[rank])), order="C") for rank in where.ranks if rank in shards}
-    element = next(iter(arrays.values())).dtype if dtype is None else np.dtype(dtype)
+    element = next(iter(arrays.values())).dtype if dtype is None else _as_dtype(dtype)
     if any(array.dtype != element for array in arrays.values()) and dtype is not None:
         raise InputError(f"`dtype` is {element}, but the shards are not")
     if len({(array.ndim, array.dtype) for array in arrays.values()}) > 1:
