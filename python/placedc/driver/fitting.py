@@ -12,15 +12,26 @@ CAUTION = 0.9
 
 def fitting_plan(build: Callable[[int], Plan], limit: int) -> Plan:
     """`build` compiles a plan whose estimate is within a budget."""
-    budget, is_smallest = limit, False
+    plan = _closest(build, limit)
+    # The plan with the smallest estimate need not be the smallest, and a little more room can lead to a smaller one.
+    while (peak := _peak(plan)) > limit:
+        if _peak(plan := _closest(build, peak)) >= peak:
+            raise TooLittleMemory(limit, peak)
+    return plan
+
+
+def _closest(build: Callable[[int], Plan], limit: int) -> Plan:
+    """A plan within the limit, or else the one with the smallest estimate."""
+    budget = limit
     while True:
         try:
             plan = build(budget)
         except TooLittleMemory as refusal:
-            plan, is_smallest = build(refusal.least), True
-        peak = max(used.total for used in footprints(plan.manifest).values())
-        if peak <= limit:
+            return build(refusal.least)
+        if (peak := _peak(plan)) <= limit:
             return plan
-        if is_smallest:
-            raise TooLittleMemory(limit, peak)
         budget = max(int(budget * limit / peak * CAUTION), 1)
+
+
+def _peak(plan: Plan) -> int:
+    return max(used.total for used in footprints(plan.manifest).values())
