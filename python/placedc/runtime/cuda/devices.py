@@ -64,7 +64,9 @@ class Devices:
     def abandon(self) -> None:
         """After a failure. What NCCL has under way may never end, so that is left for `close` to abort."""
         if self.nccl:
-            self._is_healthy = self._is_healthy and all(x.is_idle() for x in (self.nccl, *self._open.values()))
+            self._is_healthy = (
+                self._is_healthy and self.nccl.is_idle() and all(x.is_idle() for x in self._open.values())
+            )
         else:
             self.synchronize()
 
