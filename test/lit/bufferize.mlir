@@ -11,6 +11,14 @@ func.func @state_in_place(%cache: !t {placed.state = "cache"}, %i: tensor<8xi64>
   return %0 : !t
 }
 
+// CHECK-LABEL: @update_in_place
+// CHECK-NEXT: placed.kernel rows(%arg0) {placed.in_place, placed.result = 0 : i64}
+// CHECK-NOT: placed.kernel
+func.func @update_in_place(%s: !t {placed.state = "s"}) -> (!t {placed.state = "s"}) {
+  %0 = placed.elementwise exp %s : !t -> !t
+  return %0 : !t
+}
+
 // CHECK-LABEL: @input_is_copied
 // CHECK-NEXT: %[[COPY:.*]] = placed.kernel rows(%arg0) {placed.result = 0 : i64}
 // CHECK: placed.kernel scatter(%[[COPY]],

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of
-from placedc.ir.memory import STREAMED
+from placedc.ir.memory import IN_PLACE, STREAMED
 
 
 def kernel_key(kernel: placed.KernelOp) -> Hashable:
@@ -16,4 +16,4 @@ def kernel_key(kernel: placed.KernelOp) -> Hashable:
         attributes = tuple(op.attributes[name] for name in op.attributes)
         ops.append((op.name, attributes, tuple(numbers[operand] for operand in op.operands), tuple(op.results.types)))
         numbers.update({result: len(numbers) for result in op.results})
-    return tuple(body.arguments.types), tuple(ops), STREAMED in kernel.attributes
+    return tuple(body.arguments.types), tuple(ops), STREAMED in kernel.attributes, IN_PLACE in kernel.attributes

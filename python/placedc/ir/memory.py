@@ -8,6 +8,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of
 
 RESULT = "placed.result"  # on a kernel: it writes this result of its function
+IN_PLACE = "placed.in_place"  # on such a kernel: it reads what it overwrites, so it may store no element twice
 OFFSET = "placed.offset"  # on any other kernel: where in the arena it writes
 STREAMED = "placed.streamed"  # on such a kernel: it should write past its own caches, for other cores to read
 LANDINGS = "placed.landings"  # on an exchange in a plan with a GPU: where in the arena it receives each piece

@@ -8,22 +8,17 @@ place by the kernel marked `placed.result`; the next value of a state is, if the
 memory that stays as it is until the peers have read it may be sent.
 """
 
-import math
-
 from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
+from placedc.ir.functions import arguments_of, body_ops, device_of, functions, result_ports, terminator
 from placedc.ir.kernels import body_of, copy_kernel
-from placedc.ir.memory import RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.memory import IN_PLACE, RESULT, is_scatter, last_uses, storage_of
 from placedc.ir.rewrite import before, users
-from placedc.ir.types import integer, shape_of, size_of
+from placedc.ir.types import integer, size_of
 from placedc.passes.options import Options
-
-# In a row of another length, a kernel's last vector may step back, and would update some elements twice.
-WHOLE_VECTORS = 64
 
 
 def bufferize(module: ir.Module, options: Options) -> None:
@@ -69,6 +64,16 @@ def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
                     op.operands[0] = copy_kernel(target)
 
 
+def _is_on_gpu(kernel: placed.KernelOp) -> bool:
+    function = kernel.parent.opview
+    return "placed.device" in function.attributes and device_of(function) == "cuda"
+
+
+def _reduces(kernel: placed.KernelOp) -> bool:
+    """On a GPU, all the threads that share a reduction read the other operands too, while one of them stores."""
+    return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
+
+
 def _may_overwrite(
     kernel: placed.KernelOp, state: ir.Value, last: dict[ir.Value, int], times: dict[ir.OpView, int]
 ) -> bool:
@@ -77,7 +82,7 @@ def _may_overwrite(
         return last[state] < times[kernel]
     pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
     pending = [argument for value, argument in pairs if storage_of(value)[0] == state]
-    if kernel.kind.value != "rows" or math.prod(shape_of(kernel.result)[-1:]) % WHOLE_VECTORS:
+    if kernel.kind.value != "rows" or (_is_on_gpu(kernel) and _reduces(kernel)):
         return False
     seen = set(pending)
     while pending:
@@ -115,6 +120,8 @@ def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
                 waiting.append(number)
                 continue
         storage.owner.attributes[RESULT] = integer(number)
+        if state is not None and any(storage_of(x)[0] == state for x in storage.owner.operands):
+            storage.owner.attributes[IN_PLACE] = ir.UnitAttr.get()
     for number in waiting:
         with ir.InsertionPoint(end), end.operands[number].location:
             end.operands[number] = copy_kernel(end.operands[number])

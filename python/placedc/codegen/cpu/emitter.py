@@ -28,12 +28,6 @@ class CpuEmitter(Emitter):
         super().__init__(nest, buffers, self.machine_width)
         self._target, self._module = target, module
 
-    def cover(self, size: int, body: Callable[[Index], object]) -> None:
-        """Like `sweep`, for a body that can be repeated: the last vectors step back so that they are whole."""
-        self.nest.sweep(size - size % self.width, self.width, body)
-        if size % self.width:
-            body(self.last_vector(size))
-
     def prefetch_row(self, value: ir.Value, outer: Position) -> None:
         """The last dimension at this position, which may be out of range, if it is a view of memory."""
         for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):

@@ -10,6 +10,7 @@ from placedc.codegen.cpu.tiles import transpose
 from placedc.codegen.vectorise import Walk, choose_walk, cost_across
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import stored_value
+from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import dtype_of, shape_of, size_of
 
 # Several machine vectors at a time hide the latency of a long chain of arithmetic.
@@ -28,10 +29,16 @@ def generate_rows(frame: Frame) -> Work:
         return Work(0, 0)
     narrow, wide = (choose_walk(value, width * count) for count in (1, INTERLEAVE))
     is_settled = narrow.is_dense and narrow.columns >= width
-    cost, dim, side = min(() if is_settled else _squares(value, width), default=(math.inf, 0, 0))
+    squares = () if is_settled else _squares(value, width, _may_step_back(frame))
+    cost, dim, side = min(squares, default=(math.inf, 0, 0))
     if cost < narrow.cost and not narrow.has_row_work:
         return Work(_in_squares(frame, value, dim, side), cost)
     return Work(_in_rows(frame, value, wide if wide.cost * INTERLEAVE <= narrow.cost * 1.5 else narrow), narrow.cost)
+
+
+def _may_step_back(frame: Frame) -> bool:
+    """Whether the last vector of a row may be made whole by storing some elements again."""
+    return IN_PLACE not in frame.kernel.attributes
 
 
 def _in_rows(frame: Frame, value: ir.Value, walk: Walk) -> int:
@@ -41,27 +48,35 @@ def _in_rows(frame: Frame, value: ir.Value, walk: Walk) -> int:
     def store(offset: Index) -> None:
         frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
+    rest = columns % walk.width
+
+    def store_rest(row: Index) -> None:
+        last = emitter.last_vector(columns) if _may_step_back(frame) else nest.lanes(rest) + (columns - rest)
+        store(row * columns + last)
+
     if rows > 1 or walk.has_row_work or columns < walk.width:
         with nest.loop(rows, frame.begin, frame.end) as row:
-            emitter.cover(columns, lambda column: store(row * columns + column))
+            nest.sweep(columns - rest, walk.width, lambda column: store(row * columns + column))
+            if rest:
+                store_rest(row)
         return rows
 
     # One long row: a task is a vector, and the last task takes what is left over.
-    vectors, rest = divmod(columns, walk.width)
+    vectors = columns // walk.width
     with nest.loop(vectors, frame.begin, frame.end) as step:
         store(step * walk.width + nest.lanes(walk.width))
     if rest:
         with nest.only_if(frame.end >= vectors):
-            store(emitter.last_vector(columns))
+            store_rest(Index())
     return vectors
 
 
-def _squares(value: ir.Value, width: int) -> list[tuple[float, int, int]]:
+def _squares(value: ir.Value, width: int, may_step_back: bool) -> list[tuple[float, int, int]]:
     """The cost of computing vectors along each earlier dimension and transposing them; the dimension; their lanes."""
     shape, options = shape_of(value), []
     for dim, size in enumerate(shape[:-1]):
         side = 1 << (min(size, math.prod(shape[dim + 1 :]), width).bit_length() - 1)
-        if side >= MIN_SQUARE:
+        if side >= MIN_SQUARE and (may_step_back or math.prod(shape[dim + 1 :]) % side == 0):
             options.append((cost_across(value, dim, side) + TRANSPOSE_COST * size_of(value) / side, dim, side))
     return options
 

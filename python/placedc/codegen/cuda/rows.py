@@ -1,6 +1,7 @@
 """Elementwise chains and the reductions between them. Neighbouring threads take neighbouring vectors."""
 
 import math
+from contextlib import nullcontext
 
 from placedc.codegen.cuda.emitter import DeviceEmitter
 from placedc.codegen.cuda.frame import Frame
@@ -11,6 +12,7 @@ from placedc.codegen.vectorise import choose_walk
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import body_of, stored_value
+from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import shape_of, size_of
 
 
@@ -32,7 +34,10 @@ def generate_rows(frame: Frame) -> None:
     tasks = size_of(value) // width
     shape = (team_size(tasks, -(-depth // frame.width)), 1) if columns == 1 else interleaving(tasks, depth)
     team = Team(frame, tasks, *shape)
-    store(frame, DeviceEmitter(frame, team), team.task * width + team.lanes(width), team.leads)
+    emitter, offset = DeviceEmitter(frame, team), team.task * width + team.lanes(width)
+    # A spare thread must not read what another overwrites. Such a kernel has no reduction that would need it.
+    with frame.nest.only_if(team.leads) if IN_PLACE in frame.kernel.attributes else nullcontext():
+        store(frame, emitter, offset, team.leads)
 
 
 def store(frame: Frame, emitter: Emitter, offset: Index, is_wanted: Register) -> None:
