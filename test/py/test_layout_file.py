@@ -130,8 +130,9 @@ def test_calibrating_finds_the_figures_of_a_known_machine(written, tmp_path, mon
     measure = calibration._measure
 
     def clock(plan, x, threads):
-        assert measure(plan, x, threads) > 0
-        return plan.predicted_seconds["main"]
+        seconds, skew = measure(plan, x, threads)
+        assert seconds > skew >= 0
+        return plan.predicted_seconds["main"], 1e-5
 
     monkeypatch.setattr(calibration, "compile", functools.partial(pc.compile, hardware=tmp_path / "given.toml"))
     monkeypatch.setattr(calibration, "_measure", clock)
@@ -139,4 +140,4 @@ def test_calibrating_finds_the_figures_of_a_known_machine(written, tmp_path, mon
     found = Hardware.read(tmp_path / "found.toml").cpu
     for figure in ("flops", "flops_16bit", "memory_bandwidth", "element_bandwidth"):
         assert getattr(found, figure) == pytest.approx(getattr(truth.cpu, figure), rel=0.03)
-    assert (found.link.latency, found.link.bandwidth) == pytest.approx((4e-5, 2e9), rel=0.03)
+    assert (found.link.latency, found.link.bandwidth) == pytest.approx((4e-5 + 1e-5, 2e9), rel=0.03)

@@ -31,9 +31,10 @@ from random_programs import RandomProgram
 from training_models import Loss, adamw, check_training, tiny_gpt, token_batches
 
 
-def hardware(latency, bandwidth, ranks_per_host=8):
+def hardware(latency, bandwidth, ranks_per_host=8, memory=1e7):
     """Slow enough at arithmetic that small tensors are worth splitting."""
-    return Hardware(cpu=Device(1e7, 1e7, 1e7, 1e7, 0, ranks_per_host, Link(latency, bandwidth)), network=Link(1, 1e3))
+    cpu = Device(1e7, 1e7, memory, 1e7, 0, ranks_per_host, Link(latency, bandwidth))
+    return Hardware(cpu=cpu, network=Link(1, 1e3))
 
 
 @pytest.fixture
@@ -122,11 +123,12 @@ def test_boxing_is_priced_by_the_bytes_that_its_route_moves():
     mesh, shape = pc.placement("cpu:0,1,2,3/4,5,6,7"), (16, 16)
     for before, after in [("B,S0", "B,B"), ("S0,P", "S0,B"), ("S0,P", "S0,S1"), ("B,S0", "B,S1"), ("B,B", "S0,S1")]:
         source, target = Layout(mesh, as_sbp(before)), Layout(mesh, as_sbp(after))
-        assert boxing_seconds(shape, 1, source, target, hardware(0, 1)) == moved_elements(shape, source, target) / 8
+        seconds = boxing_seconds(shape, 1, source, target, hardware(0, 1, memory=1e24))
+        assert seconds == moved_elements(shape, source, target) / 8
 
 
 def test_an_axis_that_crosses_hosts_pays_for_the_network():
-    mesh, figures = pc.placement("cpu:0,1/2,3"), hardware(0, 1e9, ranks_per_host=2)
+    mesh, figures = pc.placement("cpu:0,1/2,3"), hardware(0, 1e9, ranks_per_host=2, memory=1e24)
     inner, outer = (Layout(mesh, as_sbp(sbp)) for sbp in ("B,S0", "S0,B"))
     assert boxing_seconds((2000,), 1, inner, Layout.replicated(mesh), figures) == pytest.approx(1000 / 1e9)
     assert boxing_seconds((2000,), 1, outer, Layout.replicated(mesh), figures) == pytest.approx(1 + 1000 / 1e3)

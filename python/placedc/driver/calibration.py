@@ -52,19 +52,22 @@ def calibrate(ranks: int, threads: int | None) -> Hardware:
     if not 1 <= ranks <= MAX_RANKS:
         raise CompileError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
     mesh, hardware, timed = placement("cpu", range(ranks)), BUILT_IN, []
+    skews = {}
     with new_context(), ir.Location.unknown():
         for probe in _probes(ranks):
             program = torch.export.export(_Module(probe), (probe.input,))
             plan = compile(program, placement=mesh, sbp=probe.sbp, progress=False)
             module = _laid_out(program, probe, mesh)
-            timed.append((probe.figure, module, _measure(plan, probe.input, threads)))
+            seconds, skews[probe.figure] = _measure(plan, probe.input, threads)
+            timed.append((probe.figure, module, seconds))
         for figure, module, measured in timed * ROUNDS:
             trials = hardware, _slowed(hardware, figure, 2)
             predicted, slower = (forecast(functions(module)[0], trial).seconds for trial in trials)
             share = slower - predicted
             # Noise in the other figures must not explain all of the time away.
             hardware = _slowed(hardware, figure, max(measured - (predicted - share), measured / 4) / share)
-    return hardware
+    # The probes exchange in lockstep. In a model, an exchange follows real work, and waits for the slowest rank.
+    return _slowed(hardware, "cpu.link.latency", 1 + skews["cpu.element_bandwidth"] / hardware.cpu.link.latency)
 
 
 def _probes(ranks: int) -> Iterator[_Probe]:
@@ -102,14 +105,16 @@ def _laid_out(program: torch.export.ExportedProgram, probe: _Probe, mesh: Placem
     return module
 
 
-def _measure(plan: Plan, x: torch.Tensor, threads: int | None) -> float:
-    """Seconds from the first kernel's start to the last one's end."""
+def _measure(plan: Plan, x: torch.Tensor, threads: int | None) -> tuple[float, float]:
+    """Seconds from the first kernel's start to the last one's end; and between the most and the least busy rank."""
     with load(plan, threads=threads) as run:
         run(x)
-        times, end = list[float](), time.perf_counter() + SECONDS
+        times, skews, end = list[float](), list[float](), time.perf_counter() + SECONDS
         while time.perf_counter() < end or len(times) < MIN_CALLS:
-            times.append(np.ptp(np.concatenate([event.spans for event in run.record("main", x)])) / 1e9)
-    return statistics.median(times)
+            events = run.record("main", x)
+            times.append(np.ptp(np.concatenate([event.spans for event in events])) / 1e9)
+            skews.append(np.ptp(np.bincount([x.worker for x in events], [x.duration for x in events])) / 1e9)
+    return statistics.median(times), statistics.median(skews)
 
 
 def _slowed(record: Any, figure: str, factor: float) -> Any:

@@ -29,19 +29,20 @@ def is_free(op: ir.OpView) -> bool:
     return is_view(op) or isinstance(op, _FREE)
 
 
-def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: int = 1) -> float:
+def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: int = 1, packs: bool = False) -> float:
     """`shapes` are one rank's: those of the operands, and then that of the result.
 
-    A matmul that runs in `pieces` reads its right side once for each.
+    A matmul that runs in `pieces` reads its right side once for each. One that `packs` it first, as a CPU does unless
+    it is constant, reads and writes it once more.
     """
     if is_free(op) or not op.results:
         return 0.0
     width, sizes = dtype_of(op.result).itemsize, [math.prod(shape) for shape in shapes]
     if isinstance(op, placed.ElementwiseOp):
         return sizes[-1] * width / device.element_bandwidth
-    flops, streamed, touched = 0, 0, sizes[-1]
+    flops, streamed, copied, touched = 0, 0, 0, sizes[-1]
     if isinstance(op, placed.MatmulOp):
-        flops, streamed = 2 * sizes[-1] * shapes[0][-1], sizes[1] * pieces
+        flops, streamed, copied = 2 * sizes[-1] * shapes[0][-1], sizes[1] * pieces, sizes[1] * packs
     elif isinstance(op, placed.AttentionOp):
         flops, streamed = 2 * (sizes[0] + sizes[-1]) * shapes[1][1], sizes[1] + sizes[2]
     elif isinstance(op, placed.AttentionGradientOp):
@@ -52,11 +53,11 @@ def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: i
         streamed = touched = sizes[1]
     else:
         touched = max(sizes)
-    return (
-        device.kernel_latency
-        + flops / (device.flops_16bit if width == 2 else device.flops)
-        + width * (streamed / device.memory_bandwidth + touched / device.element_bandwidth)
-    )
+    arithmetic = flops / (device.flops_16bit if width == 2 else device.flops)
+    # Weights arrive behind the arithmetic, so the longer of the two counts, and a little more where they are close.
+    overlapped = math.hypot(arithmetic, width * streamed / device.memory_bandwidth)
+    moving = width * (2 * copied / device.memory_bandwidth + touched / device.element_bandwidth)
+    return device.kernel_latency + overlapped + moving
 
 
 @lru_cache(maxsize=1 << 16)
@@ -80,8 +81,10 @@ def boxing_seconds(shape: Shape, width: int, source: Layout, target: Layout, har
             continue
         disturbed.update(sbp.dim for sbp in (old, new) if isinstance(sbp, Split))
         size = width * math.prod(shape) / math.prod(n for i, n in enumerate(mesh) if i != axis and is_cut[i])
-        if isinstance(new, Partial):
-            seconds += size / hardware.device(source.placement.device).memory_bandwidth
+        # Joining pieces is a copy, where a sum of terms fuses into its users.
+        if isinstance(new, Partial) or isinstance(old, Split):
+            copied = size / mesh[axis] if isinstance(new, Split) else size
+            seconds += copied / hardware.device(source.placement.device).memory_bandwidth
         if not isinstance(old, Broadcast):
             rounds = 2 if isinstance(old, Partial) and isinstance(new, Broadcast) and mesh[axis] > 2 else 1
             size *= _received_share(_kind(old, 0), _kind(new, 1), mesh[axis])

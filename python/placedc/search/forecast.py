@@ -38,7 +38,8 @@ def forecast(function: func.FuncOp, hardware: Hardware) -> Overview:
             gathered.update((op.result, gathered[x]) for x in operands if x in gathered)
         elif not folded.issuperset(operands):
             shapes = [largest_shard(shape_of(x), layout_of(x)) for x in (*operands, op.result)]
-            seconds = op_seconds(op, shapes, hardware.device(target.placement.device))
+            packs = target.placement.device == "cpu" and operands[-1] not in folded
+            seconds = op_seconds(op, shapes, hardware.device(target.placement.device), packs=packs)
             timeline.compute(target.placement, seconds, layer_of(module))
             modules[module, target.placement].append((seconds, op))
             replicated += _replicated(op, [gathered[x] for x in operands if x in gathered])

@@ -69,7 +69,10 @@ class Problem:
             return Price(0, 0)
         shapes = [largest_shard(shape, layout) for shape, layout in zip(site.shapes, layouts, strict=True)]
         device, size = self.hardware.device(site.placement.device), math.prod(shapes[-1]) * _width(site)
-        seconds = 0 if site.op is None or site.is_constant else op_seconds(site.op, shapes, device)
+        seconds = 0.0
+        if site.op is not None and not site.is_constant:
+            packs = site.placement.device == "cpu" and not site.operands[-1].is_constant
+            seconds = op_seconds(site.op, shapes, device, packs=packs)
         scattered = sum(sbp.outer > 1 for sbp in layouts[-1].sbp if isinstance(sbp, Split))
         seconds += site.is_stored * TIE_BREAK * size * (1 + scattered / 4) / device.memory_bandwidth
         return Price(seconds * len(self.groups[number]), size * site.is_stored)
