@@ -96,11 +96,15 @@ def _program_problems(manifest: Manifest, program: Program) -> Iterator[str]:
     code = getattr(manifest, manifest.device_of(program))
     if not _are_in((step.kernel for step in program.steps if isinstance(step, Run)), code.kernels):
         yield "names a kernel that the plan lacks"
-    received = 0
-    for step in program.steps:
+    arrivals: list[int] = []  # of each piece, the step before which it is awaited
+    for number, step in enumerate(program.steps):
         if isinstance(step, Exchange):
-            received += len(step.received)
-        elif any(place.space == "received" and not 0 <= place.number < received for place in places_of(step)):
+            arrivals += [step.needed_at] * len(step.received)
+            if not number < step.needed_at <= len(program.steps):
+                yield "waits for an exchange at a step that does not follow it"
+            continue
+        pieces = [place.number for place in places_of(step) if place.space == "received"]
+        if not _are_in(pieces, arrivals) or any(arrivals[piece] > number for piece in pieces):
             yield "reads a piece before it is received"
 
 
