@@ -1,7 +1,7 @@
 """How good and how fast the layout search is.
 
 `measured` calibrates this machine, and times the searched layout of each model against those written by hand.
-`large` searches for clusters that are not here, on the meta device: its step times are predicted, not measured.
+`8b` and `70b` search for clusters that are not here, on the meta device: their step times are predicted, not measured.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def median_seconds(plans: dict[str, pc.Plan], inputs: tuple[torch.Tensor, ...], 
     with ExitStack() as stack:
         runners = {label: stack.enter_context(pc.load(plan)) for label, plan in plans.items()}
         for run in runners.values():
-            run(*inputs)
+            run(*inputs), run(*inputs)
         for label, run in [*runners.items()] * TURNS:
             end = time.perf_counter() + seconds / TURNS
             while (start := time.perf_counter()) < end:
@@ -125,7 +125,7 @@ class Loss(torch.nn.Module):
         return self.model(input_ids=ids, labels=ids, use_cache=False).loss
 
 
-def search_8b() -> None:
+def search_8b(arguments: argparse.Namespace) -> None:
     mesh, ids = pc.placement("cuda", np.arange(32).reshape(4, 8)), torch.zeros(8, 2048, dtype=torch.long, device="meta")
     options = dataclasses.replace(pass_options(mesh, "native", None, 1, "8GiB", None), search=True)
     with new_context(), ir.Location.unknown():
@@ -139,8 +139,8 @@ def search_8b() -> None:
     print(f"8B, 8 x 2048 tokens, 4x8 GPUs of 8 GiB: searched in {spent}; predicted {predicted * 1e3:.1f} ms a call")
 
 
-def train_70b(layers: int) -> None:
-    model, ids = Loss(llama(8192, 28672, layers)), torch.zeros(8, 2048, dtype=torch.long, device="meta")
+def train_70b(arguments: argparse.Namespace) -> None:
+    model, ids = Loss(llama(8192, 28672, arguments.layers)), torch.zeros(8, 2048, dtype=torch.long, device="meta")
     mesh, wall, cpu = pc.placement("cuda", np.arange(64).reshape(8, 8)), time.perf_counter(), time.process_time()
     optimizer = torch.optim.AdamW(model.parameters())
     plan = pc.compile_training(
@@ -153,26 +153,19 @@ def train_70b(layers: int) -> None:
     )
 
 
-def large(arguments: argparse.Namespace) -> None:
-    if arguments.only != "70b":
-        search_8b()
-    if arguments.only != "8b":
-        train_70b(arguments.layers)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    here, cluster = commands.add_parser("measured"), commands.add_parser("large")
+    here, cluster = commands.add_parser("measured"), commands.add_parser("70b")
+    commands.add_parser("8b").set_defaults(run=search_8b)
     here.set_defaults(run=measured)
     here.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     here.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     here.add_argument("--ranks", type=int, default=2)
     here.add_argument("--seconds", type=float, default=1.5, help="for each plan")
     here.add_argument("--hardware", metavar="TOML", help="use these figures instead of calibrating")
-    cluster.set_defaults(run=large)
-    cluster.add_argument("--only", choices=["8b", "70b"])
-    cluster.add_argument("--layers", type=int, default=80, help="of the 70B model")
+    cluster.set_defaults(run=train_70b)
+    cluster.add_argument("--layers", type=int, default=80)
     arguments = parser.parse_args()
     arguments.run(arguments)
 

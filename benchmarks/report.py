@@ -32,6 +32,10 @@ def sections(peer_python: str, keep: str | None) -> dict[str, tuple[list[str], d
         "mpi": ([mpiexec, "-n", "2", *script("mpi.py", "--workloads", "bert-1x128", "--rounds", "5")], {}),
         "large-compile": (script("large_compile.py", "--meshes", "4x2x8"), {}),
         "training": (script("training.py", *peers), {}),
+        "training-memory": (script("training.py", "--memory"), {}),
+        "auto-layout": (script("auto_layout.py", "measured"), {}),
+        "search-8b": (script("auto_layout.py", "8b"), {}),
+        "search-70b": (script("auto_layout.py", "70b"), {}),
     }
 
 

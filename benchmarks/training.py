@@ -24,6 +24,11 @@ RANKS, WARM_UP = 2, 3
 DATA_PARALLEL = {"placement": "cpu:0,1", "sbp": {"ids": "S(0)", "labels": "S(0)"}}
 PIPELINE = {"stages": ["cpu:0", "cpu:1"], "microbatches": 4}
 PEERS = ("DDP", "DDP, torch.compile")
+OURS = {
+    "placedc": {},
+    "placedc, zero=1": {"zero": 1},
+    "placedc, zero=1, bf16": {"zero": 1, "precision": "bf16"},  # the peers are in fp32
+}
 Timer = Callable[[int], tuple[list[float], float]]  # makes some steps; gives the seconds of each, and the last loss
 
 
@@ -104,11 +109,11 @@ def compare_times(peer_python: str, rounds: int, steps: int) -> None:
 
     with ExitStack() as stack:
         timers, (_, batch) = peer_timers(peer_python, stack), workload()
-        for zero in (0, 1):
-            run = stack.enter_context(pc.load(compile_step(zero=zero, **DATA_PARALLEL), threads=RANKS))
-            timers[f"placedc, zero={zero}"] = timer(lambda run=run: run(*batch))
+        for name, options in OURS.items():
+            run = stack.enter_context(pc.load(compile_step(**DATA_PARALLEL | options), threads=RANKS))
+            timers[name] = timer(lambda run=run: run(*batch))
         losses = {name: run(WARM_UP)[1] for name, run in timers.items()}
-        if max(losses.values()) - min(losses.values()) > 1e-3:
+        if any(abs(loss - losses["DDP"]) > (1e-2 if "bf16" in name else 1e-3) for name, loss in losses.items()):
             raise SystemExit(f"the contenders disagree on the loss: {losses}")
         seconds = {name: [] for name in timers}
         for _ in range(rounds):

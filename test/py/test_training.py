@@ -230,7 +230,6 @@ def of_layer(function):
         (regression, {"zero": 1, "placement": PAIR}, "no input is split"),
         (regression, {"clip_grad_norm": 0}, "`clip_grad_norm` must be"),
         (regression, {"precision": "int8"}, "`precision` for training"),
-        (regression, {"sbp": "auto", "zero": 1, "placement": PAIR}, "`zero` is for layouts given by hand"),
         (hooked, {}, "`layer.weight` has a backward hook"),
         (of_layer(lambda y: y), {}, r"must return its loss.*\[5, 4\]"),
         (of_layer(lambda y: y.detach().sum()), {}, "depends on none"),

@@ -77,6 +77,6 @@ def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int]
             layout = layout_from(op.layout) if isinstance(op, placed.ToLocalOp) else layout_of(op.result)
             origin = op.attributes[ORIGIN].value
             found.stages[origins[origin]] = Stage(numbers[origin], layout.placement)
-            if isinstance(op, placed.AttentionOp) and layout.placement.device == "cpu":
-                if not any(isinstance(sbp, Split) and sbp.dim == 1 for sbp in layout.sbp):
-                    found.fusable.add(origins[origin])
+            is_by_position = any(isinstance(sbp, Split) and sbp.dim == 1 for sbp in layout.sbp)
+            if isinstance(op, placed.AttentionOp) and layout.placement.device == "cpu" and not is_by_position:
+                found.fusable.add(origins[origin])

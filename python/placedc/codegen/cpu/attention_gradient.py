@@ -237,9 +237,9 @@ class _Gradient:
                 target.write(top + row, panel, target.read(top + row, panel) + total if adds else total)
 
         def column_of_tiles(panel: Index) -> None:
-            start = nest.compute(Index(panel.constant, {x: n for x, n in panel.terms.items() if not Index.of(x).lanes}))
-            with nest.only_if(start < (columns or target.columns)):
-                with nest.loop(target.rows, stop=rows, step=TILE_ROWS) as top:
-                    tile(top, panel)
+            start = Index(panel.constant, {x: n for x, n in panel.terms.items() if not Index.of(x).lanes})
+            is_needed = nest.compute(start) < (columns or target.columns)
+            with nest.only_if(is_needed), nest.loop(target.rows, stop=rows, step=TILE_ROWS) as top:
+                tile(top, panel)
 
         nest.sweep(target.columns, self.lanes * (self.frame.target.registers // 8), column_of_tiles)
