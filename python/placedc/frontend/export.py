@@ -68,9 +68,10 @@ def implied_arguments(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, 
     return {"use_cache": False} if "use_cache" in parameters or passes_it_on else {}
 
 
-def export(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ExportedProgram:
+def export(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any], entry: str | None = None) -> ExportedProgram:
     """The program for these arguments, with static shapes, no mutation, and only ops that do not decompose."""
-    with guarded(type(model).__name__), torch.no_grad():
+    tracer = "torch.export" if entry is None else f"torch.export of the entry {entry!r}"
+    with guarded(type(model).__name__, tracer), torch.no_grad():
         return decomposed(exported(model, args, kwargs))
 
 

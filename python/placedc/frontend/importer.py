@@ -70,7 +70,7 @@ def import_model(
     model, table, exported = as_model(model), WeightTable(), []
     for name, (args, kwargs) in entries.items():
         implied = implied_arguments(model, args, kwargs)
-        program = export(model, args, {**kwargs, **implied})
+        program = export(model, args, {**kwargs, **implied}, name if len(entries) > 1 else None)
         exported.append(Entry(name, program, signature_of(program, model, implied), table.add_program(program)))
     chosen = claims or StageClaims()
     chosen.match_globs([entry.program for entry in exported])
