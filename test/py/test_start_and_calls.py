@@ -1,5 +1,7 @@
 """What makes a start and a call quick must change nothing else."""
 
+import contextlib
+import itertools
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import safetensors.torch
 import torch
 
 import placedc as pc
-from compare import assert_matches
+from compare import Function, assert_matches
 
 
 class Lookup(torch.nn.Module):
@@ -33,6 +35,38 @@ def test_arrays_give_the_same_results_whichever_way_they_go(rows):
             assert_matches(run(given, picks.numpy()), expected)
         run(np.ones((rows, 5), np.float32), picks.numpy())
     assert_matches(first, expected)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_ctrl_c_at_any_line_leaves_no_pointer_to_the_callers_memory(convert):
+    zeros, strided = convert(np.zeros(9000, np.float32)), np.ones(18000, np.float32)[::2]
+
+    def interrupt_after(lines):
+        def trace(frame, event, arg):
+            is_in_call = frame.f_globals["__name__"].rpartition(".")[2] in ("direct", "entry", "ports", "memory")
+            if is_in_call and event == "line" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    with pc.load(pc.compile(Function(torch.add), (torch.zeros(9000), torch.zeros(9000)))) as run:
+        for count in itertools.count():
+            before, result = sys.gettrace(), None
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(interrupt_after(iter(range(count))))
+                result = run(zeros, zeros)
+            sys.settrace(before)
+            assert (run.sharded(strided, strided).numpy() == 2).all()
+            if result is not None:
+                break
+    assert count > 20
+
+
+def test_an_entry_that_cannot_be_exported_is_named():
+    entries = {"fits": ((torch.zeros(4),), {}), "wide": ((torch.zeros(5),), {})}
+    with pytest.raises(pc.CompileError, match="of the entry 'wide' failed"):
+        pc.compile(torch.nn.Linear(4, 4), entries=entries)
 
 
 def _in_fresh_process(script, folder):

@@ -84,6 +84,7 @@ class LoadedEntry:
     def _run_in_place(self, values: list[Value], sharded: bool) -> list[Any]:
         """Kernels read large inputs where they are, and write large outputs straight into the arrays that we return."""
         fresh = {x: arrays.empty(x.shape, x.dtype) for x in self._outputs if x.is_large and not sharded}
+        self._release()  # Ctrl-C may have cut short the last call's own release
         try:
             for port, value in zip(self.inputs, values, strict=True):
                 if port.is_large and isinstance(value, np.ndarray):
@@ -95,8 +96,11 @@ class LoadedEntry:
             self._schedule.run(self._may_cancel)
             return [port.read_shards() if sharded else port.read(fresh.get(port)) for port in self._outputs]
         finally:
-            for port in self._large:
-                port.release()
+            self._release()
+
+    def _release(self) -> None:
+        for port in self._large:
+            port.release()
 
     def _require_mutable(self, values: list[Value]) -> None:
         for position in self._mutated:

@@ -46,6 +46,7 @@ class Port:
                 distinct.setdefault(contents, self._all[-1])
             self.cells[rank] = self._all[-1].cell if is_written else distinct[contents].cell
         self._distinct = list(distinct.values())
+        self._homes = [(part.cell, part.own, part.cell.pointer.value) for part in self._distinct]
         self._is_partial = layout.combiner is not None
         self.is_large = not self._is_partial and math.prod(self.shape) * self.dtype.itemsize >= IN_PLACE_BYTES
         # The common small case: the whole tensor is one buffer.
@@ -101,9 +102,8 @@ class Port:
                 own[...] = part
 
     def release(self) -> None:
-        for _, _, own, cell in self._distinct:
-            if cell.array is not own:
-                cell.point_at(own)
+        for cell, own, address in self._homes:
+            cell.array, cell.pointer.value = own, address
 
     def read(self, borrowed: np.ndarray | None = None) -> np.ndarray:
         """A new array with the whole value, or the array that was borrowed for it."""

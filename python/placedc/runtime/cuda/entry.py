@@ -68,6 +68,7 @@ class CudaEntry(LoadedEntry):
 
     def _run(self, values: list[Any], direct: Mapping[Port, DeviceArray], sharded: bool) -> None:
         """Leaves each result in its array in `direct`, or else in its port."""
+        self._release()  # Ctrl-C may have cut short the last call's own release
         try:
             for port, value in zip(self.inputs, values, strict=True):
                 self._feed(port, value)
@@ -87,8 +88,11 @@ class CudaEntry(LoadedEntry):
                 self._devices.abandon()
             raise
         finally:
-            for mirror in self._mirrors.values():
-                mirror.release()
+            self._release()
+
+    def _release(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.release()
 
     def _feed(self, port: Port, value: Any) -> None:
         mirror = self._mirrors.get(port)
