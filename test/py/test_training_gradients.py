@@ -38,7 +38,7 @@ FUNCTIONS = {
     "products": lambda y: torch.einsum("bij,bkj->bik", y, y) @ y[:1] + (y[0, 0] @ y[0].T @ y)[:, None],
     "losses": lambda y: functional.binary_cross_entropy_with_logits(y, y.flip(0).sigmoid()) + y.softmax(1).var(),
     "padding": lambda y: functional.pad(functional.pad(y, (2, 1), "reflect"), (1, 2, 0, 1), value=1.0),
-    "resampling": lambda y: functional.interpolate(y[None], scale_factor=2.0, mode="bilinear"),
+    "resampling": lambda y: functional.interpolate(y[None], scale_factor=(1.1, 2.0), mode="bilinear"),
     "mutation": written_through_a_view,
     "constant": lambda y: y**0,
 }

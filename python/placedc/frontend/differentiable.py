@@ -126,6 +126,17 @@ def _cross_entropy(
     return losses.to(scores.dtype)
 
 
+def _linear_resizing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch's kernels copy an axis that keeps its size, whatever its scale. Its decomposition does not."""
+
+    def resize(image: Tensor, sizes: list[int] | None, align_corners: bool, scales: list[float] | None) -> Tensor:
+        if scales:
+            scales = [1.0 if int(old * x) == old else x for old, x in zip(image.shape[2:], scales, strict=True)]
+        return op(image, sizes, align_corners, scales)
+
+    return resize
+
+
 class _ToGlobal(torch.autograd.Function):
     """A layout changes no value. The gradient goes back to wherever the ops that made `x` are."""
 
@@ -187,6 +198,10 @@ STAND_INS: dict[object, Callable[..., Tensor]] = {
     aten.matmul.default: _matmul,
     aten.scaled_dot_product_attention.default: _attention,
     aten.cross_entropy_loss.default: _cross_entropy,
+    **{
+        op: _linear_resizing(op)
+        for op in (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
+    },
     ours.to_global.default: _ToGlobal.apply,
     ours.to_local.default: _ToLocal.apply,
     ours.from_local.default: lambda shards, placement, sbp: _FromLocal.apply(placement, sbp, *shards),
