@@ -141,14 +141,14 @@ def search_8b(arguments: argparse.Namespace) -> None:
 
 def train_70b(arguments: argparse.Namespace) -> None:
     model, ids = Loss(llama(8192, 28672, arguments.layers)), torch.zeros(8, 2048, dtype=torch.long, device="meta")
-    mesh, wall, cpu = pc.placement("cuda", np.arange(64).reshape(8, 8)), time.perf_counter(), time.process_time()
+    mesh, cpu = pc.placement("cuda", np.arange(64).reshape(8, 8)), time.process_time()
     optimizer = torch.optim.AdamW(model.parameters())
     plan = pc.compile_training(
         model, (ids,), optimizer=optimizer, placement=mesh, sbp="auto", memory_limit="80GB", gpu="sm_90"
     )
     print(
         f"{sum(x.numel() for x in model.parameters()) / 1e9:.1f}B with AdamW, 8 x 2048 tokens, 8x8 GPUs of 80 GB: "
-        f"compiled in {time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} s of CPU); "
+        f"compiled in {time.process_time() - cpu:.0f} s of CPU; "
         f"peak {max(plan.peak_bytes.values()) / 1e9:.1f} GB; predicted {plan.predicted_seconds['main']:.2f} s a step"
     )
 
