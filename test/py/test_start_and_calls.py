@@ -57,7 +57,8 @@ def test_ctrl_c_at_any_line_leaves_no_pointer_to_the_callers_memory(convert):
                 sys.settrace(interrupt_after(iter(range(count))))
                 result = run(zeros, zeros)
             sys.settrace(before)
-            assert (run.sharded(strided, strided).numpy() == 2).all()
+            strided += 1
+            assert (run.sharded(strided, strided).numpy() == 2 * strided).all()
             if result is not None:
                 break
     assert count > 20
