@@ -91,8 +91,8 @@ def attention_gradients(
     operands = gradient, query, key, value = [_heads(x, batch, heads) for x in (gradient, query, key, value)]
     mask = _whole_mask(mask, batch, query, key)
     if fused and query.shape[-1] == value.shape[-1] and query.size and key.size:
-        by_position = (x.move(1, 2).ir for x in operands)
-        joined = Value(build.attention_gradient(*by_position, mask=None if mask is None else mask.ir, scale=scale))
+        g, q, k, v = (x.move(1, 2).ir for x in operands)
+        joined = Value(build.attention_gradient(g, q, k, v, None if mask is None else mask.ir, scale))
         ends = itertools.accumulate((x.shape[2] for x in (query, key, value)), initial=0)
         results = [joined.slice(1, start, stop).move(1, 2) for start, stop in itertools.pairwise(ends)]
     else:
