@@ -197,7 +197,7 @@ def test_mutated_inputs_and_random_state_are_ports():
     x = torch.zeros(3)
     run = Interpreted(Function(lambda x: x.add_(torch.rand(3)) * 2), (x,))
     state = f"state {RANDOM_STATE}"
-    assert ports(run.function) == (["input args_0", state], ["output output", "input args_0", state])
+    assert ports(run.function) == (["input inputs_0", state], ["output output", "input inputs_0", state])
     assert not x.any()
 
 

@@ -15,6 +15,10 @@ ip link add wire type veth peer name wire netns $far
 connect='mount -t sysfs sysfs /sys && ip link set lo up && ip address add $0/24 dev wire && ip link set wire up'
 sh -c "$connect" 192.0.2.1
 nsenter --target $far --net --mount sh -c "$connect" 192.0.2.2
+# The kernel can take a second to mark an end as running, and UCX ignores it until then.
+running='until grep -qx up /sys/class/net/wire/operstate; do sleep 0.01; done'
+sh -c "$running"
+nsenter --target $far --net --mount sh -c "$running"
 
 # Stands in for ssh.
 cat >"$launcher" <<END
