@@ -47,4 +47,4 @@ install(FILES ${CMAKE_BINARY_DIR}/placed.py DESTINATION placedc/ir/dialect)
 # Linked into every CPU plan, so that running one needs no compiled part of this package.
 add_library(Executor OBJECT lib/Runtime/executor.c)
 target_compile_options(Executor PRIVATE -O2 -Wall -Wextra)
-install(FILES $<TARGET_OBJECTS:Executor> DESTINATION placedc/codegen/cpu RENAME executor.o)
+install(FILES $<TARGET_OBJECTS:Executor> DESTINATION placedc/targets/cpu RENAME executor.o)

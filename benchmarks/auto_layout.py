@@ -25,8 +25,8 @@ from placedc.driver.arguments import pass_options
 from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
-from placedc.passes.pipeline import GLOBAL_PASSES, search_sbp
-from placedc.search.forecast import forecast
+from placedc.passes.phases import GLOBAL_PASSES, search_sbp
+from placedc.search.simulate import forecast
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from small_gpt import MEGATRON, Gpt

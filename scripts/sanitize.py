@@ -45,7 +45,7 @@ void *__tsan_memset(void *to, int value, size_t size) { return memset(to, value,
 def compile_plans(sanitizer: Sanitizer, folder: Path) -> None:
     from stress_plans import write_plans
 
-    from placedc.codegen.cpu import lower
+    from placedc.targets.cpu import lower
 
     (folder / "aliases.c").write_text(ALIASES)
     sources, runtime = [*(SCRIPTS.parent / "lib" / "Runtime").glob("*.c"), folder / "aliases.c"], folder / "runtime.o"

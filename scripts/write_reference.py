@@ -13,7 +13,7 @@ from layout_pictures import pictures
 import placedc as pc
 from placedc.cli import main as command
 from placedc.cli import opt
-from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, name_of
+from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, name_of
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"

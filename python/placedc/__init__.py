@@ -6,9 +6,9 @@ Importing this package loads neither torch nor MLIR. The compiler's names bring 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from placedc.compiled import Plan
 from placedc.errors import CompileError, InputError, PlacedError, PlanError, RankError, not_installed
 from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, placement, split
-from placedc.plan.plan import Plan
 from placedc.runtime.global_tensor import GlobalTensor, from_local, global_tensor
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner

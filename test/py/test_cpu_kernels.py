@@ -10,15 +10,15 @@ from mlir import ir
 
 import placedc as pc
 from compare import Function, check
-from placedc.codegen.cpu.backend import generate_module
-from placedc.codegen.cpu.lower import compile_llvm_ir, to_llvm_ir
-from placedc.codegen.cpu.target import CpuTarget
 from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, functions
 from placedc.passes.options import Options
-from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES
+from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES
 from placedc.plan.cpu_features import host_architecture
+from placedc.targets.cpu.backend import generate_module
+from placedc.targets.cpu.lower import compile_llvm_ir, to_llvm_ir
+from placedc.targets.cpu.target import CpuTarget
 
 
 class ArmShaped(CpuTarget):

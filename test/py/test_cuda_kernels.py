@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 import placedc as pc
 from compare import Function, assert_matches, check
-from placedc.codegen.cuda.lower import ptxas_command
 from placedc.plan.program import Gemm, Run
+from placedc.targets.cuda.lower import ptxas_command
 
 
 def kernels_of(plan):

@@ -12,7 +12,7 @@ import torch
 
 import placedc as pc
 from compare import Function, assert_matches, check
-from placedc.codegen.cpu import backend
+from placedc.targets.cpu import backend
 
 
 class Scale(torch.nn.Module):

@@ -19,8 +19,8 @@ from placedc.ir.dialect import new_context
 from placedc.ir.types import dtype_of
 from placedc.layout import Layout, as_sbp
 from placedc.layout.routes import moved_elements
-from placedc.passes.assign_placements import assign_placements
-from placedc.passes.refine_splits import plausible_splits
+from placedc.passes.place.assign_placements import assign_placements
+from placedc.passes.place.refine_splits import plausible_splits
 from placedc.plan.hardware import BUILT_IN, Device, Hardware, Link
 from placedc.search.cost import boxing_seconds, largest_shard
 from placedc.search.descent import SCRATCH, solve

@@ -8,7 +8,7 @@ from small_gpt import MEGATRON
 from torch import nn
 
 import placedc as pc
-from placedc.passes.timetable import SCHEDULES, timetable
+from placedc.passes.pipeline.microbatch_order import SCHEDULES, timetable
 from placedc.plan.program import Exchange, Run
 from training_models import (
     EVERYTHING,

@@ -12,7 +12,7 @@ from placedc.cli.loading import add_load_arguments, entries_named, entry_for_fil
 from placedc.cli.profile import profile_lines, write_trace
 from placedc.cli.tensor_files import require_output
 from placedc.errors import InputError
-from placedc.plan.formatting import duration_text
+from placedc.formatting import duration_text
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.native import available_cores
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from placedc.codegen import toolchain
 from placedc.errors import InputError, PlacedError
+from placedc.formatting import table
 from placedc.plan.cpu_features import FEATURES, host_architecture, host_features
-from placedc.plan.formatting import table
 from placedc.runtime.cuda import driver, library
 
 

@@ -13,8 +13,6 @@ from mlir.dialects import func
 
 from placedc.cli.diagnostics import Diagnostic, diagnostics_of, mismatches
 from placedc.cli.mlir_text import read_mlir
-from placedc.codegen.cpu.backend import generate_module
-from placedc.codegen.cuda import backend as cuda_backend
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.arguments import pass_options
 from placedc.errors import CompileError, PlacedError
@@ -22,7 +20,9 @@ from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.source import SourceError
 from placedc.passes.options import Options
-from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, name_of, run_pass
+from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, name_of, run_pass
+from placedc.targets.cpu.backend import generate_module
+from placedc.targets.cuda import backend as cuda_backend
 
 PASSES = (*GLOBAL_PASSES, *LOCAL_PASSES)
 SEPARATOR = "// -----"

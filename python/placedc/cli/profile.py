@@ -8,8 +8,8 @@ from pathlib import PurePath
 import numpy as np
 
 from placedc.errors import InputError
+from placedc.formatting import any_layer, duration_text, table
 from placedc.plan.atomic import saving
-from placedc.plan.formatting import any_layer, duration_text, table
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
 from placedc.runtime.ceilings import Ceilings

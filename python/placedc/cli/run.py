@@ -7,8 +7,8 @@ import placedc
 from placedc.cli.loading import add_load_arguments, entry_for_file, load
 from placedc.cli.tensor_files import require_output, write_tensors
 from placedc.errors import PlacedError
+from placedc.formatting import tensor_text
 from placedc.plan.file import PlanFile
-from placedc.plan.formatting import tensor_text
 from placedc.runtime.load import TIMEOUT
 
 

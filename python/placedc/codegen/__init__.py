@@ -1,1 +1,1 @@
-"""Kernels to machine code. What is here serves every target; each target has a package below."""
+"""What the kernel generators of all targets share."""

@@ -6,10 +6,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from placedc import layout
-from placedc.codegen.cpu.target import CpuTarget
 from placedc.errors import CompileError
 from placedc.passes.options import Options
 from placedc.plan.encoding import Precision
+from placedc.targets.cpu.target import CpuTarget
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 Where = layout.Placement | str

@@ -8,11 +8,11 @@ from mlir import ir
 from placedc.errors import CompileError
 from placedc.frontend.importer import Imported
 from placedc.ir.functions import functions
-from placedc.passes.chosen import take_chosen
 from placedc.passes.options import Options
-from placedc.passes.pipeline import GLOBAL_PASSES
-from placedc.search.forecast import forecast
+from placedc.passes.phases import GLOBAL_PASSES
+from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.search.limit import TooLittleMemory
+from placedc.search.simulate import forecast
 
 # A later arrangement has more stages, axes or microbatches, and has to be worth them.
 MARGIN = 0.02

@@ -11,6 +11,7 @@ import torch
 from mlir import ir
 from torch.nn import functional
 
+from placedc.compiled import Plan
 from placedc.driver.arguments import entry_examples, pass_options
 from placedc.driver.compile import compile
 from placedc.errors import CompileError
@@ -19,11 +20,10 @@ from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
 from placedc.layout import Placement, placement
 from placedc.layout.limits import MAX_RANKS
-from placedc.passes.pipeline import GLOBAL_PASSES
+from placedc.passes.phases import GLOBAL_PASSES
 from placedc.plan.hardware import BUILT_IN, Hardware
-from placedc.plan.plan import Plan
 from placedc.runtime.load import load
-from placedc.search.forecast import forecast
+from placedc.search.simulate import forecast
 
 SECONDS, MIN_CALLS = 0.3, 5  # for each probe
 ROUNDS = 4  # of fitting, since every probe depends a little on the other figures

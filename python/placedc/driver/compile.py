@@ -8,9 +8,7 @@ from typing import Any
 
 from mlir import ir
 
-from placedc.codegen.cpu import backend as cpu_backend
-from placedc.codegen.cuda import backend as cuda_backend
-from placedc.codegen.cuda.target import GpuTarget
+from placedc.compiled import Plan
 from placedc.driver.arguments import Where, entry_examples
 from placedc.driver.arrangement import best_arrangement
 from placedc.driver.fitting import fitting_plan
@@ -20,19 +18,21 @@ from placedc.driver.progress import Progress
 from placedc.driver.request import Request, layout_request
 from placedc.driver.shards import ShardTable, stored_weights
 from placedc.errors import CompileError
+from placedc.formatting import size_text
 from placedc.frontend.importer import Imported, import_model
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
-from placedc.passes.chosen import take_chosen
-from placedc.passes.narrow_weights import encodings_of
 from placedc.passes.options import Options
-from placedc.passes.pipeline import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
+from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
+from placedc.passes.prepare.narrow_weights import encodings_of
+from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.plan.footprint import footprints
-from placedc.plan.formatting import size_text
 from placedc.plan.manifest import CpuCode, Manifest
-from placedc.plan.plan import Plan
 from placedc.plan.weights import store_shards
+from placedc.targets.cpu import backend as cpu_backend
+from placedc.targets.cuda import backend as cuda_backend
+from placedc.targets.cuda.target import GpuTarget
 
 
 def compile(

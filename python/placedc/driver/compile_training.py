@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from placedc.codegen.cuda.target import GpuTarget
+from placedc.compiled import Plan
 from placedc.driver.arguments import Where, entry_examples
 from placedc.driver.compile import build_plan
 from placedc.driver.request import layout_request
@@ -15,8 +15,8 @@ from placedc.frontend.importer import Imported
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.training import Settings
 from placedc.passes.options import Options
-from placedc.passes.timetable import SCHEDULES
-from placedc.plan.plan import Plan
+from placedc.passes.pipeline.microbatch_order import SCHEDULES
+from placedc.targets.cuda.target import GpuTarget
 from placedc.training.optimizers import require_supported
 from placedc.training.step import Recipe, import_step
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from placedc.compiled import Plan
 from placedc.plan.footprint import footprints
-from placedc.plan.plan import Plan
 from placedc.search.limit import TooLittleMemory
 
 # After a plan that does not fit, the budget shrinks by this much more than the excess, so that few tries are needed.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from placedc import layout
+from placedc.compiled import Plan
 from placedc.driver.compile import compile
 from placedc.errors import CompileError
-from placedc.plan.plan import Plan
 from placedc.text.description import Description
 
 try:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.formatting import tensor_text
 from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
@@ -14,12 +15,11 @@ from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
-from placedc.plan.formatting import tensor_text
 from placedc.plan.hardware import Hardware
 from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
-from placedc.search.forecast import boxing_reason, forecast
+from placedc.search.simulate import boxing_reason, forecast
 
 
 def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], hardware: Hardware) -> list[Entry]:

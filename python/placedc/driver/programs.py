@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.codegen.cuda.backend import alignments_of
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
 from placedc.ir.dialect import placed
@@ -23,11 +22,12 @@ from placedc.ir.functions import (
 from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, storage_of
 from placedc.ir.source import module_of, source_of
 from placedc.ir.types import bytes_of, dtype_of, layout_from
-from placedc.passes.fold_constants import INIT
-from placedc.passes.partition import GLOBAL_TYPE
+from placedc.passes.local.fold_constants import INIT
+from placedc.passes.local.partition import GLOBAL_TYPE
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Check, Exchange, Place, Program, Received, Run, Sent, Slot
+from placedc.targets.cuda.backend import alignments_of
 
 
 class ProgramWriter:

@@ -9,8 +9,8 @@ from placedc.driver.arguments import MAX_MICROBATCHES, Where, pass_options
 from placedc.errors import CompileError
 from placedc.frontend.stages import StageOf
 from placedc.layout.limits import MAX_RANKS
-from placedc.passes.chosen import Chosen
 from placedc.passes.options import Options
+from placedc.passes.shard.layout_overrides import Chosen
 from placedc.plan.atomic import PathLike
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.layout_file import LayoutFile

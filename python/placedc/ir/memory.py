@@ -7,6 +7,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of
 
+MAX_GROWTH = 2  # a folded constant is stored only if it is at most this many times as large as its sources
 RESULT = "placed.result"  # on a kernel: it writes this result of its function
 IN_PLACE = "placed.in_place"  # on such a kernel: it reads what it overwrites, so it may store no element twice
 OFFSET = "placed.offset"  # on any other kernel: where in the arena it writes

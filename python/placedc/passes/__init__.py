@@ -1,1 +1,1 @@
-"""The passes, one a file. `pipeline` lists them in order."""
+"""The passes, one a file, in a folder for each phase. `phases` lists them in order."""

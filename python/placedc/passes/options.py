@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from placedc.codegen.cpu.target import CpuTarget
 from placedc.layout import Placement
 from placedc.plan.encoding import Precision
 from placedc.plan.hardware import BUILT_IN, Hardware
+from placedc.targets.cpu.target import CpuTarget
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""A plan as a web page."""
+"""A plan as text or as a web page. Needs neither torch nor MLIR."""

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
+from placedc.formatting import duration_text
 from placedc.layout import Partial, Sbp, Split, as_sbp
-from placedc.plan.formatting import duration_text
-from placedc.plan.markup import element
 from placedc.plan.overview import Part, layer_of
+from placedc.report.markup import element
 
 SPLIT_COLOURS = 4
 

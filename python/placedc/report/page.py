@@ -7,13 +7,13 @@ from importlib import resources
 from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
+from placedc.formatting import size_text
 from placedc.plan.footprint import footprints
-from placedc.plan.formatting import size_text
 from placedc.plan.manifest import Boxing, Manifest
-from placedc.plan.markup import element, html_table, html_text
 from placedc.plan.overview import Overview
-from placedc.plan.summary import summary
+from placedc.report.markup import element, html_table, html_text
 from placedc.report.model_map import model_map
+from placedc.report.summary import summary
 from placedc.report.timeline import Bar, Tracks, predicted_tracks, timeline, track
 
 _POLICY = {"http-equiv": "Content-Security-Policy", "content": "default-src 'none'; style-src 'unsafe-inline'"}

@@ -10,11 +10,11 @@ from xml.etree.ElementTree import Element
 import msgspec
 
 from placedc.errors import InputError
-from placedc.plan.formatting import duration_text
+from placedc.formatting import duration_text
 from placedc.plan.manifest import Manifest
-from placedc.plan.markup import element
 from placedc.plan.overview import Overview, Span, layer_of
 from placedc.plan.program import Run
+from placedc.report.markup import element
 
 
 class Bar(NamedTuple):

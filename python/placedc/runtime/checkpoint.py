@@ -12,10 +12,10 @@ import numpy as np
 
 from placedc import dtypes
 from placedc.errors import InputError, PlanError
+from placedc.formatting import tensor_text
 from placedc.layout import Layout, placement
 from placedc.layout.shards import take_shard
 from placedc.plan.file import PathLike
-from placedc.plan.formatting import tensor_text
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.runtime import checkpoint_file as files
 from placedc.runtime.global_tensor import without_loss

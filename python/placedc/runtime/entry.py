@@ -7,7 +7,7 @@ import numpy as np
 
 from placedc import arrays
 from placedc.errors import InputError, PlanError
-from placedc.plan.formatting import tensor_text
+from placedc.formatting import tensor_text
 from placedc.plan.manifest import Entry
 from placedc.plan.signature import Signature
 from placedc.runtime.direct import DirectCall, direct_call

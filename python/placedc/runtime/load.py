@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.errors import InputError
 from placedc.plan.file import PathLike
-from placedc.plan.plan import Plan
 from placedc.runtime.given_weights import Weights
 from placedc.runtime.runner import Runner
 from placedc.runtime.world import World

@@ -8,12 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.errors import PlanError
+from placedc.formatting import size_text
 from placedc.layout.layout import share
 from placedc.plan.footprint import footprints
-from placedc.plan.formatting import size_text
 from placedc.plan.manifest import Entry, PlacedTensor
-from placedc.plan.plan import Plan
 from placedc.plan.program import CpuKernel, Program, Role, Slot, Space
 from placedc.plan.weights import Stored
 from placedc.runtime import forks

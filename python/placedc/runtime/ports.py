@@ -9,9 +9,9 @@ import numpy as np
 from placedc import arrays
 from placedc.dtypes import DType
 from placedc.errors import InputError
+from placedc.formatting import tensor_text
 from placedc.layout import Shape
 from placedc.layout.shards import join_shards, shard_index, take_shard
-from placedc.plan.formatting import tensor_text
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.memory import Cell

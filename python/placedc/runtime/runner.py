@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError, RankError
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
-from placedc.plan.plan import Plan
 from placedc.plan.signature import RANDOM_STATE
 from placedc.runtime import forks
 from placedc.runtime.admission import admit, fitting_call

@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from placedc import arrays
+from placedc.compiled import Plan
 from placedc.errors import InputError
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest, PlacedTensor
-from placedc.plan.plan import Plan
 from placedc.plan.program import Program
 from placedc.plan.weights import Stored
 from placedc.runtime.global_tensor import GlobalTensor

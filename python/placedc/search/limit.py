@@ -1,7 +1,7 @@
 """The refusal of a memory limit."""
 
 from placedc.errors import CompileError
-from placedc.plan.formatting import size_text
+from placedc.formatting import size_text
 
 
 class TooLittleMemory(CompileError):

@@ -15,7 +15,7 @@ from placedc.ir.types import dtype_of
 from placedc.layout import Layout, Split, broadcast
 from placedc.plan.hardware import Hardware
 from placedc.search.cost import boxing_seconds, largest_shard, op_seconds
-from placedc.search.programme import Decision, Flow, Lives, Price, Programme
+from placedc.search.linear_program import Decision, Flow, Lives, Price, Programme
 from placedc.search.repeats import group_repeats
 from placedc.search.sites import COMBINED, Site, Use
 

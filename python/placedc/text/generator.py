@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.errors import InputError, PlacedError
 from placedc.plan.file import PathLike
-from placedc.plan.plan import Plan
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner
 from placedc.text.chunks import cover

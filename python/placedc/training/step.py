@@ -34,8 +34,8 @@ from placedc.layout import Layout
 from placedc.layout.limits import MAX_MESH_AXES
 from placedc.passes.options import Options
 from placedc.plan.signature import LEARNING_RATES, Tree
+from placedc.training.forward_layouts import ORIGIN, Survey, survey
 from placedc.training.optimizers import STEP, trained_parameters
-from placedc.training.survey import ORIGIN, Survey, survey
 from placedc.training.update import Layouts, clipped
 
 aten = torch.ops.aten

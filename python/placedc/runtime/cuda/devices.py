@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
-from placedc.plan.plan import Plan
 from placedc.runtime.cuda.driver import Driver
 from placedc.runtime.cuda.gpu import Gpu
 from placedc.runtime.cuda.kernels import Kernels

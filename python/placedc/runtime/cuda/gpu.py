@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from placedc.errors import PlanError
-from placedc.plan.formatting import size_text
+from placedc.formatting import size_text
 from placedc.runtime.cuda import driver as cuda
 from placedc.runtime.cuda.driver import Driver
 from placedc.runtime.cuda.library import CudaError

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from placedc.compiled import Plan
 from placedc.plan.manifest import Entry, PlacedTensor
-from placedc.plan.plan import Plan
 from placedc.plan.program import Program
 from placedc.plan.weights import Stored
 from placedc.runtime.cuda.devices import Devices

@@ -13,10 +13,10 @@ import numpy as np
 from mpi4py import MPI
 
 from placedc import arrays
+from placedc.compiled import Plan
 from placedc.errors import InputError, PlacedError, PlanError, RankError
 from placedc.plan.file import PathLike, PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
-from placedc.plan.plan import Plan
 from placedc.plan.program import Check, Program
 from placedc.plan.weights import Stored
 from placedc.runtime.global_tensor import GlobalTensor

@@ -1,0 +1,119 @@
+"""A compiled program."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from placedc.layout import Layout
+from placedc.plan.file import PathLike, PlanFile, fingerprint, write_plan
+from placedc.plan.footprint import Footprint, footprints
+from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
+from placedc.plan.program import Role
+from placedc.plan.weights import Stored, storage_order
+
+
+class Plan:
+    """Native kernels, weights, and for each rank a fixed schedule over fixed memory. `pc.load` runs it."""
+
+    def __init__(self, manifest: Manifest, code: bytes, stored: Stored, images: Sequence[bytes] = ()) -> None:
+        self.manifest, self.code, self.stored = manifest, code, stored
+        self.images = list(images)  # the cubins and the PTX
+
+    @staticmethod
+    def open(path: PathLike) -> "Plan":
+        """Reads and verifies a plan, without running any of it."""
+        file = PlanFile(path)
+        return Plan.read(file, range(len(file.manifest.shards)))
+
+    @staticmethod
+    def read(file: PlanFile, shards: Iterable[int]) -> "Plan":
+        """The code and these shards. The others are neither read nor verified."""
+        cuda, wanted = file.manifest.cuda, set(shards)
+        stored: Stored = [None] * len(file.manifest.shards)
+        for position, number in enumerate(storage_order(file.manifest.shards), 1):
+            stored[number] = file.blob(position) if number in wanted else None
+        blobs = [file.blob(0), *(file.blob(1 + len(stored) + number) for number in range(cuda.images if cuda else 0))]
+        code, *images = (b"" if blob is None else blob.tobytes() for blob in blobs)
+        return Plan(file.manifest, code, stored, images)
+
+    def save(self, path: PathLike, weights: bool = True) -> None:
+        """Writes the plan atomically. Without `weights`, those of the module's state_dict must be given at load."""
+        write_plan(path, self.manifest, self._blobs(weights))
+
+    def fingerprint(self) -> str:
+        """A checksum of everything in the plan."""
+        return fingerprint(self.manifest, self._blobs(weights=True))
+
+    def _blobs(self, weights: bool) -> Stored:
+        names = self.manifest.weights
+        pairs = zip(self.manifest.shards, self.stored, strict=True)
+        kept = [memory if weights or not names[shard.tensor.name] else None for shard, memory in pairs]
+        order = storage_order(self.manifest.shards)
+        code, *images = (np.frombuffer(blob, np.uint8) for blob in (self.code, *self.images))
+        return [code, *(kept[n] for n in order), *images]
+
+    def explain(self) -> str:
+        """The layouts, stages, boxing and memory, as text."""
+        from placedc.report.explain import explain  # not at the top: loading a plan needs no report
+
+        return explain(self.manifest)
+
+    def save_layout(self, path: PathLike) -> None:
+        """Writes a TOML file from which `pc.compile(layout=path)` makes the same plan, without a search."""
+        self.manifest.layout.save(path)
+
+    @property
+    def predicted_seconds(self) -> dict[str, float]:
+        """By entry, the time of one call under the cost model."""
+        return {entry.name: entry.overview.seconds for entry in self.manifest.entries if entry.overview}
+
+    @property
+    def boxings(self) -> list[Boxing]:
+        """Each change of layout that moves data, with its `kind`, its `bytes` in one call, and its `source` line."""
+        return list(self.manifest.boxings)
+
+    @property
+    def weight_bytes(self) -> dict[int, int]:
+        """By rank, the weights that it uses."""
+        return self._by_rank(lambda footprint: footprint.weights)
+
+    @property
+    def peak_bytes(self) -> dict[int, int]:
+        """By rank, all the memory that it needs, whether it runs as a thread or as a process."""
+        return self._by_rank(lambda footprint: footprint.total)
+
+    @property
+    def input_layouts(self) -> dict[str, Layout]:
+        """By name; with several entries, by `entry.name`."""
+        return self._layouts("input", lambda entry: entry.arguments)
+
+    @property
+    def output_layouts(self) -> dict[str, Layout]:
+        """By the output's dotted path, or `output` if it is one tensor."""
+        return self._layouts("output", lambda entry: entry.results)
+
+    def __repr__(self) -> str:
+        entries = ", ".join(entry.name for entry in self.manifest.entries)
+        return f"<Plan {entries} on {', '.join(self.manifest.worker_names)}>"
+
+    def _repr_html_(self) -> str:
+        from placedc.report.markup import html_text
+        from placedc.report.summary import summary
+
+        return html_text(summary(self.manifest))
+
+    def _by_rank(self, size: Callable[[Footprint], int]) -> dict[int, int]:
+        sizes: Counter[int] = Counter()
+        for worker, footprint in footprints(self.manifest).items():
+            sizes[worker.rank] += size(footprint)
+        return dict(sorted(sizes.items()))
+
+    def _layouts(self, wanted: Role, ports: Callable[[Entry], list[tuple[Role, PlacedTensor]]]) -> dict[str, Layout]:
+        entries = self.manifest.entries
+        return {
+            f"{entry.name}.{tensor.name}" if len(entries) > 1 else tensor.name: tensor.layout
+            for entry in entries
+            for role, tensor in ports(entry)
+            if role == wanted
+        }

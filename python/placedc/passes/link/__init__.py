@@ -1,0 +1,1 @@
+"""Gives every value its memory, and proves that the workers cannot deadlock."""

@@ -1,0 +1,250 @@
+"""Group ops into kernels, each of which stores one value.
+
+Before:  %m = packed_matmul %x, %w;  %b = broadcast %bias;  %s = add %m, %b;  %y = tanh %s
+After:   %y = kernel matmul (%x, %w, %bias) { ... }
+
+Ops are visited last to first, and each knows at which positions, in which loops, its users read it. From that the index
+algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
+it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
+that reads it once and in order, as its epilogue; one that a GPU's library runs, only if the library has that epilogue.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir import build
+from placedc.ir.access import dense_source, is_view, reads
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.kernels import new_kernel
+from placedc.ir.rewrite import before, clean_up
+from placedc.ir.training import PINNED
+from placedc.ir.types import shape_of, size_of
+from placedc.passes.local.split_reductions import is_lopsided
+from placedc.passes.options import Options
+from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
+from placedc.targets.cuda.epilogue import match_epilogue
+from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
+
+# A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
+MAX_EVALUATIONS = 3.5
+# Bounds the code of one kernel, and the depth to which its generator recurses.
+MAX_DEPTH = 48
+MAX_READS = 64
+
+MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
+OWN_LOOPS = {
+    placed.AttentionOp: "attention",
+    placed.AttentionGradientOp: "attention_gradient",
+    placed.ScanOp: "scan",
+    placed.SortOp: "sort",
+    placed.ScatterOp: "scatter",
+}
+IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
+
+
+@dataclass(eq=False)
+class Group:
+    """A kernel in the making."""
+
+    root: ir.OpView
+    offset: Index  # of the element of the result that is being computed
+    kind: str = "rows"
+    ops: list[ir.OpView] = field(default_factory=list)  # last first
+    reduces: bool = False
+
+
+@dataclass(frozen=True)
+class Use:
+    group: Group
+    position: Position
+    loops: tuple[Variable, ...]  # around the read, outermost first
+    pinned: int = 0  # how many of the loops the read cannot be hoisted out of
+    share: float = 1.0
+    is_indirect: bool = False  # behind a condition or an index that comes from data
+    views_only: bool = False
+    depth: int = field(default=0, compare=False)
+
+    @property
+    def level(self) -> int:
+        variables = {variable for index in self.position for variable in index.variables}
+        return max([self.pinned, *(level for level, loop in enumerate(self.loops, 1) if loop in variables)])
+
+    @property
+    def evaluations(self) -> float:
+        return self.share * math.prod(loop.extent for loop in self.loops[: self.level])
+
+
+def fuse(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        _Fuser(function).run()
+    clean_up(module)
+
+
+def _is_free(op: ir.OpView | None) -> bool:
+    return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
+
+
+def _has_strided_rows(value: ir.Value) -> bool:
+    """Whether a value is a transpose that moves the last dimension, or a padding of one."""
+    op = build.producer(value)
+    if isinstance(op, placed.ConcatOp):
+        return any(map(_has_strided_rows, op.inputs))
+    return isinstance(op, placed.TransposeOp) and list(op.order)[-1] != len(op.order) - 1
+
+
+def _is_library_call(op: ir.OpView) -> bool:
+    return isinstance(op, placed.MatmulOp) and suits_library(op)
+
+
+def _library_reads(op: placed.MatmulOp, group: Group) -> list[ir.Value] | None:
+    """What the library reads to do the rest of the group as its epilogue, or None if it cannot."""
+    epilogue = match_epilogue(op, group.root.result)
+    if epilogue is None:
+        return None
+    sources = [term.source for term in (epilogue.bias, epilogue.addend) if term is not None]
+    return None if any(op.result in sources for op in group.ops) else sources
+
+
+class _Fuser:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.function = function
+        self.uses: dict[ir.Value, dict[Use, None]] = defaultdict(dict)
+        self.stored: set[ir.Value] = set(terminator(function).operands)
+        self.opaque: set[ir.Value] = set()  # views that are stored, and read only from there
+        self.groups: list[Group] = []
+        self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
+
+    def run(self) -> None:
+        for op in reversed(body_ops(self.function)):
+            if isinstance(op, IN_MEMORY):
+                self.stored.update(op.operands)
+            else:
+                self._visit(op)
+        self._rewrite()
+
+    def _visit(self, op: ir.OpView) -> None:
+        uses = list(self.uses.pop(op.result, ()))
+        if isinstance(op, placed.WindowsOp) and _has_strided_rows(op.input):
+            self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
+        if PINNED in op.attributes:
+            self.opaque.add(op.result)
+        is_stored = op.result in self.stored
+        is_free = _is_free(op) and op.result not in self.opaque and not (is_stored and isinstance(op, placed.ConcatOp))
+        if uses and self._fits_in(uses) and (is_free or (not is_stored and not _is_free(op) and self._pays(op, uses))):
+            for use in uses:
+                self._inline(op, use)
+        elif uses:
+            self.stored.add(op.result)
+        if op.result in self.stored:
+            self._store(op)
+
+    def _fits_in(self, uses: list[Use]) -> bool:
+        per_group: dict[Group, int] = defaultdict(int)
+        for use in uses:
+            per_group[use.group] += 1
+        return max(per_group.values()) <= MAX_READS and max(use.depth for use in uses) < MAX_DEPTH
+
+    def _pays(self, op: ir.OpView, uses: list[Use]) -> bool:
+        first, group = uses[0], uses[0].group
+        if type(op) in OWN_LOOPS or any(use.group is not group or use.views_only for use in uses):
+            return False
+        repeats = sum(use.evaluations for use in uses) / size_of(op.result)
+        if isinstance(op, MATMULS):
+            in_order = len(uses) == 1 and flatten(first.position, shape_of(op.result)) == group.offset
+            is_whole = size_of(op.result) == size_of(group.root.result)
+            fits = in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
+            return fits and (not _is_library_call(op) or _library_reads(op, group) is not None)
+        if isinstance(op, placed.ReduceOp):
+            if is_lopsided(op, group.root) and not is_lopsided(op, op):
+                return False
+            return repeats <= 1 and group.kind == "rows" and not any(use.is_indirect for use in uses)
+        return repeats <= MAX_EVALUATIONS
+
+    def _store(self, op: ir.OpView) -> None:
+        if size_of(op.result) and (found := dense_source(op.result, self.stored.__contains__)):
+            source, start = found
+            # A part of a view is no reason to store the whole of it.
+            if size_of(source) == size_of(op.result) or not _is_free(build.producer(source)):
+                self.stored.add(source)
+                self.aliases.append((op, source, start))
+                return
+        shape = shape_of(op.result)
+        rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
+        group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
+        self.groups.append(group)
+        position = unflatten(group.offset, shape) if size_of(op.result) else (Index(),) * len(shape)
+        self._inline(op, Use(group, position, (rows, columns)))
+
+    def _inline(self, op: ir.OpView, use: Use) -> None:
+        group = use.group
+        if not group.ops or group.ops[-1] != op:
+            group.ops.append(op)
+        if isinstance(op, MATMULS):
+            group.kind = "matmul"
+            self._read_factors(op, group)
+        elif type(op) in OWN_LOOPS:
+            group.kind = OWN_LOOPS[type(op)]
+            self._read_whole(op, group)
+        else:
+            group.reduces |= isinstance(op, placed.ReduceOp)
+            self._read(op, use)
+
+    def _read(self, op: ir.OpView, use: Use) -> None:
+        level = use.level
+        is_indirect = isinstance(op, placed.ConcatOp | placed.GatherOp | placed.DynamicSliceOp)
+        for operand, position, loops, share in reads(op, use.position):
+            inner = replace(use, position=position, share=use.share * share, depth=use.depth + 1)
+            if loops:
+                inner = replace(inner, loops=use.loops[:level] + loops)
+            if is_indirect:
+                inner = replace(inner, pinned=level, is_indirect=True)
+            # Equal reads are one read, whatever loops lie inside the level at which it is made.
+            self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
+
+    def _read_factors(self, op: ir.OpView, group: Group) -> None:
+        """A CPU kernel reads panels and long runs, a library evenly spaced elements, and a GPU kernel any view."""
+        if isinstance(op, placed.PackedMatmulOp):
+            left = left_of(op)
+            self.opaque.add(left.source if is_worth_reading(op, left) else op.lhs)
+            self._read_operand(op.lhs, group)
+            self.stored.add(op.rhs)
+        elif _is_library_call(op):
+            self.stored.update(_library_reads(op, group) or ())
+            for operand, matrix in zip(op.operands, as_matrices(op), strict=True):
+                if matrix is None:
+                    self.stored.add(operand)
+                else:
+                    self._read_operand(operand, group)
+        else:  # with few rows it reads the right operand once, and so can widen a narrow weight on the way
+            self._read_operand(op.lhs, group)
+            self._read_operand(op.rhs, group, views_only=extents_of(op)[1] > FEW_ROWS)
+
+    def _read_operand(self, operand: ir.Value, group: Group, views_only: bool = True) -> None:
+        loops = tuple(map(Variable, shape_of(operand)))
+        self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=views_only)] = None
+
+    def _read_whole(self, op: ir.OpView, group: Group) -> None:
+        for position, operand in enumerate(op.operands):
+            if isinstance(op, placed.ScatterOp) and position == 0:
+                self.stored.add(operand)
+            else:
+                self._read_operand(operand, group)
+
+    def _rewrite(self) -> None:
+        """Builds all kernels from the old ops first, and only then points everything at the new values."""
+        new: list[tuple[ir.Value, ir.Value]] = []
+        for group in self.groups:
+            anchor = next((op for op in group.ops if isinstance(op, MATMULS)), group.root)
+            with before(group.root), anchor.location:
+                new.append((group.root.result, new_kernel(group.kind, group.ops[::-1])))
+        for op, source, start in self.aliases:
+            with before(op):
+                new.append((op.result, placed.AliasOp(op.result.type, source, start).result))
+        for old, value in new:
+            old.replace_all_uses_with(value)

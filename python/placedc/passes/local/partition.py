@@ -1,0 +1,147 @@
+"""Turn the global program into what each rank runs.
+
+Before:  func @main:    %y = matmul ... : tensor<8x6, [P]>;  %z = boxing %y to [B]
+After:   func @main.0:  %y = matmul ... : tensor<8x6>;  %a, %b = exchange (%y, %y) ...;  %z = add %a, %b
+
+Workers whose shards have equal shapes share one function, so code grows with the number of distinct shapes and not
+with the number of ranks.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir import build
+from placedc.ir.build import anchor_of
+from placedc.ir.dialect import placed
+from placedc.ir.functions import (
+    Port,
+    argument_ports,
+    body_ops,
+    finish_function,
+    functions,
+    new_function,
+    result_ports,
+    set_class,
+    terminator,
+)
+from placedc.ir.rewrite import clean_up
+from placedc.ir.shrink import shrunk_copy
+from placedc.ir.source import SourceError
+from placedc.ir.training import set_settings, settings_of
+from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type, where_of
+from placedc.layout import Layout, Worker
+from placedc.passes.local.lower_boxing import MAX_STEPS, Boxing, lower_boxing, per_worker
+from placedc.passes.options import Options
+
+GLOBAL_TYPE = "placed.global"  # on a parameter: which shard of the weight it is
+
+
+def partition(module: ir.Module, options: Options) -> None:
+    entries = functions(module)
+    workers = sorted({worker for function in entries for x in _typical_values(function) for worker in _workers(x)})
+    module.operation.attributes["placed.workers"] = ir.ArrayAttr.get([ir.StringAttr.get(str(w)) for w in workers])
+    numbers = {worker: number for number, worker in enumerate(workers)}
+    for function in entries:
+        for position, members in enumerate(_classes(function)):
+            with ir.InsertionPoint(function), function.location:
+                _Localiser(members, numbers).localise(function, f"{function.name.value}.{position}")
+        function.operation.erase()
+    clean_up(module)
+
+
+def _typical_values(function: func.FuncOp) -> list[ir.Value]:
+    """One value of each type."""
+    values = [*function.arguments, *(result for op in body_ops(function) for result in op.results)]
+    return list({value.type: value for value in values}.values())
+
+
+def _workers(value: ir.Value) -> tuple[Worker, ...]:
+    if not isinstance(layout := where_of(value), Layout):
+        raise SourceError(value.location, "partition needs a layout on every value")
+    return layout.placement.workers
+
+
+def _boxing(op: placed.BoxingOp) -> Boxing:
+    return Boxing(shape_of(op.result), layout_of(op.input), layout_of(op.result))
+
+
+def _classes(function: func.FuncOp) -> list[list[Worker]]:
+    tensors = list({(shape_of(value), layout_of(value)): None for value in _typical_values(function)})
+    boxings = list({_boxing(op): None for op in body_ops(function) if isinstance(op, placed.BoxingOp)})
+    classes: dict[Hashable, list[Worker]] = defaultdict(list)
+    for worker in sorted({worker for _, layout in tensors for worker in layout.placement.workers}):
+        shapes = (
+            layout.local_shape(shape, worker.rank) if worker in layout.placement else None for shape, layout in tensors
+        )
+        classes[(*shapes, *(boxing.recipe(worker) for boxing in boxings))].append(worker)
+    return list(classes.values())
+
+
+class _Localiser:
+    """Writes the function of one class of workers."""
+
+    def __init__(self, workers: list[Worker], numbers: dict[Worker, int]) -> None:
+        self.workers, self.numbers = workers, numbers
+        self.shards: dict[ir.Value, ir.Value] = {}  # of the values that live on these workers
+        self.next_id = 0
+
+    def localise(self, function: func.FuncOp, name: str) -> None:
+        arguments = [
+            pair for pair in zip(argument_ports(function), function.arguments, strict=True) if self._holds(pair[1])
+        ]
+        local = new_function(name, [(Port(port.role, port.name), self._type(value)) for port, value in arguments])
+        local.attributes["placed.entry"] = function.name
+        if settings := settings_of(function):
+            set_settings(local, settings)
+        set_class(local, self.workers[0].device, [self.numbers[worker] for worker in self.workers])
+        self.shards.update(zip((value for _, value in arguments), local.arguments, strict=True))
+        with ir.InsertionPoint(local.entry_block):
+            for op in body_ops(function):
+                with op.location:
+                    self._localise_op(op)
+        results = zip(result_ports(function), terminator(function).operands, strict=True)
+        finish_function(local, [(port, self.shards[value]) for port, value in results if self._holds(value)])
+
+    def _holds(self, value: ir.Value) -> bool:
+        return self.workers[0] in layout_of(value).placement
+
+    def _type(self, value: ir.Value) -> ir.Type:
+        return tensor_type(layout_of(value).local_shape(shape_of(value), self.workers[0].rank), dtype_of(value))
+
+    def _localise_op(self, op: ir.OpView) -> None:
+        if isinstance(op, placed.BoxingOp):
+            old, dtype = self.shards.get(op.input), dtype_of(op.result)
+            new = lower_boxing(_boxing(op), old, dtype, self.workers, self.numbers.__getitem__, self.next_id)
+            self.next_id += MAX_STEPS
+            if new is not None:
+                self.shards[op.result] = new
+        elif not self._holds(anchor_of(op)):
+            return
+        elif isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
+            self.shards[op.result] = next(self.shards[operand] for operand in op.operands if self._holds(operand))
+        else:
+            copy = shrunk_copy(op, self._operands(op), [self._type(result) for result in op.results])
+            self.shards.update(zip(op.results, copy.results, strict=True))
+            if isinstance(op, placed.ParameterOp):
+                _note_weight(op, copy)
+
+    def _operands(self, op: ir.OpView) -> list[ir.Value]:
+        operands = [self.shards[operand] for operand in op.operands]
+        if isinstance(op, placed.GatherOp | placed.ScatterOp):  # indices count from the start of the rank's own rows
+            layout, shape = layout_of(op.input), shape_of(op.input)
+            held = [layout.runs(shape, worker.rank) for worker in self.workers]
+            for dim, position in enumerate(range(len(operands) - len(op.indices), len(operands)), start=op.batch.value):
+                starts = [runs[dim][0].start if runs[dim] else 0 for runs in held]
+                if any(starts):
+                    start = build.expand(per_worker(starts), shape_of(operands[position]))
+                    operands[position] = build.elementwise("sub", operands[position], start)
+        return operands
+
+
+def _note_weight(op: placed.ParameterOp, shard: placed.ParameterOp) -> None:
+    shard.attributes[GLOBAL_TYPE] = ir.TypeAttr.get(op.result.type)
+    if op.sbp is not None:
+        del shard.attributes["sbp"]

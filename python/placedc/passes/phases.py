@@ -1,0 +1,87 @@
+"""The passes in order. Each takes a module to a module that verifies, prints and parses again."""
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from placedc.passes.link.bufferize import bufferize
+from placedc.passes.link.plan_memory import plan_memory
+from placedc.passes.link.verify_schedule import verify_schedule
+from placedc.passes.local.fold_constants import fold_constants
+from placedc.passes.local.fuse import fuse
+from placedc.passes.local.hoist_slices import hoist_slices
+from placedc.passes.local.overlap_exchanges import overlap_exchanges
+from placedc.passes.local.partition import partition
+from placedc.passes.local.scatter_in_place import scatter_in_place
+from placedc.passes.local.simplify import simplify
+from placedc.passes.local.split_reductions import split_reductions
+from placedc.passes.options import Options
+from placedc.passes.pipeline.pin_terms import pin_terms
+from placedc.passes.pipeline.repeat_collectives import repeat_collectives
+from placedc.passes.pipeline.schedule import schedule
+from placedc.passes.pipeline.schedule_training import schedule_training
+from placedc.passes.pipeline.split_microbatches import split_microbatches
+from placedc.passes.place.assign_placements import assign_placements
+from placedc.passes.place.cut_stages import cut_stages
+from placedc.passes.place.refine_splits import refine_splits
+from placedc.passes.prepare.expand_attention import expand_attention
+from placedc.passes.prepare.guard_state import guard_state
+from placedc.passes.prepare.narrow_weights import narrow_weights
+from placedc.passes.prepare.recompute import recompute
+from placedc.passes.shard.bucket_boxings import bucket_boxings
+from placedc.passes.shard.infer_sbp import infer_sbp
+from placedc.passes.shard.insert_boxing import insert_boxing
+from placedc.passes.shard.narrow_matmuls import narrow_matmuls
+from placedc.passes.shard.search_sbp import search_sbp
+from placedc.passes.shard.widen_partials import widen_partials
+from placedc.targets.cpu.pack_weights import pack_weights
+from placedc.targets.cpu.winograd import winograd
+
+Pass = Callable[[ir.Module, Options], None]
+
+# On the whole program, with global shapes.
+GLOBAL_PASSES: tuple[Pass, ...] = (
+    narrow_weights,
+    recompute,
+    guard_state,
+    expand_attention,
+    cut_stages,
+    assign_placements,
+    refine_splits,
+    split_microbatches,
+    repeat_collectives,
+    pin_terms,
+    schedule_training,
+    schedule,
+    search_sbp,
+    infer_sbp,
+    insert_boxing,
+    widen_partials,
+    bucket_boxings,
+    narrow_matmuls,
+)
+# On what each worker runs, with the shapes of its shards.
+LOCAL_PASSES: tuple[Pass, ...] = (
+    partition,
+    simplify,
+    hoist_slices,
+    scatter_in_place,
+    winograd,
+    pack_weights,
+    fold_constants,
+    split_reductions,
+    fuse,
+    overlap_exchanges,
+    bufferize,
+    plan_memory,
+    verify_schedule,
+)
+
+
+def name_of(step: Pass) -> str:
+    return step.__name__.replace("_", "-")
+
+
+def run_pass(step: Pass, module: ir.Module, options: Options) -> None:
+    step(module, options)
+    module.operation.verify()

@@ -1,0 +1,1 @@
+"""Repeats the program over microbatches, and orders its ops."""

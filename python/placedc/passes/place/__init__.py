@@ -1,0 +1,1 @@
+"""Gives every value a placement."""

@@ -1,0 +1,1 @@
+"""Rewrites of the model as it was captured, before anything is placed."""

@@ -1,0 +1,1 @@
+"""Gives every value a layout, and makes each change of layout a boxing."""

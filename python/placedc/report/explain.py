@@ -1,0 +1,84 @@
+"""A plan as text: its entries, layouts, boxing and memory."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from placedc.formatting import any_layer, duration_text, size_text, table, tensor_text
+from placedc.layout import broadcast
+from placedc.plan.footprint import footprints
+from placedc.plan.manifest import Entry, Manifest, PlacedTensor
+from placedc.plan.program import Run
+from placedc.plan.signature import RANDOM_STATE
+
+
+def explain(manifest: Manifest) -> str:
+    cpu, cuda = manifest.cpu, manifest.cuda
+    needs = [" ".join([cpu.architecture, *cpu.features])] if cpu else []
+    if cuda:
+        needs.append(f"an NVIDIA GPU (machine code for {', '.join(f'sm_{x}' for x in cuda.architectures)}, and PTX)")
+    sections = [
+        [f"Workers: {', '.join(manifest.worker_names)}", f"Needs: {'; '.join(needs)}"],
+        *(_entry(manifest, entry) for entry in manifest.entries),
+        _weights(manifest),
+        _memory(manifest),
+    ]
+    # Names come from the file, and must not be able to steer a terminal.
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", "\n\n".join("\n".join(section) for section in sections))
+
+
+def _described(tensor: PlacedTensor) -> tuple[str, str]:
+    return tensor_text(tensor.shape, tensor.dtype_name), str(tensor.layout)
+
+
+def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
+    kernels = max((sum(isinstance(step, Run) for step in program.steps) for program in entry.programs), default=0)
+    yield f"Entry {entry.name}: up to {kernels} kernels a rank"
+    if entry.overview:
+        yield f"  Predicted time: {duration_text(entry.overview.seconds)}"
+    ports = [*entry.arguments, *(result for result in entry.results if result[0] == "output")]
+    yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
+    if len(entry.stages) > 1 or entry.microbatches > 1:
+        yield from _stages(entry)
+    boxings = [boxing for boxing in manifest.boxings if boxing.entry == entry.name]
+    if not boxings:
+        yield "  No boxing: nothing moves between ranks."
+        return
+    yield f"\n  Boxing: {len(boxings)} a call, moving {size_text(sum(boxing.bytes for boxing in boxings))}"
+    alike = Counter(
+        (
+            b.kind,
+            b.tensor,
+            f"{b.before} -> {b.after}",
+            size_text(b.bytes),
+            PurePath(b.source).name,
+            any_layer(b.module),
+        )
+        for b in boxings
+    )
+    yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _stages(entry: Entry) -> Iterator[str]:
+    yield f"\n  Stages: {len(entry.stages)}; microbatches: {entry.microbatches}"
+    for_each = ((x.placement, " ... ".join(dict.fromkeys((x.first_module, x.last_module)))) for x in entry.stages)
+    yield from table((f"stage {number}", *row) for number, row in enumerate(for_each))
+
+
+def _weights(manifest: Manifest) -> Iterator[str]:
+    stored = [shard.tensor for shard in manifest.shards if shard.tensor.name not in manifest.states]
+    tensors = [tensor for tensor in dict.fromkeys([*stored, *manifest.states.values()]) if tensor.name != RANDOM_STATE]
+    shared = [tensor for tensor in tensors if any(sbp != broadcast for sbp in tensor.layout.sbp)]
+    yield f"Weights: {len(shared)} split or partial, {len(tensors) - len(shared)} whole on each of their ranks"
+    alike = Counter((any_layer(tensor.name), *_described(tensor)) for tensor in shared)
+    yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _memory(manifest: Manifest) -> Iterator[str]:
+    yield "Memory"
+    rows = [
+        (worker, *map(size_text, (used.weights, used.folded, used.ports, used.working, used.received, used.total)))
+        for worker, used in footprints(manifest).items()
+    ]
+    yield from table([("worker", "weights", "folded", "in and out", "working", "MPI buffers", "peak"), *rows])

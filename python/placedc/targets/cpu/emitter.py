@@ -1,0 +1,93 @@
+"""The emitter for CPUs: whole vectors at the ends of rows, and the C library's vector functions."""
+
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc import dtypes
+from placedc.arrays import round_up
+from placedc.codegen import elements, scalars
+from placedc.codegen.buffer import Buffer
+from placedc.codegen.emitter import Emitter, Reduction
+from placedc.codegen.nest import Nest
+from placedc.codegen.register import Register
+from placedc.ir.access import view
+from placedc.ir.build import producer
+from placedc.ir.index import Index, Position, flatten
+from placedc.ir.types import dtype_of, shape_of
+from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
+
+# What glibc's libmvec has had from its start, within 4 ulps. f32 exp is quicker as our own polynomial.
+_VECTOR_MATH = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "pow", "exp")}
+
+
+class CpuEmitter(Emitter):
+    def __init__(self, nest: Nest, buffers: dict[ir.Value, Buffer], target: CpuTarget, module: ir.Operation) -> None:
+        self.machine_width = target.lanes(dtypes.FLOAT32)
+        super().__init__(nest, buffers, self.machine_width)
+        self._target, self._module = target, module
+
+    def prefetch_row(self, value: ir.Value, outer: Position) -> None:
+        """The last dimension at this position, which may be out of range, if it is a view of memory."""
+        for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
+            source, position = value, (*outer, Index(column))
+            while (op := producer(source)) is not None and op in view:
+                source, position = op.input, view[op](op, position)
+            if source in self.buffers:
+                self.buffers[source].prefetch(self.nest.compute(flatten(position, shape_of(source))))
+
+    def last_vector(self, size: int) -> Index:
+        """One that covers what the full vectors of a row leave. Parts of a machine vector take many instructions."""
+        rest = size % self.width
+        lanes = next(
+            (n for n in (round_up(rest, self.machine_width), 1 << (rest - 1).bit_length()) if rest <= n <= size), rest
+        )
+        return self.nest.lanes(lanes) + (size - lanes)
+
+    def reduce_across_lanes(self, reduction: Reduction, size: int, term: Callable[[Index], Register]) -> Register:
+        nest, step = self.nest, self.machine_width
+        if size < step:
+            return super().reduce_across_lanes(reduction, size, term)
+        count, rest = divmod(size, self.width)
+        totals = (
+            [reduction.loop(count, self.width, lambda i: term(i * self.width + nest.lanes(self.width)))]
+            if count
+            else []
+        )
+        if rest >= step:
+            lanes = rest - rest % step
+            totals.append(term(nest.lanes(lanes) + count * self.width).splat(lanes))
+        if rest % step:  # the last whole vector, less the lanes that have been counted
+            lane = nest.lanes(step)
+            is_new = nest.compute(lane) >= step - rest % step
+            totals.append(is_new.select(term(lane + (size - step)), reduction.identity(step)))
+        total, *others = (x.shuffle(x, range(i, i + step)) for x in totals for i in range(0, x.lanes, step))
+        for other in others:
+            total = reduction.combine(total, other)
+        return scalars.combine_lanes(total, reduction.combine)
+
+    def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
+        if not (self._target.vector_abi and fn in _VECTOR_MATH.get(operands[0].element.width, ())):
+            return super().apply(fn, operands, source, target)
+        # Even a scalar goes through the vector function, so that a value's bits do not depend on a kernel's shape.
+        lanes, step = max(x.lanes for x in operands), self._target.lanes(source)
+        vectors = [x.splat(lanes or 1) for x in operands]
+        result = None
+        for start in range(0, lanes or 1, step):
+            picks = [min(lane, (lanes or 1) - 1) for lane in range(start, start + step)]
+            part = self._call(fn, [x.shuffle(x, picks) for x in vectors])
+            result = result.shuffle(part, range(start + step)) if result else part
+        assert result
+        return elements.rounded(result.shuffle(result, range(lanes or 1)).splat(lanes), target)
+
+    def _call(self, fn: str, operands: Sequence[Register]) -> Register:
+        """Names follow the x86-64 vector function ABI."""
+        first, types = operands[0], [x.type for x in operands]
+        name = (
+            f"_ZGV{self._target.vector_abi}N{first.lanes}{'v' * len(operands)}_{fn}{'f' * (first.element.width == 32)}"
+        )
+        if name not in ir.SymbolTable(self._module):
+            with ir.InsertionPoint.at_block_begin(self._module.regions[0].blocks[0]):
+                func.FuncOp(name, (types, [first.type]), visibility="private")
+        return Register(func.CallOp([first.type], name, [x.value for x in operands]).result)

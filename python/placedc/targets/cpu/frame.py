@@ -1,0 +1,44 @@
+"""What a CPU kernel's generator works with, and what it tells the executor."""
+
+from typing import NamedTuple
+
+from mlir import ir
+from mlir.dialects import memref
+
+from placedc.arrays import round_up
+from placedc.codegen.buffer import Buffer, as_index, buffer_type
+from placedc.codegen.nest import Nest
+from placedc.codegen.register import Register, long
+from placedc.dtypes import DType
+from placedc.ir.dialect import placed
+from placedc.ir.kernels import body_of
+from placedc.ir.memory import STREAMED
+from placedc.ir.types import dtype_of
+from placedc.targets.cpu.emitter import CpuEmitter
+from placedc.targets.cpu.target import CpuTarget
+
+
+class Work(NamedTuple):
+    tasks: int  # which threads share out; a call of the kernel does a range of them
+    cost: float  # roughly, the instructions of all of them
+
+
+class Frame:
+    """The arguments of a kernel's function: its inputs, its result, a thread's scratch memory and a range of tasks."""
+
+    def __init__(self, kernel: placed.KernelOp, arguments: list[ir.Value], target: CpuTarget) -> None:
+        *inputs, result, self._scratch, begin, end = arguments
+        self.kernel, self.target, self.nest = kernel, target, Nest()
+        self.begin, self.end = Register(begin), Register(end)
+        self.result = Buffer(self.nest, result, dtype_of(kernel.result), STREAMED in kernel.attributes)
+        self.scratch_bytes = 0
+        values = body_of(kernel).arguments
+        buffers = {
+            value: Buffer(self.nest, memory, dtype_of(value)) for value, memory in zip(values, inputs, strict=True)
+        }
+        self.emitter = CpuEmitter(self.nest, buffers, target, result.owner.owner.parent)
+
+    def scratch(self, size: int, dtype: DType) -> Buffer:
+        memory = memref.view(buffer_type(size, dtype), self._scratch, as_index(long(self.scratch_bytes)), [])
+        self.scratch_bytes += round_up(size * dtype.itemsize)
+        return Buffer(self.nest, memory, dtype)

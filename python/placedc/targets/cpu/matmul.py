@@ -1,0 +1,227 @@
+"""The matmul kernel: register tiles over packed panels, blocked for the second-level cache, with a fused epilogue.
+
+A task is one panel for one block of rows. A thread takes its panels in groups:
+
+    for each block of rows, group of panels, block of the depth, panel of the group, tile of rows:
+        add the tile's product to its sums, and prefetch a share of the next block of weights
+        after the last block of the depth, run the epilogue on the sums and store the result
+
+A block of the left operand stays in the cache while the weights stream past it once. With few rows there is one tile,
+and the kernel runs at the speed at which memory delivers the weights.
+"""
+
+import math
+from dataclasses import replace
+
+from mlir.dialects import vector
+
+from placedc import dtypes
+from placedc.codegen import elements
+from placedc.codegen.buffer import Buffer
+from placedc.codegen.nest import Registers
+from placedc.codegen.register import Register, integer_type, long, shaped
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, unflatten
+from placedc.ir.kernels import find_op, stored_value
+from placedc.ir.types import dtype_of, shape_of
+from placedc.targets.cpu.frame import Frame, Work
+from placedc.targets.cpu.implicit_gemm import left_of
+from placedc.targets.cpu.target import CACHE_LINE
+from placedc.targets.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
+
+# Shares of the second-level cache. The rest holds two blocks of weights, and what the epilogue touches.
+LEFT_SHARE = 3 / 8
+SUMS_SHARE = 3 / 16
+# Enough rows that fetching a weight from memory hides behind its multiplications.
+BLOCK_ROWS = 128
+# With one tile, a whole block ahead would fetch other threads' weights for nothing. A page ahead was 15% faster.
+NEAR_BYTES = 4096
+
+
+def generate_matmul(frame: Frame) -> Work:
+    return _Matmul(frame).generate()
+
+
+def _even_blocks(size: int, limit: int, multiple: int) -> int:
+    """The size of the fewest blocks of about `limit` or less that cover `size`, all as alike as can be."""
+    count = -(-size // max(limit, multiple))
+    return size if count == 1 else -(-size // (count * multiple)) * multiple
+
+
+class _Matmul:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.nest, target = frame, frame.nest, frame.target
+        self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
+        self.left = left_of(op)
+        self.lhs, self.rhs = frame.emitter.buffers[self.left.source], frame.emitter.buffers[op.rhs]
+        *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
+        # With bf16 on the left, a step of the depth is a pair of rows, and an element of either operand is two bf16.
+        self.pair = 2 if self.lhs.dtype == dtypes.BFLOAT16 else 1
+        self.depth, self.run = self.depth // self.pair, self.left.run // self.pair
+        self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
+        self.rows = math.prod(shape_of(op.result)[len(batch) : -1])
+        self.dtype = dtypes.accumulator(dtype_of(op.result))
+        self.lanes = min(target.lanes(self.dtype), self.width)
+        self.vectors = self.width // self.lanes
+
+        self.tile_rows = min(target.tile_rows(self.vectors), self.rows)
+        self.block_rows = _even_blocks(
+            self.rows, BLOCK_ROWS * 3 // 2 if self.rows < 2 * BLOCK_ROWS else BLOCK_ROWS, self.tile_rows
+        )
+        cached = target.l2_bytes // self.dtype.itemsize
+        deepest, runs = int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), self.depth // self.run
+        # A block of the depth is either several whole runs of the left operand, or a part of one.
+        self.runs_in_block = max((n for n in range(1, deepest // self.run + 1) if runs % n == 0), default=1)
+        self.stretch = self.run * self.runs_in_block
+        self.block_depth = _even_blocks(self.stretch, deepest, UNROLL)
+        self.blocks_in_stretch = -(-self.stretch // self.block_depth)
+        self.row_blocks = -(-self.rows // self.block_rows)
+        self.depth_blocks = self.depth // self.stretch * self.blocks_in_stretch
+        self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
+        # Sums outlive their tile only if there are several blocks of the depth.
+        held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
+        self.sums = frame.scratch(held * self.width, self.dtype)
+        # Where the tiles read the right operand.
+        self.block = frame.scratch(2 * self.block_depth * self.width, dtypes.INT16) if op.rows_apart else self.rhs
+
+    def generate(self) -> Work:
+        nest, begin, end, panels = self.nest, self.frame.begin, self.frame.end, self.panels
+        blocks = self.batches * self.row_blocks
+        with nest.loop(blocks, begin / panels, (end + (panels - 1)) / panels) as block:
+            skipped = nest.compute(block) * panels
+            last_panel = (end - skipped).at_most(panels)
+            with nest.loop(panels, (begin - skipped).at_least(0), last_panel, self.group) as first:
+                stop = (nest.compute(first) + self.group).at_most(last_panel)
+                with nest.loop(self.depth_blocks) as layer, nest.loop(panels, first, stop) as panel:
+                    self._block(*divmod(block, self.row_blocks), layer, panel, first, stop)
+        return Work(blocks * panels, self.batches * max(self.rows, 4) * panels * self.depth * self.vectors)
+
+    def _block(self, batch: Index, row_block: Index, layer: Index, panel: Index, first: Index, stop: Register) -> None:
+        nest, top = self.nest, row_block * self.block_rows
+        weights = ((batch * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
+        upcoming = self._upcoming(weights, layer, panel, first, stop)
+        if self.op.rows_apart:
+            self._interleave(weights, layer)
+            weights = Index()
+        bottom = nest.compute(top + self.block_rows).at_most(self.rows)
+        with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
+            sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks > 1 else Index()
+            share = upcoming + nest.compute(row - top) / self.tile_rows * self._prefetch_stride * (
+                self.block_depth // UNROLL
+            )
+            height = (bottom - nest.compute(row)).at_most(self.tile_rows)
+            for rows in filter(None, (self.tile_rows, self.rows % self.tile_rows)):
+                with nest.only_if(height.compare("eq", rows)):
+                    self._tile(rows, batch * self.rows + row, weights, sums, layer, share)
+            with nest.only_if(nest.compute(layer).compare("eq", self.depth_blocks - 1)):
+                self._epilogue(batch * self.rows + row, height, panel, sums)
+
+    def _depth_at(self, layer: Index) -> Index:
+        """Where a block of the depth starts."""
+        stretch, block = divmod(layer, self.blocks_in_stretch)
+        return stretch * self.stretch + block * self.block_depth
+
+    def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
+        """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
+        nest, panel_size = self.nest, self.depth * self.width
+        if self.rows == self.tile_rows:
+            return nest.compute(weights + NEAR_BYTES // self._element_bytes)
+        next_layer = (
+            weights + (first - panel) * panel_size + (self._depth_at(layer + 1) - self._depth_at(layer)) * self.width
+        )
+        next_group = weights + panel_size - self._depth_at(layer) * self.width
+        wraps = (nest.compute(layer) < self.depth_blocks - 1).select(nest.compute(next_layer), nest.compute(next_group))
+        return (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
+
+    @property
+    def _element_bytes(self) -> int:
+        return self.rhs.dtype.itemsize * self.pair
+
+    @property
+    def _prefetch_stride(self) -> int:
+        """Elements for each round of a tile, such that the tiles of a block prefetch one block between them."""
+        return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
+
+    def _tile(self, rows: int, top: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
+        nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)
+        places = [sums + row * self.width + self._vector(v) for row in range(rows) for v in range(self.vectors)]
+        tile: Registers = [zero] * len(places)
+        if self.depth_blocks > 1:
+            is_first = nest.compute(layer).compare("eq", 0)
+            tile = [is_first.select(zero, self.sums[place]) for place in places]
+
+        def add(run: Index, tile: Registers) -> Registers:
+            ahead = share + nest.compute(run * (self.run // UNROLL * self._prefetch_stride))
+            return self._add_run(tile, top, weights + run * (self.run * self.width), layer, run, ahead)
+
+        tile = nest.fold(self.runs_in_block, tile, add) if self.runs_in_block > 1 else add(Index(), tile)
+        for place, register in zip(places, tile, strict=True):
+            self.sums[place] = register
+
+    def _add_run(
+        self, sums: Registers, top: Index, weights: Index, layer: Index, run: Index, ahead: Register
+    ) -> Registers:
+        """Adds the products of a block's part of one run, and prefetches from `ahead` on."""
+        nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
+        tile = [list(sums[start : start + self.vectors]) for start in range(0, len(sums), self.vectors)]
+        (stretch, block), stop = divmod(layer, self.blocks_in_stretch), None
+        if self.stretch % self.block_depth:
+            stop = (long(self.stretch) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
+        first = stretch * self.stretch + run * self.run
+        starts = [self.left.offset(((top + row) * self.depth + first) * self.pair) for row in range(len(tile))]
+
+        def left(row: int, k: Index) -> Register:
+            return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
+
+        def prefetch(number: Index) -> None:
+            for offset in range(0, self._prefetch_stride, CACHE_LINE // self._element_bytes):
+                self.rhs.prefetch((ahead + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
+
+        def right(k: Index, number: int) -> Register:
+            return self._read(self.block, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
+
+        depth = self.block_depth // self.runs_in_block
+        tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add)
+        return [register for line in tile for register in line]
+
+    def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:
+        if self.pair == 1:
+            return elements.cast(buffer[start + self.nest.lanes(lanes) if lanes else start], buffer.dtype, self.dtype)
+        halves = replace(buffer, dtype=dtypes.INT16)[start + self.nest.lanes(2 * max(lanes, 1))]
+        pairs = Register(vector.bitcast(shaped(integer_type(32), max(lanes, 1)), halves.value))
+        return pairs.splat(lanes)
+
+    def _interleave(self, weights: Index, layer: Index) -> None:
+        """Copies a block of the right operand so that the elements of each two rows alternate."""
+        nest, width, halves = self.nest, self.width, replace(self.rhs, dtype=dtypes.INT16)
+        remaining = nest.compute(self._depth_at(layer) * -1 + self.depth)
+        with nest.loop(self.block_depth, stop=remaining.at_most(self.block_depth)) as k:
+            first, second = (halves[weights * 2 + (k * 2 + row) * width + nest.lanes(width)] for row in range(2))
+            picks = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+            self.block[k * 2 * width + nest.lanes(2 * width)] = first.shuffle(second, picks)
+
+    def _vector(self, number: int) -> Index:
+        return self.nest.lanes(self.lanes) + number * self.lanes
+
+    def _epilogue(self, top: Index, height: Register, panel: Index, sums: Index) -> None:
+        full, rest = divmod(self.columns, self.width)
+        if full:
+            with self.nest.only_if(self.nest.compute(panel) < full):
+                self._store(top, height, self.nest.bind(self.nest.compute(panel), full) * self.width, self.width, sums)
+        if rest:
+            with self.nest.only_if(self.nest.compute(panel) >= full):
+                self._store(top, height, Index(full * self.width), rest, sums)
+
+    def _store(self, top: Index, height: Register, start: Index, count: int, sums: Index) -> None:
+        nest, emitter, value = self.nest, self.frame.emitter, stored_value(self.frame.kernel)
+        with nest.loop(self.tile_rows, stop=height) as line:
+            row = nest.bind(nest.compute(top + line), self.batches * self.rows)
+
+            def store(column: Index) -> None:
+                place, product = sums + line * self.width + column, self.op.result
+                emitter.supplied[product] = lambda: elements.rounded(self.sums[place], dtype_of(product))
+                offset = row * self.columns + start + column
+                self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
+
+            # A panel's vectors go through the epilogue side by side, which hides its latency.
+            nest.sweep(count, self.width, store)

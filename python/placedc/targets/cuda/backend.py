@@ -1,0 +1,63 @@
+"""Compiles the CUDA kernels of a program."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from placedc.ir.dialect import placed
+from placedc.ir.memory import storage_of
+from placedc.ir.types import size_of
+from placedc.plan.manifest import CudaCode
+from placedc.plan.program import CudaKernel, Launch
+from placedc.targets.cuda.generate import generate_kernel
+from placedc.targets.cuda.library import library_call
+from placedc.targets.cuda.lower import to_cubin, to_llvm_ir, to_ptx
+from placedc.targets.cuda.target import VECTOR_BYTES, GpuTarget
+
+KERNELS_PER_MODULE = 16
+
+
+def alignments_of(kernel: placed.KernelOp) -> tuple[int, ...]:
+    """Of the inputs and the result, in bytes. The runtime aligns whole buffers; an alias may start anywhere in one."""
+    return tuple(math.gcd(VECTOR_BYTES, storage_of(value)[1]) for value in (*kernel.inputs, kernel.result))
+
+
+def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
+    """The `gpu.module` of this number, with a function for each kernel that has work and is not cuBLASLt's."""
+    module, records = ir.Module.create(ir.Location.unknown()), list[CudaKernel]()
+    module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
+    with ir.InsertionPoint(module.body):
+        body = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
+    for position, kernel in enumerate(kernels, number * KERNELS_PER_MODULE):
+        symbol, alignments = f"{kernel.kind.value}_{position}", alignments_of(kernel)
+        record = library_call(kernel, alignments) if size_of(kernel.result) else Launch(number, symbol, 0, 0)
+        with ir.InsertionPoint(body), kernel.location:
+            records.append(record or Launch(number, symbol, *generate_kernel(kernel, symbol, alignments)))
+    module.operation.verify()
+    return module, records
+
+
+def compile_module(llvm_ir: str, target: GpuTarget) -> list[bytes]:
+    """A cubin for each architecture, and then the PTX."""
+    ptx = to_ptx(llvm_ir)
+    with ThreadPoolExecutor() as pool:
+        return [*pool.map(lambda architecture: to_cubin(ptx, architecture), target.architectures), ptx]
+
+
+def compile_kernels(
+    kernels: Sequence[placed.KernelOp], target: GpuTarget, on_module: Callable[[ir.Module], None]
+) -> tuple[CudaCode, list[bytes]]:
+    """The kernels' records, and the images of each module in turn. The tools work while the next is generated."""
+    records, modules = [], []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for number, first in enumerate(range(0, len(kernels), KERNELS_PER_MODULE)):
+            module, generated = generate_module(kernels[first : first + KERNELS_PER_MODULE], number)
+            on_module(module)
+            records += generated
+            modules.append(pool.submit(compile_module, to_llvm_ir(module), target))
+    images = [image for future in modules for image in future.result()]
+    return CudaCode(list(target.architectures), len(modules), records), images

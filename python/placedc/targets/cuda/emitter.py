@@ -1,0 +1,55 @@
+"""The shared emitter, with the reductions that a team can do together, and the GPU's own rounding to bf16."""
+
+import math
+from collections.abc import Sequence
+
+from mlir.dialects import math as functions
+
+from placedc.codegen.emitter import Emitter, Reduction, lanes_of
+from placedc.codegen.register import Register
+from placedc.dtypes import BFLOAT16, FLOAT32, DType
+from placedc.ir.access import reduced_position
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Position, unflatten
+from placedc.ir.types import shape_of
+from placedc.targets.cuda.buffer import memory_type
+from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.team import Team
+
+# The lowering to NVVM refuses LLVM's intrinsics for these, or a GPU has a quicker way than the CPU's polynomials.
+_LIBDEVICE = {
+    "abs": functions.absf,
+    "ceil": functions.ceil,
+    "erf": functions.erf,
+    "exp": functions.exp,
+    "floor": functions.floor,
+    "round": functions.roundeven,
+    "sqrt": functions.sqrt,
+    "tanh": functions.tanh,
+}
+
+
+class DeviceEmitter(Emitter):
+    def __init__(self, frame: Frame, team: Team | None = None) -> None:
+        super().__init__(frame.nest, frame.buffers, frame.width)
+        self._team = team
+
+    def apply(self, fn: str, operands: Sequence[Register], source: DType, target: DType) -> Register:
+        if fn in _LIBDEVICE and operands[0].is_float:
+            exact = Register(_LIBDEVICE[fn](operands[0].value))
+        elif target == BFLOAT16 and fn not in ("select", "bitcast"):
+            exact = super().apply(fn, operands, source, FLOAT32)
+        else:
+            return super().apply(fn, operands, source, target)
+        return exact.resize(memory_type(target)).resize(exact.element)
+
+    def reduce(self, reduction: Reduction, op: placed.ReduceOp, position: Position) -> Register:
+        if self._team is None or self._team.size == 1 or not self._team.shares(position):
+            return super().reduce(reduction, op, position)
+        sizes = [shape_of(op.input)[dim] for dim in op.dims]
+
+        def term(step: Index) -> Register:
+            return self.at(op.input, reduced_position(op, position, unflatten(step, sizes)))
+
+        width = math.gcd(math.prod(sizes[-1:]), self.width)
+        return self._team.reduce(reduction, math.prod(sizes), term, lanes_of(position), width)

@@ -1,0 +1,63 @@
+"""A `gpu.func` for each kernel."""
+
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from placedc.ir.dialect import placed
+from placedc.ir.types import bytes_of, dtype_of, integer, size_of
+from placedc.targets.cuda.attention import ScalarAttention
+from placedc.targets.cuda.buffer import memory_type
+from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.matmul import generate_matmul
+from placedc.targets.cuda.ordered import generate_scan, generate_scatter, generate_sort
+from placedc.targets.cuda.rows import generate_rows
+from placedc.targets.cuda.target import VECTOR_BYTES
+from placedc.targets.cuda.tiled_attention import TiledAttention
+
+
+def _generate_attention(frame: Frame) -> None:
+    tiled = TiledAttention(frame)
+    (tiled if tiled.applies else ScalarAttention(frame)).generate()
+
+
+_GENERATORS: dict[str, Callable[[Frame], None]] = {
+    "rows": generate_rows,
+    "matmul": generate_matmul,
+    "attention": _generate_attention,
+    "scan": generate_scan,
+    "sort": generate_sort,
+    "scatter": generate_scatter,
+}
+
+
+def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int]:
+    """Adds `gpu.func @symbol(inputs..., result)` at the insertion point, and gives its blocks and their threads."""
+    values = [*kernel.inputs, kernel.result]
+    buffers = [ir.MemRefType.get([max(size_of(value), 1)], memory_type(dtype_of(value))) for value in values]
+    function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
+    block = function.add_entry_block()
+    with ir.InsertionPoint(block):
+        frame = Frame(kernel, block, alignments)
+        _GENERATORS[kernel.kind.value](frame)
+        gpu.ReturnOp([])
+
+    # The result is not `noalias`: that would let its accesses move across a barrier.
+    constant = {"llvm.noalias": ir.UnitAttr.get(), "llvm.readonly": ir.UnitAttr.get()}
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(
+        [
+            ir.DictAttr.get(
+                ({"llvm.dereferenceable": integer(bytes_of(value))} if size_of(value) else {})
+                | ({} if value == kernel.result else constant)
+            )
+            for value in values
+        ]
+    )
+    shared = len(block.arguments) - len(buffers)
+    function.attributes["workgroup_attributions"] = integer(shared)
+    if shared:
+        aligned = ir.DictAttr.get({"llvm.align": integer(VECTOR_BYTES)})
+        function.attributes["workgroup_attrib_attrs"] = ir.ArrayAttr.get([aligned] * shared)
+    function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
+    return frame.blocks, frame.threads

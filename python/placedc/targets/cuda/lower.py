@@ -1,0 +1,49 @@
+"""From the gpu dialect through NVVM and PTX to cubins. ptxas and libdevice come from a wheel, so no CUDA is needed."""
+
+import tempfile
+from pathlib import Path
+
+from mlir import ir
+from mlir.dialects import llvm
+from mlir.passmanager import PassManager
+
+from placedc.codegen.toolchain import cuda_toolkit_file, llvm_tool, run_tool
+from placedc.targets.cuda.target import OLDEST
+
+_TO_NVVM = (
+    "builtin.module(canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
+    "gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}),"
+    "convert-vector-to-llvm,convert-arith-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
+)
+# One PTX serves every architecture: it uses nothing that the oldest lacks.
+_MACHINE = ["-mtriple=nvptx64-nvidia-cuda", f"-mcpu=sm_{OLDEST}", "-mattr=+ptx80"]
+# Unless it is told otherwise, libdevice divides and takes roots approximately.
+_PRECISE = ["-nvvm-reflect-add=__CUDA_PREC_SQRT=1", "-nvvm-reflect-add=__CUDA_PREC_DIV=1"]
+_OPTIMISE = ["-passes=default<O2>", "-vectorize-slp=false", *_PRECISE]
+
+
+def to_llvm_ir(module: ir.Module) -> str:
+    """Lowers `module`, which holds one `gpu.module`, in place."""
+    PassManager.parse(_TO_NVVM).run(module.operation)
+    return llvm.translate_module_to_llvmir(module.body.operations[0].operation)
+
+
+def to_ptx(llvm_ir: str) -> bytes:
+    code = llvm_ir.encode()
+    if "@__nv_" in llvm_ir:
+        library = cuda_toolkit_file("nvvm/libdevice/libdevice.10.bc")
+        code = run_tool([llvm_tool("llvm-link"), "--only-needed", "--internalize", "-", library], code)
+    code = run_tool([llvm_tool("opt"), *_MACHINE, *_OPTIMISE], code)
+    return run_tool([llvm_tool("llc"), *_MACHINE, "-O2", "-o", "-"], code)
+
+
+def to_cubin(ptx: bytes, architecture: int) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
+        source.write_bytes(ptx)
+        run_tool([*ptxas_command(architecture), str(source), "-o", str(cubin)])
+        return cubin.read_bytes()
+
+
+def ptxas_command(architecture: int) -> list[str]:
+    return [cuda_toolkit_file("bin/ptxas"), f"--gpu-name=sm_{architecture}"]

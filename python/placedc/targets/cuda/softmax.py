@@ -1,0 +1,49 @@
+"""What both forms of attention share: the operands' sizes, the mask, and the steps of an online softmax."""
+
+import math
+
+from mlir.dialects import math as functions
+
+from placedc import dtypes
+from placedc.codegen import elements
+from placedc.codegen.register import Register
+from placedc.ir.index import Index, Position, flatten
+from placedc.ir.kernels import stored_value
+from placedc.ir.types import dtype_of, shape_of
+from placedc.targets.cuda.emitter import DeviceEmitter
+from placedc.targets.cuda.frame import Frame
+
+
+class Attention:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.nest, self.at = frame, frame.nest, DeviceEmitter(frame).at
+        self.op = op = stored_value(frame.kernel).owner.opview
+        self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
+        _, self.keys, self.groups, self.width = shape_of(op.value)
+        self.dtype = dtypes.accumulator(dtype_of(op.result))
+
+    def number(self, value: float, lanes: int = 0) -> Register:
+        return elements.number(value, self.dtype, lanes)
+
+    def group_of(self, head: Index) -> Index:
+        return head // (self.heads // self.groups)
+
+    def bias(self, batch: Index, head: Index, query: Index, key: Index, exists: Register) -> Register:
+        """What is added to a score: minus infinity where the query may not look, or there is no such key."""
+        shut, bias = self.number(-math.inf), self.number(0)
+        if self.op.mask is not None:
+            mask = self.at(self.op.mask, (batch, head, query, key))
+            bias = mask if mask.is_float else mask.select(bias, shut)
+        return exists.select(bias, shut)
+
+    def store(self, position: Position, weighted: Register, total: Register, is_wanted: Register) -> None:
+        """A query that may look nowhere has no weight at all, and gives zeros."""
+        scale = total.compare("eq", 0).select(0, self.number(1) / total)
+        with self.nest.only_if(is_wanted):
+            self.frame.result[flatten(position, shape_of(self.op.result))] = weighted * scale
+
+
+def weight(score: Register, peak: Register) -> Register:
+    """exp(score - peak), which is 0 while both are minus infinity. The GPU has an instruction for powers of 2."""
+    shift = peak.compare("eq", -math.inf).select(0, peak)
+    return Register(functions.exp2(((score - shift) * math.log2(math.e)).value))
