@@ -14,7 +14,7 @@ from torch import nn
 import placedc as pc
 from placedc.plan import file as plan_file
 from placedc.plan.manifest import Manifest
-from placedc.runtime import checkpoint_file
+from placedc.runtime.state import checkpoint_file
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = ROOT / "test" / "samples"

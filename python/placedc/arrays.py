@@ -79,3 +79,17 @@ def numpy_to_torch(array: np.ndarray) -> Any:
 
 def as_array(value: object) -> np.ndarray:
     return torch_to_numpy(value) if is_torch_tensor(value) else np.asarray(value)
+
+
+def without_loss(array: np.ndarray, dtype: DType, name: str, error: type[Exception]) -> np.ndarray:
+    """A copy of `array` as `dtype`, if that changes no value."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if array.dtype.kind in "biuf" or dtypes.is_bfloat16(array.dtype):
+            converted = array.astype(dtype)
+            if array.dtype == dtype:
+                return converted
+            # Between signed and unsigned, a value wraps round on the way back too.
+            is_kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+            if (is_kept | (converted != converted)).all():
+                return converted
+    raise error(f"{name} is {array.dtype}, and cannot become {dtype} without loss")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from placedc.errors import PlanError
 from placedc.layout import Layout
 from placedc.plan.file import PathLike, PlanFile, fingerprint, write_plan
 from placedc.plan.footprint import Footprint, footprints
@@ -21,24 +22,34 @@ class Plan:
         self.images = list(images)  # the cubins and the PTX
 
     @staticmethod
-    def open(path: PathLike) -> "Plan":
-        """Reads and verifies a plan, without running any of it."""
+    def open(path: PathLike, mmap: bool = False) -> "Plan":
+        """Reads and verifies a plan, without running any of it.
+
+        With `mmap` its weights stay in the file's pages, which processes share. The file must then not be written to.
+        """
         file = PlanFile(path)
-        return Plan.read(file, range(len(file.manifest.shards)))
+        return Plan.read(file, range(len(file.manifest.shards)), mmap)
 
     @staticmethod
-    def read(file: PlanFile, shards: Iterable[int]) -> "Plan":
+    def read(file: PlanFile, shards: Iterable[int], mmap: bool = False) -> "Plan":
         """The code and these shards. The others are neither read nor verified."""
-        cuda, wanted = file.manifest.cuda, set(shards)
-        stored: Stored = [None] * len(file.manifest.shards)
-        for position, number in enumerate(storage_order(file.manifest.shards), 1):
-            stored[number] = file.blob(position) if number in wanted else None
-        blobs = [file.blob(0), *(file.blob(1 + len(stored) + number) for number in range(cuda.images if cuda else 0))]
-        code, *images = (b"" if blob is None else blob.tobytes() for blob in blobs)
-        return Plan(file.manifest, code, stored, images)
+        manifest, wanted = file.manifest, set(shards)
+        blob_of = {number: blob for blob, number in enumerate(storage_order(manifest.shards), 1)}
+        # The weights that can be replaced lie apart from the rest, so that replacing them frees their memory.
+        fixed = {number for number in wanted if manifest.shards[number].tensor.name in manifest.fixed_weights}
+        found: dict[int, np.ndarray] = {}
+        for group in (fixed, wanted - fixed):
+            found |= file.blobs(sorted(blob_of[number] for number in group), mmap)
+        first_image = 1 + len(manifest.shards)
+        programs = [0, *range(first_image, first_image + (manifest.cuda.images if manifest.cuda else 0))]
+        found |= file.blobs(programs)
+        code, *images = (found[blob].tobytes() if blob in found else b"" for blob in programs)
+        return Plan(manifest, code, [found.get(blob_of[number]) for number in range(len(blob_of))], images)
 
     def save(self, path: PathLike, weights: bool = True) -> None:
         """Writes the plan atomically. Without `weights`, those of the module's state_dict must be given at load."""
+        if not isinstance(weights, int | np.bool_):
+            raise PlanError(f"`weights` must be True or False, not a {type(weights).__name__}: pc.load takes others")
         write_plan(path, self.manifest, self._blobs(weights))
 
     def fingerprint(self) -> str:

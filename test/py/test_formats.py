@@ -12,7 +12,7 @@ import placedc as pc
 from placedc.cli.main import main
 from placedc.plan import file as plan_file
 from placedc.plan.cpu_features import host_architecture
-from placedc.runtime import checkpoint_file
+from placedc.runtime.state import checkpoint_file
 from test_mpi import JOBS, MPIEXEC, launch
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -37,7 +37,7 @@ def test_the_newest_sample_has_the_fields_that_plans_have_now(tmp_path):
     pc.Plan.open(PLANS[-1]).save(tmp_path / "again.plan")
     assert (tmp_path / "again.plan").read_bytes() == PLANS[-1].read_bytes()
     index = (CHECKPOINTS[-1] / checkpoint_file.INDEX).read_bytes()
-    assert msgspec.json.encode(checkpoint_file.read_index(CHECKPOINTS[-1])) == index
+    assert msgspec.json.encode(checkpoint_file.Folder(CHECKPOINTS[-1]).read_index()) == index
 
 
 def test_newer_versions_are_refused_before_anything_else_is_read(tmp_path):
@@ -48,7 +48,7 @@ def test_newer_versions_are_refused_before_anything_else_is_read(tmp_path):
     newer = checkpoint_file.VERSION + 1
     (tmp_path / checkpoint_file.INDEX).write_text(f'{{"version": {newer}, "tensors": "elsewhere"}}')
     with pytest.raises(pc.PlanError, match=f"checkpoint version {newer}, .* upgrade placedc"):
-        checkpoint_file.read_index(tmp_path)
+        checkpoint_file.Folder(tmp_path).read_index()
 
 
 def test_explain_runs_none_of_a_plans_code(tmp_path, monkeypatch, capsys):

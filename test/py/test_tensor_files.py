@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import placedc as pc
+from placedc.arrays import without_loss
 from placedc.cli.main import main
-from placedc.runtime.global_tensor import without_loss
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -14,7 +14,7 @@ from placedc.cli.tensor_files import require_output
 from placedc.errors import InputError
 from placedc.formatting import duration_text
 from placedc.plan.manifest import PlacedTensor
-from placedc.runtime.native import available_cores
+from placedc.runtime.capacity import available_cores, default_threads
 
 MIN_CALLS = 5
 
@@ -33,11 +33,13 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.trace:
         require_output(arguments.trace, arguments.plan, arguments.inputs, arguments.weights)
     plan, traced = placedc.Plan.open(arguments.plan), []
-    threads = min(arguments.threads or available_cores(), available_cores())
+    threads = min(arguments.threads or default_threads(available_cores()), available_cores())
     if arguments.inputs:
-        calls = [entry_for_file(plan, arguments.entry, arguments.inputs)]
+        calls = [entry_for_file(plan.manifest, arguments.entry, arguments.inputs)]
     else:
-        calls = [(entry, [_made_up(x) for x in entry.inputs]) for entry in entries_named(plan, arguments.entry)]
+        calls = [
+            (entry, [_made_up(x) for x in entry.inputs]) for entry in entries_named(plan.manifest, arguments.entry)
+        ]
     with load(plan, arguments) as run:
         for entry, inputs in calls:
             args, kwargs = entry.signature.nest(inputs)

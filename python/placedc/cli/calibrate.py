@@ -4,7 +4,7 @@ import argparse
 
 from placedc.cli.tensor_files import require_output
 from placedc.plan.toml_file import write_toml
-from placedc.runtime.native import available_cores
+from placedc.runtime.capacity import available_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
     for output, other in ((arguments.html, arguments.save_layout), (arguments.save_layout, None)):
         if output:
             require_output(output, arguments.plan, arguments.trace, other)
-    plan = placedc.Plan.open(arguments.plan)
+    plan = placedc.Plan.open(arguments.plan, mmap=True)  # it may be larger than this machine's memory
     if arguments.save_layout:
         plan.save_layout(arguments.save_layout)
     if not arguments.html:

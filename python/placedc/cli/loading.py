@@ -9,7 +9,7 @@ import numpy as np
 import placedc
 from placedc.cli.tensor_files import match_inputs, read_tensors
 from placedc.errors import InputError
-from placedc.plan.manifest import Entry, PlacedTensor
+from placedc.plan.manifest import Entry, Manifest, PlacedTensor
 from placedc.plan.signature import Signature
 
 
@@ -37,17 +37,17 @@ class FlatEntry:
         return dict(zip(self.signature.output_names, outputs, strict=True))
 
 
-def entries_named(plan: placedc.Plan, name: str | None) -> list[FlatEntry]:
+def entries_named(manifest: Manifest, name: str | None) -> list[FlatEntry]:
     """All of them, if no name is given."""
-    entries = [FlatEntry(entry) for entry in plan.manifest.entries if name in (None, entry.name)]
+    entries = [FlatEntry(entry) for entry in manifest.entries if name in (None, entry.name)]
     if not entries:
-        raise InputError(f"the plan has no entry {name!r}, only {', '.join(e.name for e in plan.manifest.entries)}")
+        raise InputError(f"the plan has no entry {name!r}, only {', '.join(e.name for e in manifest.entries)}")
     return entries
 
 
-def entry_for_file(plan: placedc.Plan, name: str | None, path: str) -> tuple[FlatEntry, list[np.ndarray]]:
+def entry_for_file(manifest: Manifest, name: str | None, path: str) -> tuple[FlatEntry, list[np.ndarray]]:
     """The entry that the tensors in a file are for, and its inputs."""
-    tensors, entries = read_tensors(path), entries_named(plan, name)
+    tensors, entries = read_tensors(path), entries_named(manifest, name)
     if len(entries) > 1:
         shapes = sorted(array.shape for array in tensors.values())
         fitting = [entry for entry in entries if sorted(tensor.shape for tensor in entry.inputs) == shapes]

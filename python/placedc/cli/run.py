@@ -3,12 +3,10 @@
 import argparse
 from typing import Any
 
-import placedc
 from placedc.cli.loading import add_load_arguments, entry_for_file, load
 from placedc.cli.tensor_files import require_output, write_tensors
 from placedc.errors import PlacedError
 from placedc.formatting import tensor_text
-from placedc.plan.file import PlanFile
 from placedc.runtime.load import TIMEOUT
 
 
@@ -28,8 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
     with load(arguments.plan, arguments, comm=comm, timeout=arguments.timeout) as run:
         if arguments.output and writes:
             require_output(arguments.output, arguments.plan, arguments.inputs, arguments.weights)
-        without_weights = placedc.Plan.read(PlanFile(arguments.plan), shards=())
-        entry, inputs = entry_for_file(without_weights, arguments.entry, arguments.inputs)
+        entry, inputs = entry_for_file(run.manifest, arguments.entry, arguments.inputs)
         outputs = entry.call(run, inputs)
     if not writes:
         return 0

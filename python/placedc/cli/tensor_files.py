@@ -8,11 +8,11 @@ from pathlib import Path, PurePath
 import numpy as np
 
 from placedc import dtypes
+from placedc.arrays import without_loss
 from placedc.errors import InputError, suggestion
 from placedc.plan.atomic import saving
 from placedc.plan.manifest import PlacedTensor
-from placedc.runtime.global_tensor import without_loss
-from placedc.runtime.safetensors_file import SafetensorsFile
+from placedc.runtime.state.safetensors_file import SafetensorsFile
 
 
 def read_tensors(path: str) -> dict[str, np.ndarray]:

@@ -35,11 +35,11 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError("the plan draws random values, which differ from PyTorch's: export the model in eval mode")
     program = load_program(arguments.model)
     if arguments.inputs:
-        entry, inputs = entry_for_file(plan, arguments.entry, arguments.inputs)
+        entry, inputs = entry_for_file(plan.manifest, arguments.entry, arguments.inputs)
     elif program.example_inputs is None:
         raise InputError(f"{arguments.model} holds no example inputs: give a file of inputs")
     else:
-        entry = entries_named(plan, arguments.entry)[0]
+        entry = entries_named(plan.manifest, arguments.entry)[0]
         inputs = [as_array(leaf) for leaf in entry.signature.flatten(*program.example_inputs)]
     with load(plan, arguments) as run:
         outputs = entry.call(run, [array.copy() for array in inputs])

@@ -10,7 +10,7 @@ from placedc.ir.access import is_view
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import users
-from placedc.ir.source import module_of, source_of
+from placedc.ir.source import module_of, portable_source
 from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
@@ -84,7 +84,7 @@ def _boxing(op: placed.BoxingOp, entry: str, reason: str) -> Boxing:
     return Boxing(
         kind=boxing_kind(source, target),
         bytes=moved_elements(shape, source, target) * dtype.itemsize,
-        source=source_of(op.location),
+        source=portable_source(op.location),
         entry=entry,
         module=module_of(op.location),
         tensor=tensor_text(shape, dtype.name),

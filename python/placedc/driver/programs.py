@@ -20,7 +20,7 @@ from placedc.ir.functions import (
     workers_of,
 )
 from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, storage_of
-from placedc.ir.source import module_of, source_of
+from placedc.ir.source import module_of, portable_source
 from placedc.ir.types import bytes_of, dtype_of, layout_from
 from placedc.passes.local.fold_constants import INIT
 from placedc.passes.local.partition import GLOBAL_TYPE
@@ -78,7 +78,7 @@ class ProgramWriter:
                     homes[op.result] = Place("arena", 0, op.attributes[OFFSET].value)
                 operands = [place(value) for value in (*op.inputs, op.result)]
                 number = self._kernel_number(op, device_of(function))
-                program.steps.append(Run(number, operands, source_of(op.location), module_of(op.location)))
+                program.steps.append(Run(number, operands, portable_source(op.location), module_of(op.location)))
             elif isinstance(op, placed.CheckOp):
                 program.steps.append(Check(place(op.condition), op.message.value))
             elif isinstance(op, placed.ExchangeOp):

@@ -11,9 +11,9 @@ from placedc.frontend.stages import StageOf
 from placedc.layout.limits import MAX_RANKS
 from placedc.passes.options import Options
 from placedc.passes.shard.layout_overrides import Chosen
-from placedc.plan.atomic import PathLike
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.plan.layout_file import LayoutFile
+from placedc.plan.paths import PathLike
 
 
 @dataclass(frozen=True)

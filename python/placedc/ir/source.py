@@ -34,11 +34,17 @@ def source_of(loc: ir.Location) -> str:
     return f"{place[0]}:{place[1]}" if place else module_of(loc) or "<unknown>"
 
 
-def describe(loc: ir.Location, message: str, advice: str = "") -> str:
+def portable_source(loc: ir.Location) -> str:
+    """`source_of` without the file's folder: a plan tells nothing of its author's machine."""
+    return os.path.basename(source_of(loc))
+
+
+def describe(loc: ir.Location, message: str, advice: str = "", is_for_plan: bool = False) -> str:
     """The message after its place, then the line itself, then the way out."""
+    source = portable_source(loc) if is_for_plan else source_of(loc)
     place = file_and_line(loc)
     quoted = linecache.getline(*place).strip() if place and _is_quotable(place[0]) else ""
-    return "\n".join(filter(None, [f"{source_of(loc)}: {message}", quoted and f"    {quoted}", advice]))
+    return "\n".join(filter(None, [f"{source}: {message}", quoted and f"    {quoted}", advice]))
 
 
 def _is_quotable(file: str) -> bool:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from placedc.errors import PlacedError
-
-PathLike = str | os.PathLike[str]
+from placedc.plan.paths import PathLike, as_path, explained
 
 
 @contextmanager
@@ -36,8 +35,14 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 @contextmanager
 def saving(path: PathLike, error: type[PlacedError]) -> Iterator[BinaryIO]:
     """`replacing`, for a file that the user named."""
+    with explained(f"write {path}", error), replacing(as_path(path, "a file", error)) as file:
+        yield file
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or the names in a folder, are on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        with replacing(path) as file:
-            yield file
-    except OSError as cause:
-        raise error(f"cannot write {path}: {cause.strerror}") from None
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,8 +1,6 @@
 """The plan file: a header, a JSON index that holds the manifest, and aligned blobs. See docs/plan-format.md."""
 
 import itertools
-import mmap
-import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,12 +9,14 @@ import msgspec
 import numpy as np
 import xxhash
 
-from placedc.arrays import HUGE_PAGE, prefer_huge_pages, round_up
+from placedc.arrays import HUGE_PAGE, round_up
 from placedc.errors import PlanError
 from placedc.layout.limits import Size
-from placedc.plan.atomic import PathLike, replacing
+from placedc.plan.atomic import replacing
+from placedc.plan.blob_file import BlobFile, Span
 from placedc.plan.consistency import inconsistency
 from placedc.plan.manifest import Manifest
+from placedc.plan.paths import PathLike, as_path, explained
 from placedc.plan.version import require_version
 from placedc.plan.weights import storage_order
 
@@ -37,15 +37,12 @@ class _Index(msgspec.Struct):
 
 
 def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> None:
-    _require_path(path)
+    path = as_path(path, "a plan file", PlanError)
     _require_small(path, len(index := _index(manifest, blobs)))
-    try:
-        with replacing(path) as file:
-            head = _HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index
-            parts = (part for blob in blobs if blob is not None for part in (blob.data, _padding(blob)))
-            file.writelines(_in_huge_pages(itertools.chain([head], parts)))
-    except OSError as error:
-        raise PlanError(f"cannot write the plan {path}: {error.strerror}") from error
+    with explained(f"write the plan {path}", PlanError), replacing(path) as file:
+        head = _HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index
+        parts = (part for blob in blobs if blob is not None for part in (blob.data, _padding(blob)))
+        file.writelines(_in_huge_pages(itertools.chain([head], parts)))
 
 
 def fingerprint(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> str:
@@ -54,15 +51,19 @@ def fingerprint(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> str:
 
 
 class PlanFile:
-    """A mapped file with a sound index. No page of a blob is touched until the blob is asked for."""
+    """An open file with a sound index. A blob is not read until it is asked for."""
 
     def __init__(self, path: PathLike) -> None:
-        self._path, self._data = path, _map(path)
-        _, version, size, checksum = _HEADER.unpack_from(self._data.data)
+        self._source = source = BlobFile(path := as_path(path, "a plan file", PlanError))
+        header = source.start(_HEADER.size)
+        if len(header) < _HEADER.size or not header.startswith(MAGIC):
+            raise PlanError(f"{path} is not a placedc plan: make one with `placedc compile` or `Plan.save`")
+        _, version, size, checksum = _HEADER.unpack(header)
         require_version(path, "format", version, VERSION)
         _require_small(path, size)
+        (text,) = source.read([Span(_HEADER.size, size, checksum)])
         try:
-            index = msgspec.json.decode(self._verified(_HEADER.size, size, checksum).data, type=_Index)
+            index = msgspec.json.decode(text.data, type=_Index)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PlanError(f"{path} has a malformed manifest: {error}") from None
         if problem := inconsistency(index.manifest) or _blob_problem(index):
@@ -71,25 +72,16 @@ class PlanFile:
         self.fingerprint = f"{checksum:016x}"  # the index has the checksums of all the rest
         sizes = (round_up(blob.size) if blob else 0 for blob in index.blobs)
         *self._offsets, end = itertools.accumulate(sizes, initial=_HEADER.size + size)
-        self._require_bytes(end)
-        if end != len(self._data):
-            raise PlanError(f"{path} is damaged: it has {len(self._data) - end} bytes after its end")
+        source.require_bytes(end)
+        if end != source.size:
+            raise PlanError(f"{path} is damaged: it has {source.size - end} bytes after its end")
 
-    def blob(self, number: int) -> np.ndarray | None:
-        """A verified, read-only view of the file."""
-        blob = self._blobs[number]
-        return blob and self._verified(self._offsets[number], round_up(blob.size), blob.checksum)[: blob.size]
-
-    def _require_bytes(self, size: int) -> None:
-        if size > len(self._data):
-            raise PlanError(f"{self._path} is cut short: it has {len(self._data)} bytes, and needs at least {size}")
-
-    def _verified(self, offset: int, size: int, checksum: int) -> np.ndarray:
-        self._require_bytes(end := offset + size)
-        part = self._data[offset:end]
-        if xxhash.xxh3_64_intdigest(part.data) != checksum:
-            raise PlanError(f"{self._path} is damaged: the checksum of bytes {offset} to {end} does not match")
-        return part
+    def blobs(self, numbers: Iterable[int], mapped: bool = False) -> dict[int, np.ndarray]:
+        """By number, those of these blobs that the file has: verified, read-only, and together in memory."""
+        blobs = {number: blob for number in numbers if (blob := self._blobs[number])}
+        spans = [Span(self._offsets[number], round_up(blob.size), blob.checksum) for number, blob in blobs.items()]
+        padded = self._source.map(spans) if mapped else self._source.read(spans)
+        return {number: memory[: blobs[number].size] for number, memory in zip(blobs, padded, strict=True)}
 
 
 def _blob_problem(index: _Index) -> str | None:
@@ -107,18 +99,13 @@ def _require_small(path: PathLike, size: int) -> None:
         raise PlanError(f"the manifest of {path} has {size} bytes, and the limit is {MAX_INDEX_BYTES}")
 
 
-def _require_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise PlanError(f"expected the path of a plan file, not a {type(path).__name__}")
-
-
 def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
     index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
     return index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
 
 
 def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
-    """Linux caches a file in pages as large as the writes that made it. On huge ones, decoding is 5 to 9% faster."""
+    """Linux caches a file in pages as large as the writes that made it. Mapped, huge ones decode 5 to 9% faster."""
     page = bytearray()
     for part in (memoryview(whole) for whole in parts):
         while len(page) + len(part) >= HUGE_PAGE:
@@ -138,15 +125,3 @@ def _describe(blob: np.ndarray) -> _Blob:
     digest = xxhash.xxh3_64(blob.data)
     digest.update(_padding(blob))
     return _Blob(blob.nbytes, digest.intdigest())
-
-
-def _map(path: PathLike) -> np.ndarray:
-    _require_path(path)
-    try:
-        with open(path, "rb") as file:
-            header = file.read(_HEADER.size)
-            if len(header) < _HEADER.size or not header.startswith(MAGIC):
-                raise PlanError(f"{path} is not a placedc plan")
-            return prefer_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise PlanError(f"cannot read the plan {path}: {error.strerror}") from error

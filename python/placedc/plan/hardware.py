@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from placedc.layout.limits import MAX_RANKS
-from placedc.plan.atomic import PathLike
+from placedc.plan.paths import PathLike
 from placedc.plan.toml_file import read_toml
 
 Rate = Annotated[float, Meta(ge=1, le=1e24)]

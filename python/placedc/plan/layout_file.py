@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from placedc.errors import CompileError
-from placedc.plan.atomic import PathLike
 from placedc.plan.hardware import BUILT_IN, Hardware
+from placedc.plan.paths import PathLike
 from placedc.plan.toml_file import read_toml, write_toml
 
 _HEADING = """\

@@ -135,6 +135,20 @@ class Manifest(Struct, dict=True):
         return {tensor.name: tensor for entry in self.entries for role, tensor in entry.arguments if role == "state"}
 
     @cached_property
+    def fixed_weights(self) -> dict[str, PlacedTensor]:
+        """By key, the tensors of the module's state_dict that no call changes."""
+        tensors = (shard.tensor for shard in self.shards)
+        return {x.name: x for x in tensors if self.weights[x.name] and x.name not in self.states}
+
+    @cached_property
+    def shards_of(self) -> dict[str, list[int]]:
+        """By key, the positions in `shards` of a weight's parts."""
+        numbers: dict[str, list[int]] = {}
+        for number, shard in enumerate(self.shards):
+            numbers.setdefault(shard.tensor.name, []).append(number)
+        return numbers
+
+    @cached_property
     def zeroed(self) -> set[str]:
         """The states that start as zeros, which are not stored."""
-        return self.states.keys() - {shard.tensor.name for shard in self.shards}
+        return self.states.keys() - self.shards_of.keys()

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from placedc.errors import CompileError, suggestion
-from placedc.plan.atomic import PathLike, saving
+from placedc.plan.atomic import saving
+from placedc.plan.paths import PathLike
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 MAX_TOML_BYTES = 16 << 20

@@ -1,7 +1,7 @@
 """The version of a file format."""
 
 from placedc.errors import PlanError
-from placedc.plan.atomic import PathLike
+from placedc.plan.paths import PathLike
 
 
 def require_version(path: PathLike, kind: str, found: int, newest: int) -> None:

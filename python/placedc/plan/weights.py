@@ -7,7 +7,7 @@ import numpy as np
 
 from placedc.arrays import reserve, round_up
 from placedc.layout.shards import shard_index, take_shard
-from placedc.plan.manifest import Shard
+from placedc.plan.manifest import Manifest, Shard
 
 Stored = list[np.ndarray | None]  # the bytes of each shard, if the plan has them
 
@@ -34,9 +34,9 @@ def store_shards(shards: Sequence[Shard], weights: Mapping[str, np.ndarray]) -> 
     return stored
 
 
-def restore_weight(key: str, shards: Sequence[Shard], stored: Stored) -> np.ndarray:
+def restore_weight(key: str, manifest: Manifest, stored: Stored | Mapping[int, np.ndarray]) -> np.ndarray:
     """A new array with the whole weight."""
-    parts = [(shard, memory) for shard, memory in zip(shards, stored, strict=True) if shard.tensor.name == key]
+    parts = [(manifest.shards[number], stored[number]) for number in manifest.shards_of[key]]
     whole = np.empty(parts[0][0].tensor.shape, parts[0][0].tensor.dtype)
     for shard, memory in parts:
         assert memory is not None

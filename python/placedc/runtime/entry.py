@@ -8,10 +8,10 @@ import numpy as np
 from placedc import arrays
 from placedc.errors import InputError, PlanError
 from placedc.formatting import tensor_text
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.manifest import Entry
 from placedc.plan.signature import Signature
 from placedc.runtime.direct import DirectCall, direct_call
-from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
 from placedc.runtime.ports import Port
 from placedc.runtime.schedule import Schedule

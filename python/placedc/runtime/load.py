@@ -10,8 +10,9 @@ import numpy as np
 from placedc.compiled import Plan
 from placedc.errors import InputError
 from placedc.plan.file import PathLike
-from placedc.runtime.given_weights import Weights
+from placedc.runtime.capacity import default_threads
 from placedc.runtime.runner import Runner
+from placedc.runtime.state.weights import Weights
 from placedc.runtime.world import World
 
 TIMEOUT = 600.0  # seconds
@@ -47,8 +48,8 @@ def load(
     try:
         with world.operation():
             world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
-            opened, default_threads = world.open(plan), world.default_threads()
-            most_threads = min(operator.index(threads or default_threads), sys.maxsize)
+            opened, default = world.open(plan), default_threads(world.default_threads())
+            most_threads = min(operator.index(threads or default), sys.maxsize)
             return Runner(opened, weights, most_threads, seed, devices, world)
     except BaseException as error:
         world.leave(error)

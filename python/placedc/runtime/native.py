@@ -12,6 +12,7 @@ from placedc.errors import PlanError
 from placedc.plan.cpu_features import host_architecture, host_features
 from placedc.plan.manifest import CpuCode
 from placedc.runtime import forks
+from placedc.runtime.capacity import available_cores
 
 RUN, WAIT, CHECK, TRANSFER = range(4)
 DONE, PENDING = -1, -2
@@ -177,10 +178,6 @@ class Executor:
             self._library.placed_close(self._pool)
         ctypes.CDLL(None).dlclose(c_void_p(self._library._handle))
         os.close(self._descriptor)
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _require_cpu(needs: CpuCode) -> None:

@@ -11,9 +11,9 @@ from placedc.dtypes import DType
 from placedc.errors import InputError
 from placedc.formatting import tensor_text
 from placedc.layout import Shape
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.layout.shards import join_shards, shard_index, take_shard
 from placedc.plan.manifest import PlacedTensor
-from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.memory import Cell
 
 # From this size on, kernels use the caller's memory; below it, a copy is quicker than finding an array's address.

@@ -11,6 +11,7 @@ import numpy as np
 
 from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError, RankError
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
 from placedc.plan.signature import RANDOM_STATE
@@ -19,12 +20,11 @@ from placedc.runtime.admission import admit, fitting_call
 from placedc.runtime.ceilings import Ceilings
 from placedc.runtime.direct import DECLINED, DirectCall
 from placedc.runtime.entry import LoadedEntry
-from placedc.runtime.given_weights import Weights
-from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.machine import Machine
+from placedc.runtime.state.variables import Variables
+from placedc.runtime.state.weights import Weights
 from placedc.runtime.stream import Stream, as_arguments, calls_in_flight
 from placedc.runtime.timeline import Event
-from placedc.runtime.variables import Variables
 from placedc.runtime.world import World
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from placedc import arrays
 from placedc.compiled import Plan
 from placedc.errors import InputError
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.program import Program
 from placedc.plan.weights import Stored
-from placedc.runtime.global_tensor import GlobalTensor
-from placedc.runtime.native import available_cores
+from placedc.runtime.capacity import available_cores
 from placedc.runtime.ports import Port, Reserve
 from placedc.runtime.schedule import Binding, Processors, Schedule
 from placedc.runtime.thread_schedule import ThreadSchedule

@@ -10,7 +10,7 @@ from placedc.formatting import tensor_text
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops
-from placedc.ir.source import kind_of, module_of, source_of
+from placedc.ir.source import kind_of, module_of, portable_source
 from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, Split, Worker, broadcast, sbp_text
 from placedc.layout.routes import boxing_kind
@@ -61,7 +61,9 @@ def _replicated(op: ir.OpView, sources: list[ir.Value]) -> Iterator[Replicated]:
         axes = [axis for axis, sbp in enumerate(before.sbp) if isinstance(sbp, Split)]
         if any(before.placement.mesh[i] > 1 and all(x.sbp[i] == broadcast for x in layouts) for i in axes):
             tensor = tensor_text(shape_of(source), dtype_of(source).name)
-            yield Replicated(kind_of(op), module_of(op.location), source_of(op.location), tensor, sbp_text(before.sbp))
+            yield Replicated(
+                kind_of(op), module_of(op.location), portable_source(op.location), tensor, sbp_text(before.sbp)
+            )
             return
 
 

@@ -72,7 +72,7 @@ class Call:
     def check(self, condition: Value, problem: str) -> None:
         """Fails the call, naming the source line, unless every element is true."""
         if condition.size:
-            build.check(condition.ir, source.describe(ir.Location.current, problem))
+            build.check(condition.ir, source.describe(ir.Location.current, problem, is_for_plan=True))
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from mpi4py import MPI
 from placedc import arrays
 from placedc.compiled import Plan
 from placedc.errors import InputError, PlacedError, PlanError, RankError
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.file import PathLike, PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.program import Check, Program
 from placedc.plan.weights import Stored
-from placedc.runtime.global_tensor import GlobalTensor
 from placedc.runtime.mpi.group import Group
 from placedc.runtime.mpi.ports import MpiPort, gather_shards
 from placedc.runtime.mpi.schedule import MpiSchedule

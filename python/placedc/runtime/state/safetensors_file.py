@@ -8,18 +8,19 @@ import safetensors
 
 from placedc import dtypes
 from placedc.errors import PlacedError
-from placedc.plan.atomic import PathLike
+from placedc.plan.paths import PathLike, as_path
 
 _NUMPY_HAS = {"BOOL", "F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))}
 
 
 class SafetensorsFile(Mapping[str, np.ndarray]):
     def __init__(self, path: PathLike, error: type[PlacedError]) -> None:
-        self._path, self._error = path, error
+        self._path, self._error = as_path(path, "a safetensors file", error), error
         try:
-            self._file = safetensors.safe_open(path, "numpy")
-        except (OSError, safetensors.SafetensorError) as cause:
-            raise error(f"cannot read {path} as safetensors: {_what_it_is(path) or cause}") from None
+            self._file = safetensors.safe_open(self._path, "numpy")
+        except (OSError, UnicodeError, safetensors.SafetensorError) as cause:
+            advice = "Name a file such as safetensors.torch.save_file writes"
+            raise error(f"cannot read {path} as safetensors: {_what_it_is(path) or cause}. {advice}") from None
         self._names = dict.fromkeys(self._file.keys())
         self.metadata = self._file.metadata() or {}
 

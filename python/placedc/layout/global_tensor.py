@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from placedc import dtypes
 from placedc import layout as layouts
-from placedc.arrays import as_array
+from placedc.arrays import as_array, without_loss
 from placedc.dtypes import DType
 from placedc.errors import InputError, LayoutError
 from placedc.layout import Layout, Placement, Sbp, Shape, Split, sbp_text
@@ -83,20 +83,6 @@ class GlobalTensor:
             values = np.array2string(self.numpy(), separator=", ", prefix=prefix)
         layout = f"placement='{self.placement}', sbp='{sbp_text(self.sbp)}'"
         return f"{prefix}{values}, shape={self.shape}, dtype={self.dtype}, {layout})"
-
-
-def without_loss(array: np.ndarray, dtype: DType, name: str, error: type[Exception]) -> np.ndarray:
-    """A copy of `array` as `dtype`, if that changes no value."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        if array.dtype.kind in "biuf" or dtypes.is_bfloat16(array.dtype):
-            converted = array.astype(dtype)
-            if array.dtype == dtype:
-                return converted
-            # Between signed and unsigned, a value wraps round on the way back too.
-            is_kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
-            if (is_kept | (converted != converted)).all():
-                return converted
-    raise error(f"{name} is {array.dtype}, and cannot become {dtype} without loss")
 
 
 def global_tensor(array: object, placement: Placement | str, sbp: object) -> GlobalTensor:

@@ -6,12 +6,11 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from placedc import dtypes
-from placedc.arrays import as_array
+from placedc.arrays import as_array, without_loss
 from placedc.errors import PlanError, suggestion
 from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
-from placedc.runtime.global_tensor import without_loss
-from placedc.runtime.safetensors_file import SafetensorsFile
+from placedc.runtime.state.safetensors_file import SafetensorsFile
 
 Weights = Mapping[str, object] | PathLike
 
@@ -22,17 +21,17 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
     if isinstance(given, str | os.PathLike):
         given = SafetensorsFile(given, PlanError)
     if not isinstance(given, Mapping):
-        raise PlanError(f"weights must be a mapping or the path of a safetensors file, not a {type(given).__name__}")
+        kinds = "a mapping, such as model.state_dict(), or the path of a safetensors file"
+        raise PlanError(f"weights must be {kinds}, not a {type(given).__name__}")
     if missing := [names[0] for names in wanted.values() if not any(name in given for name in names)]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         unused = set(map(str, given)).difference(*manifest.weights.values())
         hint = suggestion(missing[0], unused, "They have `{}`: is that its name there?")
         raise PlanError(f"the weights lack {', '.join(missing[:5])}{more}.{hint}")
-    tensors = {shard.tensor.name: shard.tensor for shard in manifest.shards}
     weights: dict[str, np.ndarray] = {}
     for key, names in wanted.items():
-        (name, array), *tied = ((name, as_array(given[name])) for name in names if name in given)
-        tensor = tensors[key]
+        (name, array), *tied = ((name, _values(name, given[name])) for name in names if name in given)
+        tensor = manifest.shards[manifest.shards_of[key][0]].tensor
         if array.shape != tensor.shape:
             raise PlanError(
                 f"the weight {name} has the shape {list(array.shape)}, and the plan needs {list(tensor.shape)}"
@@ -48,3 +47,10 @@ def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> d
         is_ready = array.dtype == tensor.dtype
         weights[key] = array if is_ready else without_loss(array, tensor.dtype, f"the weight {name}", PlanError)
     return weights
+
+
+def _values(name: str, weight: object) -> np.ndarray:
+    try:
+        return as_array(weight)
+    except (TypeError, ValueError, RuntimeError) as error:  # it is ragged, sparse, quantised or on the meta device
+        raise PlanError(f"the weight {name} cannot be read: give a dense tensor with values ({error})") from None

@@ -9,9 +9,9 @@ from placedc.errors import InputError, PlanError
 from placedc.plan.file import PathLike
 from placedc.plan.signature import LEARNING_RATES, RANDOM_STATE
 from placedc.plan.weights import Stored, restore_weight, store_shards
-from placedc.runtime.checkpoint import Checkpoint, read_checkpoint, save_checkpoint
-from placedc.runtime.given_weights import Weights, read_weights
 from placedc.runtime.machine import Machine
+from placedc.runtime.state.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
+from placedc.runtime.state.weights import Weights, read_weights
 
 
 class Variables:
@@ -40,7 +40,8 @@ class Variables:
         return {name: values[key] for key, names in named.items() for name in names}
 
     def load_state_dict(self, weights: Weights) -> None:
-        self._set_weights(self._world.together("loads a state_dict", lambda: self._with_weights(self._stored, weights)))
+        given = {} if weights is None else weights
+        self._set_weights(self._world.together("loads a state_dict", lambda: self._with_weights(self._stored, given)))
         self._restore_states(key for key in self.states if self._manifest.weights[key])
 
     def reset(self) -> None:
@@ -104,11 +105,11 @@ class Variables:
         return encoding.decode(key, self._as_stored) if encoding else self._as_stored(key)
 
     def _as_stored(self, key: str) -> np.ndarray:
-        return restore_weight(key, self._manifest.shards, self._world.whole_weight(key, self._manifest, self._stored))
+        return restore_weight(key, self._manifest, self._world.whole_weight(key, self._manifest, self._stored))
 
     def _restore_states(self, keys: Iterable[str]) -> None:
         for key in keys:
             if (port := self.states[key]).cells and key in self._manifest.zeroed:
                 self._machine.write_state(port, np.broadcast_to(np.zeros((), port.dtype), port.shape))
             elif port.cells:
-                self._machine.write_state(port, restore_weight(key, self._manifest.shards, self._stored))
+                self._machine.write_state(port, restore_weight(key, self._manifest, self._stored))

@@ -1,0 +1,161 @@
+"""A checkpoint folder: an index, and a safetensors file for each rank. See docs/plan-format.md.
+
+Each save writes rank files under new names, and then replaces the index. That one rename is the commit.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from placedc.errors import InputError, PlanError
+from placedc.layout.shards import join_shards
+from placedc.plan.atomic import replacing, sync
+from placedc.plan.consistency import tensor_problems
+from placedc.plan.manifest import PlacedTensor
+from placedc.plan.paths import PathLike, as_path, explained
+from placedc.plan.version import require_version
+from placedc.runtime.state.safetensors_file import SafetensorsFile
+
+INDEX, VERSION = "checkpoint.json", 1
+_STAGING = ".staging"  # safetensors leaves temporary files of its own when it is killed
+_RANK_FILE = re.compile(r"rank-\d+\.([0-9a-f]{16})\.safetensors")
+_locks: set[int] = set()  # the descriptors of the folders that this process has locked
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Index(_Versioned):
+    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]  # in the names of this save's rank files
+    tensors: list[PlacedTensor]
+    aliases: dict[str, str]  # the other names of tied weights, and the name under which each is stored
+    has_weights: bool
+
+
+def writers(tensor: PlacedTensor) -> list[int]:
+    """The ranks whose files have a shard of the tensor: of those that hold the same values, the first."""
+    return [ranks[0] for ranks in tensor.layout.replicas(tensor.shape)]
+
+
+class Folder:
+    """For one save or one load. A save removes the files that the index does not name, so it overlaps no other."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = as_path(path, "a folder", InputError)
+        self._files: dict[int, SafetensorsFile] = {}  # by rank
+
+    @contextmanager
+    def reading(self) -> Iterator[Index]:
+        with explained(f"read the checkpoint {self._path}", PlanError), self._locked(fcntl.LOCK_SH):
+            yield self.read_index()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._explained_write():
+            self._path.mkdir(parents=True, exist_ok=True)
+        with self._explained_write(), self._locked(fcntl.LOCK_EX):
+            try:
+                yield
+            finally:
+                self._remove_unnamed()
+
+    def write_ranks(self, index: Index, shards: Mapping[int, dict[str, np.ndarray]]) -> None:
+        """The shards must be dense."""
+        for rank, held in shards.items():
+            path = self._rank_path(index, rank)
+            staged = self._path / _STAGING / path.name
+            with self._explained_write():
+                staged.parent.mkdir(exist_ok=True)
+                safetensors.numpy.save_file(held, staged, {name: _checksum(shard) for name, shard in held.items()})
+                staged.chmod(staged.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+                sync(staged)
+                staged.replace(path)
+
+    def commit(self, index: Index) -> None:
+        with self._explained_write():
+            sync(self._path)
+            with replacing(self._path / INDEX) as file:
+                file.write(msgspec.json.encode(index))
+            sync(self._path)
+
+    def read_index(self) -> Index:
+        if not (path := self._path / INDEX).is_file():
+            raise PlanError(f"cannot read the checkpoint {self._path}: it has no {INDEX}. Name a folder of save_state")
+        try:
+            text = path.read_bytes()
+            require_version(self._path, "checkpoint", msgspec.json.decode(text, type=_Versioned).version, VERSION)
+            index = msgspec.json.decode(text, type=Index)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise PlanError(f"{path} is malformed: {error}") from None
+        for tensor in index.tensors:
+            if problem := next(tensor_problems(tensor), None):
+                raise PlanError(f"{path} is malformed: {tensor.name} {problem}")
+        return index
+
+    def read_tensor(self, index: Index, tensor: PlacedTensor) -> np.ndarray:
+        """The whole value, verified."""
+        shards = {}
+        for rank in writers(tensor):
+            if rank not in self._files:
+                self._files[rank] = SafetensorsFile(self._rank_path(index, rank), PlanError)
+            shard = self._files[rank].get(tensor.name)
+            expected = tensor.local_shape(rank), tensor.dtype, self._files[rank].metadata.get(tensor.name)
+            if shard is None or (shard.shape, shard.dtype, _checksum(shard)) != expected:
+                raise PlanError(f"{self._rank_path(index, rank)} is damaged: {tensor.name} is not what was saved")
+            shards[rank] = shard
+        return join_shards(shards, tensor.layout, tensor.shape)
+
+    def _rank_path(self, index: Index, rank: int) -> Path:
+        return self._path / f"rank-{rank}.{index.id}.safetensors"
+
+    def _remove_unnamed(self) -> None:
+        """Removes the rank files of earlier saves, and of those that failed."""
+        shutil.rmtree(self._path / _STAGING, ignore_errors=True)
+        with suppress(OSError, PlanError):  # the next save tries again
+            current = self.read_index().id if (self._path / INDEX).exists() else None
+            for path in self._path.iterdir():
+                if (match := _RANK_FILE.fullmatch(path.name)) and match[1] != current:
+                    path.unlink()
+
+    @contextmanager
+    def _explained_write(self) -> Iterator[None]:
+        with explained(f"write the checkpoint {self._path}", PlanError):
+            try:
+                yield
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None
+
+    @contextmanager
+    def _locked(self, kind: int) -> Iterator[None]:
+        _locks.add(descriptor := os.open(self._path, os.O_RDONLY | os.O_DIRECTORY))
+        try:
+            fcntl.flock(descriptor, kind)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork that Python was not told of
+            _locks.remove(descriptor)
+            os.close(descriptor)
+
+
+def _drop_locks() -> None:
+    """A forked child shares its parent's locks, and would hold them even after the parent was killed."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+def _checksum(array: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(array.reshape(-1).view(np.uint8).data)
+
+
+os.register_at_fork(after_in_child=_drop_locks)
