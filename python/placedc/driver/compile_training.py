@@ -12,6 +12,7 @@ from placedc.driver.compile import build_plan
 from placedc.driver.request import layout_request
 from placedc.errors import CompileError
 from placedc.frontend.importer import Imported
+from placedc.frontend.rotary import traceable_rotary
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.training import Settings
 from placedc.passes.options import Options
@@ -76,7 +77,8 @@ def compile_training(
         claims = StageClaims(options.stages, request.stage_of)
         return import_step(model, examples, request.sbp, claims, recipe, options)
 
-    return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
+    with traceable_rotary(model):
+        return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
 
 
 def _require_schedule(schedule: str, options: Options) -> None:
