@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save-layout", metavar="TOML", help="write the plan's layout")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
     parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
+    parser.add_argument("--text-only", action="store_true", help="for hf:MODEL, drop its encoders of images and sound")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
@@ -63,9 +64,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
     if (name := arguments.model.removeprefix("hf:")) != arguments.model:
-        return functools.partial(placedc.compile_generator, name, cache_length=arguments.cache_length)
-    if arguments.cache_length is not None:
-        raise CompileError("--cache-length is only for hf:MODEL")
+        options = {"cache_length": arguments.cache_length, "text_only": arguments.text_only}
+        return functools.partial(placedc.compile_generator, name, **options)
+    if arguments.cache_length is not None or arguments.text_only:
+        raise CompileError("--cache-length and --text-only are only for hf:MODEL")
     return functools.partial(placedc.compile, arguments.model)
 
 

@@ -12,12 +12,13 @@ from placedc import layout
 from placedc.compiled import Plan
 from placedc.driver.compile import compile
 from placedc.errors import CompileError
+from placedc.frontend.rotary import Scaling, scalings_of
 from placedc.text.description import Description
 
 try:
-    import transformers
-
-    from placedc.frontend.language_model import CachedDecoder, load_pretrained, static_experts, tensor_parallel_splits
+    from placedc.driver.tokenizer_settings import tokenizer_settings
+    from placedc.frontend.language_model import CachedDecoder, static_experts, tensor_parallel_splits
+    from placedc.frontend.pretrained import load_model, load_tokenizer, require_causal_model
 except ImportError as error:
     raise CompileError(f"compiling a Hugging Face model needs the extra placedc[hf]: {error}") from None
 
@@ -32,6 +33,7 @@ def compile_generator(
     *,
     cache_length: int | None = None,
     chunk_sizes: Sequence[int] = CHUNK_SIZES,
+    text_only: bool = False,
     sbp: Any = None,
     **options: Any,
 ) -> Plan:
@@ -40,53 +42,45 @@ def compile_generator(
     `model` is a hub id or a folder, which is loaded in fp32; or a loaded model, which keeps its dtype and needs its
     `tokenizer`. `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
     There is an entry for single tokens and one for each of `chunk_sizes`. On a mesh, the weights that `sbp` does not
-    name are split as the model's own tensor-parallel plan says. The other options are those of `pc.compile`.
+    name are split as the model's own tensor-parallel plan says.
+    `text_only` takes a model that also reads images or sound, and leaves out its encoders for them.
+    The other options are those of `pc.compile`.
     """
     if isinstance(model, str | os.PathLike):
-        name, model = model, load_pretrained(model, transformers.AutoModelForCausalLM, dtype="float32")
-        tokenizer = load_pretrained(name, transformers.AutoTokenizer) if tokenizer is None else tokenizer
-    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
-        raise CompileError(f"a language model is a hub id, a folder or a causal model, not a {type(model).__name__}")
-    if model.config.is_encoder_decoder:
-        raise CompileError(f"{type(model).__name__} has an encoder, and only causal language models are supported")
-    if model.training:
-        raise CompileError("the model is in training mode, and would generate with dropout: call model.eval()")
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise CompileError(
-            f"the tokenizer must be backed by the `tokenizers` library, not a {type(tokenizer).__name__}"
-        )
-    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # what transformers makes of missing files
-        raise CompileError("the tokenizer has no vocabulary: the model's folder needs the tokenizer's files too")
-    length = _cache_length(cache_length, model.config.get_text_config())
+        name, model = model, load_model(model, text_only)
+        tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+    require_causal_model(model, text_only)
+    settings, scalings = tokenizer_settings(tokenizer), scalings_of(model)
+    length = _cache_length(cache_length, model.config.get_text_config(), scalings)
+    switches = sorted({scaling.trained_length for scaling in scalings if scaling.trained_length < length})
     if not isinstance(chunk_sizes, Sequence) or not all(isinstance(n, Integral) and n > 0 for n in chunk_sizes):
         raise CompileError(f"`chunk_sizes` must be a list of positive whole numbers, not {chunk_sizes!r}")
     # Decoding comes first, because the first entry settles layouts and stages.
     names = {1: "decode"} | {int(size): f"prefill_{size}" for size in sorted(chunk_sizes) if 1 < size <= length}
-    entries = {name: ((np.zeros((1, size), np.int64), np.zeros((), np.int64)), None) for size, name in names.items()}
+    scalars = [np.zeros((), np.int64)] * (2 if switches else 1)  # the start, and the text's length
+    entries = {name: ((np.zeros((1, size), np.int64), *scalars), None) for size, name in names.items()}
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
     with static_experts(model):
-        plan = compile(CachedDecoder(model, length), entries=entries, sbp=sbp, **options)
+        decoder = CachedDecoder(model, length)
+        with decoder.traceable():
+            plan = compile(decoder, entries=entries, sbp=sbp, **options)
     stops = model.generation_config.eos_token_id
-    Description(
-        cache_length=length,
-        entries=names,
-        stop_tokens=[] if stops is None else np.ravel(stops).tolist(),
-        tokenizer=tokenizer.backend_tokenizer.to_str(),
-        chat_template=tokenizer.get_chat_template() if tokenizer.chat_template else None,
-        special_tokens={key: text for key, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-    ).attach_to(plan.manifest)
+    stop_tokens = [] if stops is None else np.ravel(stops).tolist()
+    Description(length, names, stop_tokens, length_switches=switches, **settings).attach_to(plan.manifest)
     return plan
 
 
-def _cache_length(asked: int | None, config: Any) -> int:
-    most = getattr(config, "max_position_embeddings", None)
+def _cache_length(asked: int | None, config: Any, scalings: list[Scaling]) -> int:
+    dynamic = min((scaling.trained_length for scaling in scalings if scaling.is_dynamic), default=None)
+    most = dynamic or getattr(config, "max_position_embeddings", None)
     if asked is None:
         return min(CACHE_LENGTH, most or CACHE_LENGTH)
     if not isinstance(asked, Integral) or asked < 1:
         raise CompileError(f"the cache length must be a positive whole number, not {asked!r}")
     if most and asked > most:
-        raise CompileError(f"the cache length is {asked}, and the model has only {most} positions")
+        limit = "dynamic RoPE changes every cached key with each token past" if dynamic else "the model has only"
+        raise CompileError(f"the cache length is {asked}, and {limit} {most} positions: ask for {most} or fewer")
     return int(asked)
 
 

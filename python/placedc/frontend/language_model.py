@@ -1,10 +1,9 @@
 """A causal language model from transformers, as a module whose buffers are its static cache."""
 
 import inspect
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ import transformers
 from transformers import cache_utils
 
 from placedc.errors import CompileError
+from placedc.frontend.rotary import traceable_rotary
 
 # The dimension of a linear layer's weight that each style in a tensor-parallel plan splits.
 _SPLITS = {"colwise": 0, "rowwise": 1, "embedding_rowwise": 0, "embedding_colwise": 1}
@@ -19,15 +19,6 @@ _STYLE = re.compile(r"(?:embedding_)?(?:col|row)wise")
 # Layers that keep keys and values by position. One that sees a window gets a full cache, and its mask does the rest.
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _TRIAL_TOKENS = 4
-
-
-def load_pretrained(name: str | os.PathLike[str], loader: Any, **options: Any) -> Any:
-    """From the hub or a folder. No code that comes with the model is run."""
-    try:
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise CompileError(f"{loader.__name__} cannot load {os.fspath(name)}: {cause}") from error
 
 
 @contextmanager
@@ -54,11 +45,26 @@ class CachedDecoder(torch.nn.Module):
         self._accepted = set(inspect.signature(model.forward).parameters)
         self._forward, self._cache_length = model.forward, cache_length
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
-        self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in self._first_layers(model))
+        self._text_lengths: list[torch.Tensor] = []  # holds one during a call, for the rotary embeddings to read
+        with traceable_rotary(model):
+            layers = self._first_layers(model)
+        self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in layers)
         if model.device.type != "meta":
             self._require_same_logits(model)
 
-    def forward(self, input_ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    def traceable(self) -> AbstractContextManager[None]:
+        """Calls, and so traces, must be made within this."""
+        return traceable_rotary(self, lambda: self._text_lengths[-1])
+
+    def forward(self, input_ids: torch.Tensor, start: torch.Tensor, length: torch.Tensor | None = None) -> torch.Tensor:
+        """`length` is that of the whole text, which by default ends with `input_ids`."""
+        self._text_lengths.append(start + input_ids.shape[1] if length is None else length)
+        try:
+            return self._last_logits(input_ids, start)
+        finally:
+            self._text_lengths.pop()
+
+    def _last_logits(self, input_ids: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
         cache = transformers.Cache(layers=[layer.static(start) for layer in self.cache])
         # Without the mask and the positions, some models make their own, with a shape that depends on `start`.
         offered = {
@@ -73,15 +79,17 @@ class CachedDecoder(torch.nn.Module):
     def _require_same_logits(self, model: transformers.PreTrainedModel) -> None:
         """Some models take the cache's capacity for the text's length, as GPT-Neo's local attention does."""
         tokens = torch.arange(min(_TRIAL_TOKENS, self._cache_length), device=model.device)[None]
-        expected = model(tokens, use_cache=False).logits[0, -1].float()
-        for chunk in tokens.split(_TRIAL_TOKENS - 1, 1):
-            logits = self(chunk, chunk[0, 0])  # each token is its own position
+        with traceable_rotary(model):  # which leaves the model's own frequencies as they are
+            expected = model(tokens, use_cache=False).logits[0, -1].float()
+        with self.traceable():
+            for chunk in tokens.split(_TRIAL_TOKENS - 1, 1):
+                logits = self(chunk, chunk[0, 0], tokens[0, -1] + 1)  # each token is its own position
         for buffer in self.cache.buffers():
             buffer.zero_()
         if (logits - expected).std() > 3 * torch.finfo(model.dtype).eps ** 0.5 * expected.std():
             raise CompileError(
                 f"{type(model).__name__} gives other logits with transformers' static cache than without a cache, "
-                "so its plan would generate wrong text"
+                "so its plan would generate wrong text: compile its forward with pc.compile, without a cache"
             )
 
     def _first_layers(self, model: transformers.PreTrainedModel) -> list[Any]:
@@ -92,7 +100,10 @@ class CachedDecoder(torch.nn.Module):
         others = {type(x).__name__ for x in layers if type(x) not in _PLAIN_LAYERS or x.keys is None}
         if others or not layers:
             found = f"has {', '.join(sorted(others))}" if others else "gives no such cache"
-            raise CompileError(f"only a cache of keys and values is supported, and {type(model).__name__} {found}")
+            raise CompileError(
+                f"only a cache of keys and values is supported, and {type(model).__name__} {found}: "
+                "use a decoder with attention in every layer, or compile its forward with pc.compile"
+            )
         return layers
 
 

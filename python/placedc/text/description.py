@@ -17,6 +17,15 @@ class Description(msgspec.Struct):
     tokenizer: str  # the JSON of the `tokenizers` library
     chat_template: str | None
     special_tokens: dict[str, str]  # the template's variables, such as bos_token
+    # Plans of format 1 lack the fields from here on.
+    template_names: list[str] = []  # if there are several; `chat_template` is then the one named "default"
+    split_special_tokens: bool = False  # whether a prompt that spells out a special token is encoded as plain text
+    control_tokens: list[str] | None = None  # those that are plain text in a message; None unless the tokenizer asks
+    clean_up_spaces: bool = False  # whether decoding takes out the space before a full stop, and the like
+    fill_token: str | None = None  # a prompt that has it is refused
+    # A text that is longer than one of these has other keys at all its positions, as under LongRoPE.
+    # If there are any, each entry takes a third input: the length of the whole text.
+    length_switches: list[int] = []
 
     def attach_to(self, manifest: Manifest) -> None:
         manifest.attachments[ATTACHMENT] = msgspec.json.encode(self).decode()
@@ -28,4 +37,6 @@ class Description(msgspec.Struct):
         try:
             return msgspec.json.decode(manifest.attachments[ATTACHMENT], type=Description)
         except msgspec.DecodeError as error:
-            raise PlanError(f"the plan's description of its language model is malformed: {error}") from None
+            raise PlanError(
+                f"the plan's description of its language model is malformed ({error}): compile it again"
+            ) from None

@@ -1,8 +1,9 @@
 """`pc.load_generator`, and the generator that it gives."""
 
+import bisect
 import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from placedc.text.chunks import cover
 from placedc.text.description import Description
 from placedc.text.sampling import GREEDY, Sampling, require_count
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
+Prompt = str | Sequence[Any] | np.ndarray  # the sequence holds messages or tokens
 
 
 def load_generator(plan: Plan | PathLike, **options: Any) -> "Generator":
@@ -45,7 +46,10 @@ class Generator:
         self.tokenizer, self.cache_length = Tokenizer(description), description.cache_length
         self._runner, self._stop_tokens = runner, frozenset(description.stop_tokens)
         self._entries = {size: runner.entries[name] for size, name in description.entries.items()}
+        self._switches = description.length_switches
         self._cached: list[int] = []
+        self._switches_passed = 0  # by the text that `_cached` was computed for
+        self._is_blank = True  # the cache holds only zeros
         self._lock = threading.Lock()
 
     def generate(self, prompt: Prompt, max_tokens: int | None = None, sampling: Sampling = GREEDY) -> str:
@@ -80,12 +84,12 @@ class Generator:
             tokens = self.tokenizer.encode(items)
         elif isinstance(items, Sequence) and all(isinstance(x, Integral) and abs(int(x)) < 2**63 for x in items):
             tokens = list(map(int, items))
-        elif isinstance(items, Sequence) and all(isinstance(item, Mapping) and "role" in item for item in items):
+        elif isinstance(items, Sequence) and all(map(self.tokenizer.is_message, items)):
             tokens = self.tokenizer.encode_chat(items)
         else:
             raise InputError('a prompt is text, a list of tokens, or a list of messages with a "role" and a "content"')
         if not tokens:
-            raise InputError("the prompt is empty")
+            raise InputError("the prompt is empty: the model needs at least one token to continue from")
         if len(tokens) > self.cache_length:
             raise InputError(
                 f"the prompt has {len(tokens)} tokens, and the plan's cache holds {self.cache_length}: "
@@ -120,12 +124,26 @@ class Generator:
 
     def _logits(self, text: list[int]) -> np.ndarray:
         with self._lock:
-            for chunk in cover(self._known(text), len(text), self._entries):
-                del self._cached[chunk.start :]  # first, in case the call is interrupted
-                tokens = text[chunk.start : chunk.stop]
-                logits = self._entries[len(chunk)](np.array([tokens], np.int64), np.array(chunk.start, np.int64))
-                self._cached += tokens
+            was_blank, logits = self._is_blank, self._fill_cache(text)
+            # A mask does not stop a NaN or an infinity that an earlier text left in the cache, since 0 x NaN is NaN.
+            # One that gets through ends up in the logits, so only then is the cache wiped.
+            if not was_blank and np.isnan(logits.max()):
+                self._cached = []
+                self._runner.reset_state()
+                logits = self._fill_cache(text)
             return logits
+
+    def _fill_cache(self, text: list[int]) -> np.ndarray:
+        self._is_blank = False
+        if (passed := bisect.bisect_left(self._switches, len(text))) != self._switches_passed:
+            self._cached, self._switches_passed = [], passed
+        length = [np.array(len(text), np.int64)] if self._switches else []
+        for chunk in cover(self._known(text), len(text), self._entries):
+            del self._cached[chunk.start :]  # first, in case the call is interrupted
+            tokens = text[chunk.start : chunk.stop]
+            logits = self._entries[len(chunk)](np.array([tokens], np.int64), np.array(chunk.start, np.int64), *length)
+            self._cached += tokens
+        return logits
 
     def _known(self, text: list[int]) -> int:
         """How many tokens need not be fed again. The last always is, for its logits."""

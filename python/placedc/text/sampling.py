@@ -29,7 +29,10 @@ class Sampling:
     def pick(self, logits: np.ndarray, random: "np.random.Generator") -> int:
         best = int(logits.argmax())  # a NaN, if there is one
         if not math.isfinite(logits[best]):
-            raise InputError(f"the model gave {logits[best]} for a logit")
+            raise InputError(
+                f"the model gave {logits[best]} for a logit of this text: "
+                "check that its weights are finite, or compile it in fp32 if it overflows in 16 bits"
+            )
         if not self.temperature:
             return best
         tokens = np.arange(len(logits))

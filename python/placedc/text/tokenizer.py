@@ -1,92 +1,82 @@
-"""From text and conversations to tokens, and from tokens back to text as they come."""
+"""From text and conversations to tokens and back, as the model's tokenizer in transformers does it."""
 
-import json
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
 
-import jinja2.ext
-import jinja2.sandbox
 import tokenizers
 
-from placedc.errors import InputError
+from placedc.errors import InputError, PlanError
+from placedc.text.chat import ChatTemplate, fields_of
+from placedc.text.control_tokens import ControlTokens
+from placedc.text.decoder import Decoder
 from placedc.text.description import Description
-
-Messages = Sequence[Mapping[str, Any]]
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
     def __init__(self, description: Description) -> None:
-        self._description = description
-        self._backend = tokenizers.Tokenizer.from_str(description.tokenizer)
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._description, self._backend = description, _backend(description)
+        self._decoder = Decoder(self._backend, description.clean_up_spaces)
+        template, control = description.chat_template, description.control_tokens
+        self._template = None if template is None else ChatTemplate(template, description.special_tokens)
+        self._control_tokens = None if control is None else ControlTokens(self._backend, control)
 
     @property
     def has_chat_template(self) -> bool:
-        return self._description.chat_template is not None
+        return self._template is not None or bool(self._description.template_names)
+
+    @staticmethod
+    def is_message(item: object) -> bool:
+        return "role" in (fields_of(item) or ())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._backend.encode(self._checked(text), add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: Sequence[object]) -> list[int]:
+        """The conversation, up to where the assistant's next reply begins."""
+        template = self._chat_template()
+        if self._control_tokens is None:
+            return self.encode(template.render(list(messages)), add_special_tokens=False)
+        return self._control_tokens.encode(self._checked(template.render(list(messages), self._control_tokens.escape)))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without the special tokens."""
+        return self._decoder.decode(tokens)
+
+    def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `tokens` add to `before`, piece by piece. No piece ends in the middle of a character."""
+        return self._decoder.stream(tokens, before)
+
+    def _chat_template(self) -> ChatTemplate:
+        if self._template is not None:
+            return self._template
+        if names := self._description.template_names:
+            raise InputError(
+                f"this model's chat templates are named {', '.join(names)}, and none is the default: give it plain "
+                "text (--raw), or set tokenizer.chat_template to one of them and compile again"
+            )
+        raise InputError("this model has no chat template: give it plain text")
+
+    def _checked(self, text: str) -> str:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error.reason} at position {error.start}") from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The conversation, up to where the assistant's next reply begins."""
-        if self._description.chat_template is None:
-            raise InputError("this model has no chat template: give it plain text")
-        try:
-            # Through JSON, so that the template can reach no object of the caller's.
-            variables = {**self._description.special_tokens, "messages": json.loads(json.dumps(messages))}
-            template = _sandbox().from_string(self._description.chat_template)
-            text = template.render(variables, add_generation_prompt=True, tools=None, documents=None)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise InputError(f"the chat template failed on these messages: {error}") from None
-        return self.encode(text, add_special_tokens=False)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=True)
-
-    def stream(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `tokens` add to `before`, piece by piece. No piece ends in the middle of a character."""
-        # A token's text can depend on its predecessor, so the last piece's tokens are decoded with it.
-        context, waiting = list(before), []
-        for token in tokens:
-            waiting.append(token)
-            if (piece := self._added(context, waiting)) and not piece.endswith(_INCOMPLETE):
-                yield piece
-                context, waiting = waiting, []
-        if piece := self._added(context, waiting):
-            yield piece
-
-    def _added(self, context: list[int], tokens: list[int]) -> str:
-        return self.decode(context + tokens)[len(self.decode(context)) :]
+        if (fill := self._description.fill_token) and fill in text:
+            raise InputError(
+                f"the prompt has {fill}, which asks for infilling, and only transformers' tokenizer can arrange that: "
+                "encode the prompt with it, and give the tokens"
+            )
+        return text
 
 
-class _GenerationBlock(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _sandbox() -> jinja2.Environment:
-    """With the settings and the names that chat templates are written against."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    extensions = [_GenerationBlock, jinja2.ext.loopcontrols]
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = to_json
-    sandbox.globals.update(raise_exception=raise_exception, strftime_now=time.strftime)
-    return sandbox
+def _backend(description: Description) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_str(description.tokenizer)
+    except Exception as error:  # the library has no narrower class
+        raise PlanError(
+            f"tokenizers {tokenizers.__version__} cannot read the plan's tokenizer ({error}): "
+            "upgrade that library, or compile the plan again"
+        ) from None
+    backend.no_truncation()
+    backend.no_padding()
+    backend.encode_special_tokens = description.split_special_tokens
+    return backend
