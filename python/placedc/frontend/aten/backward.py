@@ -10,7 +10,7 @@ from placedc.frontend.aten.convolution import convolution, patches_of, per_axis
 from placedc.frontend.aten.layouts import annotation
 from placedc.frontend.aten.losses import MEAN
 from placedc.frontend.aten.table import Call, aten, lowers
-from placedc.frontend.value import Value, full, linear_positions, positions, where
+from placedc.frontend.value import Value, apply, concat, full, linear_positions, positions, where
 
 FUSED = "placedc.fused"  # in a node's meta: whether the gradient of its attention can be one op
 
@@ -48,17 +48,6 @@ def nll_loss_backward(
         slopes *= weight.gather(labels).wide()
     slopes = where(labels.ne(ignore_index), slopes, 0).spread(scores, [classes])
     return where(positions(scores.shape, classes).eq(labels.spread(scores, [classes])), slopes, 0)
-
-
-@lowers(aten.embedding_dense_backward)
-def embedding_backward(call: Call, gradient: Value, index: Value, rows: int, padding: int, by_frequency: bool) -> Value:
-    gradient, index = gradient.wide(), index.cast(dtypes.INT64)
-    if by_frequency:
-        counts = full([rows], 0, gradient.dtype).scatter("sum", [index], 1)
-        gradient /= counts.gather(index).spread(gradient, [-1])
-    if padding >= 0:
-        index = where(index.eq(padding), -1, index)
-    return full(call.shape, 0, gradient.dtype).scatter("sum", [index], gradient)
 
 
 @lowers(aten.convolution_backward)
@@ -137,3 +126,47 @@ def _shared_out(gradient: Value, x: Value, axes: pooling.Axes, divisors: Value) 
     shares = shares.broadcast((*places.shape, x.shape[batch]), [*range(batch + taps[0]), -1])
     zeros = full((*x.shape[:batch], math.prod(plane), x.shape[batch]), 0, shares.dtype)
     return zeros.scatter("sum", [places], shares, batch).move(-1, batch).reshape(x.shape)
+
+
+@lowers(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(call: Call, gradient: Value, x: Value, limit: float) -> Value:
+    return where(apply("abs", x) <= limit, 0, gradient)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(call: Call, gradient: Value, mask: Value, sizes: list[int]) -> Value:
+    mask = mask.expand(gradient.shape).flatten()
+    places = where(mask, mask.cast(dtypes.INT64).scan("sum") - 1, -1)
+    return full([math.prod(sizes)], 0, gradient.dtype).scatter("set", [places], gradient.flatten()).reshape(sizes)
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_pad_backward(call: Call, gradient: Value, x: Value, amounts: list[int]) -> Value:
+    """Each end also gets what its copies got."""
+    gradient = gradient.wide()
+    for pair, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        dim, size = x.ndim - 1 - pair, x.shape[-1 - pair]
+        gradient = gradient.pad(dim, max(-before, 0), max(-after, 0))
+        start = max(before, 0)
+        if size == 1:
+            gradient = _summed(gradient, dim)
+        else:
+            first, last = gradient.slice(dim, 0, start + 1), gradient.slice(dim, start + size - 1, None)
+            middle = gradient.slice(dim, start + 1, start + size - 1)
+            gradient = concat([_summed(first, dim), middle, _summed(last, dim)], dim)
+    return gradient
+
+
+def _summed(x: Value, dim: int) -> Value:
+    return x.reduce("sum", [dim]).reshape((*x.shape[:dim], 1, *x.shape[dim + 1 :]))
+
+
+@lowers(aten._weight_norm_interface_backward)
+def weight_norm_backward(
+    call: Call, gradient: Value, direction: Value, length: Value, norms: Value, dim: int
+) -> tuple[Value, Value]:
+    gradient, direction, others = gradient.wide(), direction.wide(), direction.others([dim])
+    length, norms = (x.wide().flatten() for x in (length, norms))
+    of_length = (gradient * direction).reduce("sum", others) / norms
+    across = gradient - direction * (of_length / norms).spread(direction, others)
+    return across * (length / norms).spread(direction, others), of_length

@@ -44,24 +44,36 @@ def _cubic(distance: Value) -> Value:
     return where(distance < 1, near, where(distance < 2, far, 0))
 
 
-def _antialiased(kernel: Callable[[Value], Value], op: object) -> None:
+def _antialiased(kernel: Callable[[Value], Value], op: object, backward: object) -> None:
+    """Along an axis it is a product with a fixed matrix."""
+
+    def matrix(old: int, size: int, scale: float | None, align_corners: bool, dtype: dtypes.DType) -> Value:
+        step = _step(old, size, scale, align_corners)
+        source, target = (positions((old, size), axis).cast(dtype) + 0.5 for axis in (0, 1))
+        # When shrinking, the kernel widens to cover every input.
+        weights = kernel(apply("abs", source - target * step) / max(step, 1))
+        return weights / weights.reduce("sum", [0])
+
     @lowers(op)
     def resize(call: Call, image: Value, sizes: list[int], align_corners: bool, *scales: float | None) -> Value:
         if not image.is_float:
             raise Unsupported("antialiased resizing of integers")
         x = image.wide()
-        # Along an axis it is a product with a fixed matrix.
         for dim, size, scale in zip((2, 3), sizes, scales, strict=True):
-            old = x.shape[dim]
-            if size == old:
-                continue
-            step = _step(old, size, scale, align_corners)
-            source, target = (positions((old, size), axis).cast(x.dtype) + 0.5 for axis in (0, 1))
-            # When shrinking, the kernel widens to cover every input.
-            weights = kernel(apply("abs", source - target * step) / max(step, 1))
-            x = (x.move(dim, -1) @ (weights / weights.reduce("sum", [0]))).move(-1, dim)
+            if size != x.shape[dim]:
+                x = (x.move(dim, -1) @ matrix(x.shape[dim], size, scale, align_corners, x.dtype)).move(-1, dim)
+        return x
+
+    @lowers(backward)
+    def resize_backward(
+        call: Call, gradient: Value, sizes: list[int], shape: list[int], align_corners: bool, *scales: float | None
+    ) -> Value:
+        x = gradient.wide()
+        for dim, size, scale in zip((2, 3), sizes, scales, strict=True):
+            if size != shape[dim]:
+                x = (x.move(dim, -1) @ matrix(shape[dim], size, scale, align_corners, x.dtype).move(0, 1)).move(-1, dim)
         return x
 
 
-_antialiased(_triangle, aten._upsample_bilinear2d_aa.default)
-_antialiased(_cubic, aten._upsample_bicubic2d_aa.default)
+_antialiased(_triangle, aten._upsample_bilinear2d_aa.default, aten._upsample_bilinear2d_aa_backward.default)
+_antialiased(_cubic, aten._upsample_bicubic2d_aa.default, aten._upsample_bicubic2d_aa_backward.default)
