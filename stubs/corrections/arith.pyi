@@ -1,0 +1,3 @@
+from mlir import ir
+
+def constant(result: ir.Type, value: float | ir.Attribute) -> ir.Value: ...

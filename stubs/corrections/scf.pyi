@@ -1,0 +1,23 @@
+from collections.abc import Sequence
+
+from mlir import ir
+
+class ForOp(ir.OpView):
+    def __init__(
+        self, lower_bound: ir.Value, upper_bound: ir.Value, step: ir.Value, iter_args: Sequence[ir.Value] | None = None
+    ) -> None: ...
+    @property
+    def body(self) -> ir.Block: ...
+    @property
+    def induction_variable(self) -> ir.BlockArgument: ...
+    @property
+    def inner_iter_args(self) -> ir.BlockArgumentList: ...
+
+class IfOp(ir.OpView):
+    def __init__(
+        self, cond: ir.Value, results_: Sequence[ir.Type] | None = None, *, has_else: bool = False
+    ) -> None: ...
+    @property
+    def then_block(self) -> ir.Block: ...
+    @property
+    def else_block(self) -> ir.Block | None: ...
