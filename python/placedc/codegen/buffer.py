@@ -11,6 +11,7 @@ from placedc.codegen import elements
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, constant, integer_type, shaped
 from placedc.dtypes import DType
+from placedc.ir.downcast import downcast
 from placedc.ir.index import Index
 
 
@@ -28,6 +29,10 @@ class Buffer:
     memory: ir.Value
     dtype: DType
     is_streamed: bool = False  # it is aligned, and whole cache lines of it are written past the caches
+
+    @property
+    def type(self) -> ir.MemRefType:
+        return downcast(self.memory.type, ir.MemRefType)
 
     def __getitem__(self, offset: Index) -> Register:
         """A scalar, a dense vector or a gathered one, whichever the offset is."""
@@ -54,7 +59,7 @@ class Buffer:
         return offset - Index.of(lane) if lane and offset.stride(lane) == 1 else None
 
     def _load(self, offset: Index) -> Register:
-        mask, size, element = self.nest.mask, self.memory.type.shape[0], elements.memory_type(self.dtype)
+        mask, size, element = self.nest.mask, self.type.shape[0], elements.memory_type(self.dtype)
         if not offset.lanes:
             address = self.nest.compute(offset)
             if mask and (offset.bounds[0] < 0 or offset.bounds[1] >= size):  # it may be that no lane wants the value

@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import arith, llvm
 
 from placedc import dtypes
-from placedc.codegen.register import Register, constant, integer_type
+from placedc.codegen.register import Register, bits_of, constant, integer_type
 from placedc.dtypes import BFLOAT16, BOOL, FLOAT16, UINT8, DType
 from placedc.ir.types import element_type
 
@@ -61,7 +61,7 @@ def cast(x: Register, source: DType, target: DType) -> Register:
         x = x.convert(arith.sitofp, element)
     elif x.is_float and not dtypes.is_float(target):
         # Out of range the result is unspecified, but it must be a value: it may become an index.
-        x = Register(llvm.freeze(x.convert(arith.fptosi, integer_type(64 if element.width == 64 else 32)).value))
+        x = Register(llvm.freeze(x.convert(arith.fptosi, integer_type(64 if bits_of(element) == 64 else 32)).value))
     return rounded(x.resize(element), target)
 
 

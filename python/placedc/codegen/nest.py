@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import arith, scf, vector
 
 from placedc.codegen.register import Register, aligned, integer_type, long, shaped
+from placedc.ir.downcast import downcast
 from placedc.ir.index import Atom, Index, Position, Quotient, Variable
 
 Bound = Index | Register | int
@@ -84,7 +85,7 @@ class Nest:
         level = max([floor, *(self._levels[variable] for index in position for variable in index.variables)])
         scope, inner = self._scopes[level], self._scopes[level + 1 :]
         if inner:
-            child = scope.child
+            child = downcast(scope.child, ir.OpView)
             del self._scopes[level + 1 :]
             with ir.InsertionPoint(child):
                 result = make()
@@ -105,8 +106,7 @@ class Nest:
         step: int = 1,
     ) -> list[Register]:
         """A loop that carries values. Its variable stays below `extent`, which is also where it stops by default."""
-        bounds = (self.compute(bound).value for bound in (start, extent if stop is None else stop, step))
-        loop = scf.ForOp(*bounds, [register.value for register in initial])
+        loop = self._new_loop(start, extent if stop is None else stop, step, initial)
         with self._inside(loop, loop.body, Scope(mask=self.mask)):
             index = self.bind(Register(loop.induction_variable), extent)
             results = body(index, [Register(value) for value in loop.inner_iter_args])
@@ -115,7 +115,7 @@ class Nest:
 
     @contextmanager
     def loop(self, extent: int, start: Bound = 0, stop: Bound | None = None, step: int = 1) -> Iterator[Index]:
-        loop = scf.ForOp(*(self.compute(bound).value for bound in (start, extent if stop is None else stop, step)))
+        loop = self._new_loop(start, extent if stop is None else stop, step)
         with self._inside(loop, loop.body, Scope(mask=self.mask)):
             yield self.bind(Register(loop.induction_variable), extent)
             scf.YieldOp([])
@@ -159,10 +159,14 @@ class Nest:
         if condition.lanes:
             return condition.select(self._masked(condition, then), self._masked(~condition, otherwise))
         branch = scf.IfOp(condition.value, [shaped(element, lanes)], has_else=True)
-        for block, make in ((branch.then_block, then), (branch.else_block, otherwise)):
+        for block, make in ((branch.then_block, then), (downcast(branch.else_block, ir.Block), otherwise)):
             with self._inside(branch, block, Scope(True, self.mask)):
                 scf.YieldOp([make().splat(lanes).value])
         return Register(branch.result)
+
+    def _new_loop(self, start: Bound, stop: Bound, step: int, initial: Registers = ()) -> scf.ForOp:
+        first, end, stride = (self.compute(bound).value for bound in (start, stop, step))
+        return scf.ForOp(first, end, stride, [register.value for register in initial])
 
     def _masked(self, mask: Register, make: Callable[[], Register]) -> Register:
         self._scopes.append(Scope(True, mask if self.mask is None else mask & self.mask))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from mlir import ir
 from mlir.dialects import arith, llvm, vector
 
+from placedc.ir.downcast import downcast
+
 _Int, _Float = arith.CmpIPredicate, arith.CmpFPredicate
 # Only `ne` is true of NaN.
 _PREDICATES = {
@@ -23,9 +25,8 @@ class Register:
     def __init__(self, value: ir.Value) -> None:
         self.value = value
         self.type = value.type
-        is_vector = isinstance(self.type, ir.VectorType)
-        self.lanes: int = self.type.shape[0] if is_vector else 0
-        self.element = self.type.element_type if is_vector else self.type
+        self.lanes = self.type.shape[0] if isinstance(self.type, ir.VectorType) else 0
+        self.element = self.type.element_type if isinstance(self.type, ir.VectorType) else self.type
         self.is_float = isinstance(self.element, ir.FloatType)
 
     def splat(self, lanes: int) -> "Register":
@@ -41,10 +42,10 @@ class Register:
 
     def resize(self, element: ir.Type) -> "Register":
         """The same number in a wider or narrower type of the same kind."""
-        if element.width == self.element.width:
+        if bits_of(element) == bits_of(self.element):
             return self
         widen, narrow = (arith.extf, arith.truncf) if self.is_float else (arith.extsi, arith.trunci)
-        return self.convert(widen if element.width > self.element.width else narrow, element)
+        return self.convert(widen if bits_of(element) > bits_of(self.element) else narrow, element)
 
     def apply(
         self, on_ints: Callable[..., ir.Value], on_floats: Callable[..., ir.Value], *others: "Operand"
@@ -127,15 +128,20 @@ def integer_type(width: int = 64) -> ir.Type:
     return ir.IntegerType.get_signless(width)
 
 
+def bits_of(element: ir.Type) -> int:
+    return element.width if isinstance(element, ir.FloatType) else downcast(element, ir.IntegerType).width
+
+
 def shaped(element: ir.Type, lanes: int) -> ir.Type:
     return ir.VectorType.get([lanes], element) if lanes else element
 
 
 def constant(number: float, element: ir.Type, lanes: int = 0) -> Register:
+    attribute: ir.Attribute
     if isinstance(element, ir.FloatType):
         attribute = ir.FloatAttr.get(element, float(number))
     else:
-        half = 1 << (element.width - 1)
+        half = 1 << (bits_of(element) - 1)
         attribute = ir.IntegerAttr.get(element, (int(number) + half) % (2 * half) - half)
     return Register(arith.constant(element, attribute)).splat(lanes)
 

@@ -7,7 +7,7 @@ from mlir import ir
 from mlir.dialects import arith, llvm, math, vector
 
 from placedc.codegen import elements, polynomials
-from placedc.codegen.register import Register, aligned, integer_type
+from placedc.codegen.register import Register, aligned, bits_of, integer_type
 from placedc.dtypes import BOOL, INT8, DType
 from placedc.ir.build import COMBINERS, COMPARISONS
 
@@ -34,7 +34,7 @@ def _safe_divisor(b: Register) -> Register:
 
 
 def _in_width(count: Register) -> Register:
-    return (count >= 0) & (count < count.element.width)
+    return (count >= 0) & (count < bits_of(count.element))
 
 
 def _mix(z: Register) -> Register:

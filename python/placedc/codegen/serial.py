@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-
-from mlir import ir
+from typing import TypeAlias
 
 from placedc import dtypes
 from placedc.codegen import elements, scalars
@@ -20,14 +19,15 @@ from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Shape
 
 Span = tuple[Register, Register]  # a start and an end
+SerialOp: TypeAlias = placed.ScanOp | placed.SortOp | placed.ScatterOp
 
 
-def count_rows(op: ir.OpView) -> int:
+def count_rows(op: SerialOp) -> int:
     shape = shape_of(op.input)
     return math.prod(shape[: op.batch.value] if isinstance(op, placed.ScatterOp) else shape[:-1])
 
 
-def row_cost(op: ir.OpView) -> float:
+def row_cost(op: SerialOp) -> float:
     """Roughly, in instructions."""
     if isinstance(op, placed.ScatterOp):
         return size_of(op.updates) / count_rows(op)
@@ -35,8 +35,14 @@ def row_cost(op: ir.OpView) -> float:
     return 30 * size * math.log2(size) if isinstance(op, placed.SortOp) else 4 * size
 
 
-def emit_row(emitter: Emitter, op: ir.OpView, result: Buffer, row: Index) -> None:
-    {placed.ScanOp: _scan, placed.SortOp: _sort, placed.ScatterOp: scatter_row}[type(op)](emitter, op, result, row)
+def emit_row(emitter: Emitter, op: SerialOp, result: Buffer, row: Index) -> None:
+    match op:
+        case placed.ScanOp():
+            _scan(emitter, op, result, row)
+        case placed.SortOp():
+            _sort(emitter, op, result, row)
+        case placed.ScatterOp():
+            scatter_row(emitter, op, result, row)
 
 
 def scan_reduction(emitter: Emitter, op: placed.ScanOp) -> Reduction:

@@ -12,7 +12,7 @@ from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, f
 from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.stages import MICROBATCHES
-from placedc.ir.types import dtype_of, layout_of, shape_of
+from placedc.ir.types import dtype_of, integer_from, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
 from placedc.plan.hardware import Hardware
@@ -32,7 +32,7 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], har
             results=_tensors(result_ports(function), terminator(function).operands),
             programs=[],
             stages=_stages(function),
-            microbatches=function.attributes[MICROBATCHES].value if MICROBATCHES in function.attributes else 1,
+            microbatches=integer_from(function.attributes[MICROBATCHES]) if MICROBATCHES in function.attributes else 1,
             overview=forecast(function, hardware),
         )
         for function in functions(module)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from mlir import ir
 
@@ -13,7 +13,8 @@ from placedc.ir.table import OpTable
 from placedc.ir.types import shape_of, size_of
 
 # Views of one operand, whose index map is known at compile time.
-view: OpTable[Callable[[ir.OpView, Position], Position]] = OpTable()
+StaticView: TypeAlias = placed.ReshapeOp | placed.TransposeOp | placed.BroadcastOp | placed.SliceOp | placed.WindowsOp
+view: OpTable[Callable[[Any, Position], Position]] = OpTable()
 
 
 @view(placed.ReshapeOp)
@@ -48,6 +49,10 @@ def moved(position: Position, dim: int, index: Index) -> Position:
     return (*position[:dim], index, *position[dim + 1 :])
 
 
+def is_static_view(op: ir.OpView | None) -> TypeGuard[StaticView]:
+    return op in view
+
+
 def is_view(op: ir.OpView | None) -> bool:
     """Whether the op only rearranges elements."""
     return op in view or isinstance(op, placed.ConcatOp | placed.DynamicSliceOp)
@@ -65,7 +70,7 @@ def reduced_position(op: placed.ReduceOp, position: Position, steps: Sequence[In
     return tuple(next(reduced if dim in dims else kept) for dim in range(len(shape_of(op.input))))
 
 
-def indexed_position(op: ir.OpView, position: Position, indices: Sequence[Index]) -> Position:
+def indexed_position(op: placed.GatherOp | placed.ScatterOp, position: Position, indices: Sequence[Index]) -> Position:
     """Where a gather reads, or a scatter writes, for the element of its result or updates at `position`."""
     return (*position[: op.batch.value], *indices, *position[len(shape_of(op.indices[0])) :])
 
@@ -79,7 +84,7 @@ class Read(NamedTuple):
 
 def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
     """The reads of an op that can be computed element by element. An index that comes from data is a new variable."""
-    if op in view:
+    if is_static_view(op):
         yield Read(op.input, view[op](op, position))
     elif isinstance(op, placed.ElementwiseOp):
         yield from (Read(operand, position) for operand in op.inputs)
@@ -104,7 +109,7 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
 def counts_along(value: ir.Value, dim: int) -> bool:
     """Whether each element is its own position along `dim`, as in a broadcast `arange`."""
     position = own = tuple(Index.of(Variable(size)) for size in shape_of(value))
-    while size_of(value) and (op := producer(value)) is not None and op in view:
+    while size_of(value) and is_static_view(op := producer(value)):
         value, position = op.input, view[op](op, position)
     return isinstance(producer(value), placed.IotaOp) and position == own[dim : dim + 1]
 
@@ -120,7 +125,7 @@ def dense_source(value: ir.Value, stop: Callable[[ir.Value], bool] = lambda _: F
     """
     element = Index.of(Variable(size_of(value)))
     position, found = unflatten(element, shape_of(value)), None
-    while (op := producer(value)) is not None and op in view:
+    while is_static_view(op := producer(value)):
         value, position = op.input, view[op](op, position)
         start = flatten(position, shape_of(value)) - element
         if not start.terms:

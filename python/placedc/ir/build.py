@@ -4,13 +4,16 @@ They add to the current insertion point, at the current location. Dimensions are
 """
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from mlir import ir
 
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir.dialect import placed
-from placedc.ir.types import dtype_of, integer, shape_of, tensor_type, where_of
+from placedc.ir.downcast import downcast
+from placedc.ir.types import dtype_of, integer, sbp_from, shape_of, tensor_type, tensor_type_of, where_of
+from placedc.layout import Sbp
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The scalar function of each combiner.
@@ -18,7 +21,7 @@ COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 def _like(x: ir.Value, shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), x.type.element_type)
+    return ir.RankedTensorType.get(list(shape), tensor_type_of(x).element_type)
 
 
 def resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
@@ -31,6 +34,17 @@ def producer(x: ir.Value) -> ir.OpView | None:
     return x.owner.opview if isinstance(x, ir.OpResult) else None
 
 
+def defining_op(x: ir.Value) -> ir.OpView:
+    """The op that gives `x`, which is known to be no argument."""
+    return downcast(x, ir.OpResult).owner.opview
+
+
+def constant_value(op: placed.ConstantOp) -> float:
+    """An int, unless the constant is of a floating type."""
+    number = op.value
+    return number.value if isinstance(number, ir.FloatAttr) else downcast(number, ir.IntegerAttr).value
+
+
 def anchor_of(op: ir.OpView) -> ir.Value:
     """The value that says where an op runs: its result, or its operand if it has none."""
     return [*op.results, *op.operands][0]
@@ -40,7 +54,12 @@ def changes_placement(op: ir.OpView) -> bool:
     return isinstance(op, placed.ToGlobalOp) and where_of(op.input) != where_of(op.result)
 
 
-def is_cast(op: ir.OpView | None) -> bool:
+def asked_sbp(op: ir.OpView) -> tuple[Sbp, ...] | None:
+    """What the user asked for, of a weight or with `pc.to_global`."""
+    return sbp_from(op.sbp) if isinstance(op, placed.ParameterOp | placed.ToGlobalOp) and op.sbp is not None else None
+
+
+def is_cast(op: ir.OpView | None) -> TypeGuard[placed.ElementwiseOp]:
     return isinstance(op, placed.ElementwiseOp) and op.fn.value == "cast"
 
 
@@ -57,6 +76,7 @@ def parameter(key: str, shape: Sequence[int], dtype: DType) -> ir.Value:
 
 
 def constant(value: float, dtype: DType) -> ir.Value:
+    attribute: ir.Attribute
     if dtypes.is_float(dtype):
         attribute = ir.FloatAttr.get(ir.F64Type.get(), float(value))
     else:

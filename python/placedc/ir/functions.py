@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.types import integers, sbp_from, to_attribute
+from placedc.ir.types import entries_from, integers, integers_from, items_from, sbp_from, string_from, to_attribute
 from placedc.layout import Sbp, Worker, placement
 from placedc.plan.program import Role
 
@@ -84,28 +84,28 @@ def update_type(function: func.FuncOp) -> None:
 
 
 def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterator[Port]:
-    given = function.attributes[key] if key in function.attributes else [{}] * count
+    given = map(entries_from, items_from(function.attributes[key])) if key in function.attributes else [{}] * count
     for position, attributes in enumerate(given):
         sbp = sbp_from(attributes["placed.sbp"]) if "placed.sbp" in attributes else None
         role = next((role for role in _ROLES if f"placed.{role}" in attributes), None)
-        yield Port(role, attributes[f"placed.{role}"].value, sbp) if role else Port(default, str(position), sbp)
+        yield Port(role, string_from(attributes[f"placed.{role}"]), sbp) if role else Port(default, str(position), sbp)
 
 
 # After `partition`, the module lists its workers, and each function the entry and the workers that it is for.
 
 
 def workers_of(module: ir.Module) -> list[Worker]:
-    names = module.operation.attributes["placed.workers"]
-    return [placement(name.value).workers[0] for name in names]
+    names = items_from(module.operation.attributes["placed.workers"])
+    return [placement(string_from(name)).workers[0] for name in names]
 
 
 def class_of(function: func.FuncOp) -> list[int]:
     """The workers that run a function, as positions in `workers_of`."""
-    return list(function.attributes["placed.workers"])
+    return integers_from(function.attributes["placed.workers"])
 
 
 def device_of(function: func.FuncOp) -> str:
-    return function.attributes["placed.device"].value
+    return string_from(function.attributes["placed.device"])
 
 
 def set_class(function: func.FuncOp, device: str, workers: Sequence[int]) -> None:
@@ -115,4 +115,4 @@ def set_class(function: func.FuncOp, device: str, workers: Sequence[int]) -> Non
 
 def entry_of(function: func.FuncOp) -> str | None:
     """None for an init function."""
-    return function.attributes["placed.entry"].value if "placed.entry" in function.attributes else None
+    return string_from(function.attributes["placed.entry"]) if "placed.entry" in function.attributes else None

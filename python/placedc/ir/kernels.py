@@ -1,11 +1,16 @@
 """Building `placed.kernel` ops, and looking into them."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from mlir import ir
 
+from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.rewrite import copy_ops
+
+Op = TypeVar("Op", bound=ir.OpView)
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
 _DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
@@ -46,10 +51,15 @@ def body_of(kernel: placed.KernelOp) -> ir.Block:
 
 
 def stored_value(kernel: placed.KernelOp) -> ir.Value:
-    return body_of(kernel).operations[-1].value
+    return downcast(body_of(kernel).operations[-1], placed.YieldOp).value
 
 
-def find_op(kernel: placed.KernelOp, *classes: type) -> ir.OpView:
+def stored_op(kernel: placed.KernelOp, kind: type[Op]) -> Op:
+    """The op that the kernel is made for, whose result it stores."""
+    return downcast(defining_op(stored_value(kernel)), kind)
+
+
+def find_op(kernel: placed.KernelOp, *classes: type[Op]) -> Op:
     return next(op for op in body_of(kernel).operations if isinstance(op, classes))
 
 

@@ -35,7 +35,7 @@ def storage_of(value: ir.Value, through_scatters: bool = True) -> tuple[ir.Value
 
 def last_uses(function: func.FuncOp, through_scatters: bool = True) -> dict[ir.Value, int]:
     """For each owner of memory, the position of the last op that touches it; -1 for an argument that none does."""
-    last = dict.fromkeys(function.arguments, -1)
+    last: dict[ir.Value, int] = dict.fromkeys(function.arguments, -1)
     for time, op in enumerate(function.entry_block.operations):
         if not isinstance(op, placed.AliasOp):
             last.update((storage_of(value, through_scatters)[0], time) for value in [*op.operands, *op.results])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mlir import ir
+from mlir.dialects import func
 from mlir.passmanager import PassManager
 
 
@@ -43,7 +44,7 @@ def users(value: ir.Value) -> list[tuple[ir.OpView, int]]:
     return [(use.owner.opview, use.operand_number) for use in value.uses]
 
 
-def drop_dead_ops(function: ir.OpView) -> None:
+def drop_dead_ops(function: func.FuncOp) -> None:
     """Unlike `clean_up`, this leaves equal ops apart."""
     for op in reversed(list(function.entry_block.operations)):
         if op.results and not any(map(users, op.results)):

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.build import producer
+from placedc.ir.build import constant_value, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Broadcast, Sbp, Shape, Split
 
-rule: OpTable[Callable[[ir.OpView], Factors]] = OpTable()
+rule: OpTable[Callable[[Any], Factors]] = OpTable()
 
 PARTIALS = ("sum", "max", "min")
 UNSPLITTABLE: Dim = ()
@@ -69,7 +70,7 @@ def _constant_in(value: ir.Value) -> float:
     if not isinstance(op, placed.ConstantOp):
         return math.nan
     with np.errstate(over="ignore"):
-        return float(np.array(op.value.value).astype(dtype_of(value)))
+        return float(np.array(constant_value(op)).astype(dtype_of(value)))
 
 
 @rule(placed.CheckOp)

@@ -6,11 +6,17 @@ import os
 from mlir import ir
 
 from placedc.errors import CompileError
+from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 
 
 def location(module: str, file: str | None, line: int = 0) -> ir.Location:
     """`module` is a dotted path in the model, or the name of a parameter or input."""
     return ir.Location.name(module, ir.Location.file(file, line, 0) if file else ir.Location.unknown())
+
+
+def current_location() -> ir.Location:
+    return downcast(ir.Location.current, ir.Location)
 
 
 def module_of(loc: ir.Location) -> str:
@@ -19,7 +25,7 @@ def module_of(loc: ir.Location) -> str:
 
 def kind_of(op: ir.OpView) -> str:
     """What a user would call the op: an elementwise one goes by its function."""
-    return op.attributes["fn"].value if "fn" in op.attributes else op.name.partition(".")[2]
+    return op.fn.value if isinstance(op, placed.ElementwiseOp) else op.name.partition(".")[2]
 
 
 def file_and_line(loc: ir.Location) -> tuple[str, int] | None:

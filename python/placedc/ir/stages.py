@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from placedc.ir.types import integer, placement_from, to_attribute
+from placedc.ir.types import integer, integer_from, placement_from, to_attribute
 from placedc.layout import Placement
 
 _STAGE, _PLACEMENT, _MICROBATCH = "placed.stage", "placed.placement", "placed.microbatch"
@@ -35,7 +35,9 @@ def has_stage(op: ir.OpView) -> bool:
 
 
 def stage_of(op: ir.OpView) -> Stage | None:
-    return Stage(op.attributes[_STAGE].value, placement_from(op.attributes[_PLACEMENT])) if has_stage(op) else None
+    return (
+        Stage(integer_from(op.attributes[_STAGE]), placement_from(op.attributes[_PLACEMENT])) if has_stage(op) else None
+    )
 
 
 def take_stage(op: ir.OpView) -> Stage | None:
@@ -50,11 +52,11 @@ def set_microbatch(op: ir.OpView, number: int) -> None:
 
 
 def microbatch_of(op: ir.OpView) -> int | None:
-    return op.attributes[_MICROBATCH].value if _MICROBATCH in op.attributes else None
+    return integer_from(op.attributes[_MICROBATCH]) if _MICROBATCH in op.attributes else None
 
 
 def take_microbatch(op: ir.OpView) -> int | None:
-    return _take(op, _MICROBATCH).value if _MICROBATCH in op.attributes else None
+    return integer_from(_take(op, _MICROBATCH)) if _MICROBATCH in op.attributes else None
 
 
 def _take(op: ir.OpView, name: str) -> ir.Attribute:

@@ -9,7 +9,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class OpTable(Generic[Function]):
-    """Filled by using it as a decorator, `@table(placed.MatmulOp)`, and read as `table[op]`."""
+    """Filled by using it as a decorator, `@table(placed.MatmulOp)`, and read as `table[op]`.
+
+    Each function takes its own class of op, so `Function` has Any in the op's place.
+    """
 
     def __init__(self) -> None:
         self._functions: dict[type, Function] = {}

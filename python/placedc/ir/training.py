@@ -9,7 +9,7 @@ from placedc.ir.access import is_view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.rewrite import users
-from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type, where_of
+from placedc.ir.types import dtype_of, integer, integer_from, shape_of, size_of, string_from, tensor_type, where_of
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -48,7 +48,9 @@ def settings_of(function: func.FuncOp) -> Settings | None:
     attributes = function.attributes
     if _SCHEDULE not in attributes:
         return None
-    return Settings(attributes[_SCHEDULE].value, attributes[_MATMULS].value if _MATMULS in attributes else None)
+    return Settings(
+        string_from(attributes[_SCHEDULE]), string_from(attributes[_MATMULS]) if _MATMULS in attributes else None
+    )
 
 
 def set_part(op: ir.OpView, part: Part) -> None:
@@ -59,7 +61,7 @@ def set_part(op: ir.OpView, part: Part) -> None:
 def part_of(op: ir.OpView) -> Part | None:
     if _PHASE not in op.attributes:
         return None
-    return Part(cast(Phase, op.attributes[_PHASE].value), op.attributes[_STAGE].value)
+    return Part(cast(Phase, string_from(op.attributes[_PHASE])), integer_from(op.attributes[_STAGE]))
 
 
 def take_part(op: ir.OpView) -> Part | None:

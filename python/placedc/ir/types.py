@@ -9,6 +9,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.dtypes import DType
+from placedc.ir.downcast import downcast
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
 
@@ -35,16 +36,20 @@ def tensor_type(shape: Sequence[int], dtype: DType, where: Layout | Placement | 
     return ir.RankedTensorType.get(list(shape), element_type(dtype), None if where is None else to_attribute(where))
 
 
+def tensor_type_of(value: ir.Value) -> ir.RankedTensorType:
+    return downcast(value.type, ir.RankedTensorType)
+
+
 def shape_of(value: ir.Value) -> Shape:
-    return tuple(value.type.shape)
+    return tuple(tensor_type_of(value).shape)
 
 
 def dtype_of(value: ir.Value) -> DType:
-    return _DTYPES[str(value.type.element_type)]
+    return _DTYPES[str(tensor_type_of(value).element_type)]
 
 
 def size_of(value: ir.Value) -> int:
-    return math.prod(value.type.shape)
+    return math.prod(tensor_type_of(value).shape)
 
 
 def bytes_of(value: ir.Value) -> int:
@@ -53,7 +58,7 @@ def bytes_of(value: ir.Value) -> int:
 
 def where_of(value: ir.Value) -> Layout | Placement | None:
     """What is known so far of where a value lives."""
-    encoding = value.type.encoding
+    encoding = tensor_type_of(value).encoding
     if encoding is None:
         return None
     text = str(encoding)
@@ -61,7 +66,7 @@ def where_of(value: ir.Value) -> Layout | Placement | None:
 
 
 def layout_of(value: ir.Value) -> Layout:
-    return layout_from(value.type.encoding)
+    return layout_from(downcast(tensor_type_of(value).encoding, ir.Attribute))
 
 
 def placement_of(value: ir.Value) -> Placement:
@@ -92,11 +97,32 @@ def sbp_from(attribute: ir.Attribute) -> tuple[Sbp, ...]:
     return as_sbp(str(attribute).removeprefix("#placed.sbp<").removesuffix(">"))
 
 
-def integer(value: int) -> ir.Attribute:
+def string_from(attribute: ir.Attribute) -> str:
+    return downcast(attribute, ir.StringAttr).value
+
+
+def integer_from(attribute: ir.Attribute) -> int:
+    return downcast(attribute, ir.IntegerAttr).value
+
+
+def integers_from(attribute: ir.Attribute) -> list[int]:
+    return list(downcast(attribute, ir.DenseI64ArrayAttr))
+
+
+def items_from(attribute: ir.Attribute) -> list[ir.Attribute]:
+    return list(downcast(attribute, ir.ArrayAttr))
+
+
+def entries_from(attribute: ir.Attribute) -> dict[str, ir.Attribute]:
+    entries = downcast(attribute, ir.DictAttr)
+    return {entry.name: entry.attr for entry in map(entries.__getitem__, range(len(entries)))}
+
+
+def integer(value: int) -> ir.IntegerAttr:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
 
 
-def integers(values: Iterable[int]) -> ir.Attribute:
+def integers(values: Iterable[int]) -> ir.DenseI64ArrayAttr:
     return ir.DenseI64ArrayAttr.get(list(values))
 
 

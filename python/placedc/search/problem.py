@@ -8,7 +8,9 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from mlir import ir
 
+from placedc.ir.downcast import downcast
 from placedc.ir.factors import Signature, layouts_of
 from placedc.ir.rules import before_broadcast
 from placedc.ir.types import dtype_of
@@ -142,7 +144,7 @@ def needed(use: Use, layouts: Sequence[Layout]) -> Layout:
 
 
 def _width(site: Site) -> int:
-    return dtype_of(site.value).itemsize
+    return dtype_of(downcast(site.value, ir.Value)).itemsize
 
 
 def _split_axes(option: Option) -> int:

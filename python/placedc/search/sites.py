@@ -10,14 +10,14 @@ from mlir.dialects import func
 
 from placedc.errors import LayoutError
 from placedc.ir.access import is_view
-from placedc.ir.build import is_cast
+from placedc.ir.build import asked_sbp, is_cast
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, each, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, module_of
 from placedc.ir.training import SHARED_OUT
-from placedc.ir.types import bytes_of, layout_from, placement_of, sbp_from, shape_of
+from placedc.ir.types import bytes_of, items_from, layout_from, placement_of, shape_of, string_from
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.search.cost import is_free
 
@@ -28,7 +28,7 @@ OWN, COMBINED = -1, -2  # as a use's position: the user's own layout, and that w
 class Use(NamedTuple):
     user: "Site"
     position: int
-    broadcasts: tuple[ir.OpView, ...]  # between the value and its user. It is boxed ahead of them
+    broadcasts: tuple[placed.BroadcastOp, ...]  # between the value and its user. It is boxed ahead of them
     step: int
 
 
@@ -74,11 +74,11 @@ def find_sites(module: ir.Module, splits: Splits) -> list[Site]:
 class _Finder:
     def __init__(self, sites: list[Site], splits: Splits) -> None:
         self.sites, self.splits = sites, splits
-        self.origins: dict[ir.Value, tuple[Site, tuple[ir.OpView, ...]]] = {}
+        self.origins: dict[ir.Value, tuple[Site, tuple[placed.BroadcastOp, ...]]] = {}
 
     def run(self, function: func.FuncOp) -> None:
         arguments, attributes = {}, function.attributes
-        shared_out = {name.value for name in attributes[SHARED_OUT]} if SHARED_OUT in attributes else set()
+        shared_out = set(map(string_from, items_from(attributes[SHARED_OUT]))) if SHARED_OUT in attributes else set()
         for argument, port in arguments_of(function):
             site = arguments[port.role, port.name] = self._free_standing(None, argument, port.sbp)
             site.is_resident, site.key = True, port.name if port.role == "state" else None
@@ -99,7 +99,7 @@ class _Finder:
             return
         operands = [self.origins[operand] for operand in op.operands]
         if isinstance(op, placed.ParameterOp) or is_move(op):
-            site = self._free_standing(op, op.result, None if op.sbp is None else sbp_from(op.sbp))
+            site = self._free_standing(op, op.result, asked_sbp(op))
         else:
             site = self._add(op, op.result if op.results else None)
             if isinstance(op, placed.ToLocalOp):
@@ -147,8 +147,9 @@ class _Finder:
 
 def is_move(op: ir.OpView) -> bool:
     """Whether the op is a `to_global` that has a say in its result's layout."""
-    is_request = isinstance(op, placed.ToGlobalOp)
-    return is_request and (op.sbp is not None or placement_of(op.input) != placement_of(op.result))
+    if not isinstance(op, placed.ToGlobalOp):
+        return False
+    return op.sbp is not None or placement_of(op.input) != placement_of(op.result)
 
 
 @lru_cache(maxsize=4096)
@@ -159,7 +160,7 @@ def _menu(factors: Factors, splits: tuple[tuple[Split, ...], ...]) -> tuple[Sign
     return factors.replicated(), *map(factors.splitting, sorted(useful, key=lambda x: (x.factor.name, *x[1:])))
 
 
-def _passes(factors: Factors, operands: list[tuple[Site, tuple[ir.OpView, ...]]]) -> Iterator[Signature]:
+def _passes(factors: Factors, operands: list[tuple[Site, tuple[placed.BroadcastOp, ...]]]) -> Iterator[Signature]:
     """Making a partial of what cannot be one by itself would just put off a boxing."""
     for linear in factors.linear:
         needed = (operands[position] for position in linear.operands)

@@ -44,9 +44,10 @@ def hoist_slices(module: ir.Module, options: Options) -> None:
 def _only_slice(value: ir.Value) -> tuple[int, range] | None:
     """The dimension and the positions, if all users pick the same ones, and at most half."""
     readers = [user for user, _ in users(value)]
-    if not readers or not all(isinstance(user, placed.SliceOp) and size_of(user.result) for user in readers):
+    slices = [user for user in readers if isinstance(user, placed.SliceOp) and size_of(user.result)]
+    if not readers or len(slices) < len(readers):
         return None
-    (dim, picked), *others = {(user.dim.value, _picked(user)) for user in readers}
+    (dim, picked), *others = {(user.dim.value, _picked(user)) for user in slices}
     return (dim, picked) if not others and 2 * len(picked) <= shape_of(value)[dim] else None
 
 

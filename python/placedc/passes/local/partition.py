@@ -16,6 +16,7 @@ from mlir.dialects import func
 from placedc.ir import build
 from placedc.ir.build import anchor_of
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import (
     Port,
     argument_ports,
@@ -126,7 +127,7 @@ class _Localiser:
             copy = shrunk_copy(op, self._operands(op), [self._type(result) for result in op.results])
             self.shards.update(zip(op.results, copy.results, strict=True))
             if isinstance(op, placed.ParameterOp):
-                _note_weight(op, copy)
+                _note_weight(op, downcast(copy, placed.ParameterOp))
 
     def _operands(self, op: ir.OpView) -> list[ir.Value]:
         operands = [self.shards[operand] for operand in op.operands]

@@ -94,7 +94,7 @@ class _Rewriter:
 
 def _source(value: ir.Value) -> tuple[ir.Value, list[ir.OpView]]:
     """What `value` is a view of, and the views in the order in which they apply."""
-    views = []
+    views: list[ir.OpView] = []
     while isinstance(op := producer(value), _ONE_TO_ONE):
         views.append(op)
         value = op.input
@@ -110,8 +110,9 @@ def _replayed(views: list[ir.OpView], value: ir.Value) -> ir.Value:
 def _base(part: ir.Value, dim: int, span: range) -> ir.Value | None:
     """The value of which `part` is this span."""
     op = producer(part)
-    is_span = isinstance(op, placed.SliceOp) and (op.dim.value, op.start.value, op.step.value) == (dim, span.start, 1)
-    return op.input if op is not None and is_span else None
+    if isinstance(op, placed.SliceOp) and (op.dim.value, op.start.value, op.step.value) == (dim, span.start, 1):
+        return op.input
+    return None
 
 
 def _any_position(value: ir.Value) -> Position:

@@ -14,8 +14,9 @@ import math
 from mlir import ir
 
 from placedc.ir.access import is_view
-from placedc.ir.build import producer
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, users
 from placedc.ir.stages import microbatch_of
@@ -30,7 +31,7 @@ def repeat_collectives(module: ir.Module, options: Options) -> None:
         for op in body_ops(function):
             if SCATTERS in op.attributes:
                 del op.attributes[SCATTERS]
-                _scatter_each_term(op)
+                _scatter_each_term(downcast(op, placed.ToGlobalOp))
             else:
                 gatherer.visit(op)
         drop_dead_ops(function)
@@ -57,7 +58,7 @@ class _Gatherer:
 
     def _copy(self, value: ir.Value, task: int) -> ir.Value:
         if (value, task) not in self.copies:
-            op = value.owner.opview
+            op = defining_op(value)
             operands = [self._copy(x, task) if x in self.gathered else barrier(x, task) for x in op.operands]
             self.copies[value, task] = copy_op(op, operands).result
         return self.copies[value, task]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from placedc.ir.build import producer
+from placedc.ir.build import asked_sbp, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dims, Factors, choices_near, exact_choice, split_of
 from placedc.ir.functions import arguments_of, body_ops, functions, set_argument_ports
@@ -59,7 +59,7 @@ def plausible_splits(module: ir.Module) -> dict[ir.Value, list[Split]]:
     for function in functions(module):
         given = [(x, port.sbp or ()) for x, port in arguments_of(function)]
         for op in body_ops(function):
-            given += [(x, sbp_from(op.sbp) if "sbp" in op.attributes else ()) for x in op.results]
+            given += [(x, asked_sbp(op) or ()) for x in op.results]
         for value, axes in given:
             for sbp in axes:
                 if isinstance(sbp, Split) and sbp not in follower.known[value]:
@@ -126,7 +126,7 @@ class _Follower:
         return min(reaches, key=lambda reach: reach.blocked)
 
     def _neighbours(self, value: ir.Value) -> Iterator[tuple[ir.OpView, Factors, Dims]]:
-        if (source := producer(value)) in rule:
+        if (source := producer(value)) is not None and source in rule:
             yield source, self._factors(source), self._factors(source).result
         for op, position in users(value):
             if op in rule:

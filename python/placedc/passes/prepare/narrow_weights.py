@@ -7,20 +7,30 @@ After:   cast (matmul (cast %x), (parameter "w" : bf16))                        
 Everything else is computed in the model's own types. A lookup in such a weight widens only the rows that it picks.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import view
-from placedc.ir.build import producer
+from placedc.ir.access import is_static_view, view
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.index import Index, Position, Variable
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, replace, users
 from placedc.ir.stages import copy_stage
-from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
+from placedc.ir.types import (
+    dtype_of,
+    entries_from,
+    integer,
+    integer_from,
+    items_from,
+    shape_of,
+    size_of,
+    string_from,
+    tensor_type,
+)
 from placedc.passes.options import Options
 from placedc.plan.encoding import Encoding, Precision, scale_key, stored_dtype
 
@@ -60,9 +70,12 @@ def narrow_weights(module: ir.Module, options: Options) -> None:
 def encodings_of(module: ir.Module) -> dict[str, Encoding]:
     if _ENCODINGS not in module.operation.attributes:
         return {}
-    return {
-        item.name: Encoding(*(field.value for field in item.attr)) for item in module.operation.attributes[_ENCODINGS]
-    }
+    return {key: _from_attribute(x) for key, x in entries_from(module.operation.attributes[_ENCODINGS]).items()}
+
+
+def _from_attribute(attribute: ir.Attribute) -> Encoding:
+    precision, channel, dtype_name = items_from(attribute)
+    return Encoding(cast(Precision, string_from(precision)), integer_from(channel), string_from(dtype_name))
 
 
 def _to_attribute(encoding: Encoding) -> ir.Attribute:
@@ -74,12 +87,16 @@ def _is_wider(dtype: dtypes.DType, precision: Precision) -> bool:
     return dtypes.is_float(dtype) and dtype.itemsize > stored_dtype(precision).itemsize
 
 
+def _picks_rows(op: placed.GatherOp) -> bool:
+    return op.batch.value == 0 and len(op.indices) == 1
+
+
 def _as_product(op: placed.MatmulOp) -> Product | None:
     if not size_of(op.rhs):
         return None
     position: Position = tuple(Index.of(Variable(size)) for size in shape_of(op.rhs))
     source, views, column = producer(op.rhs), list[ir.OpView](), position[-1]
-    while source is not None and source in view:
+    while is_static_view(source):
         position = view[source](source, position)
         views.insert(0, source)
         source = producer(source.input)
@@ -113,18 +130,17 @@ class _Narrow:
             # Sums of unscaled int8 steps would overflow f16.
             dtype = dtypes.BFLOAT16 if self.scale is None else dtypes.FLOAT32
             result = build.matmul(build.cast(product.op.lhs, dtype), build.cast(rhs, dtype))
-            copy_stage(product.op, result.owner)
+            copy_stage(product.op, defining_op(result))
             replace(product.op, self._widened(result, self.scale, [len(shape_of(result)) - 1]))
 
     def widen_other_uses(self) -> None:
         for op, position in users(self.op.result):
-            picks_rows = isinstance(op, placed.GatherOp) and (position, op.batch.value, len(op.indices)) == (0, 0, 1)
-            if picks_rows and self.channel == 0:
+            if isinstance(op, placed.GatherOp) and position == self.channel == 0 and _picks_rows(op):
                 with before(op):
                     rows = build.gather(self.stored, list(op.indices))
                     scales = None if self.scale is None else build.gather(self.scale, list(op.indices))
                     for picked in filter(None, (rows, scales)):
-                        copy_stage(op, picked.owner)
+                        copy_stage(op, defining_op(picked))
                     replace(op, self._widened(rows, scales, list(range(len(shape_of(op.indices[0]))))))
         with before(self.op):
             replace(self.op, self._widened(self.stored, self.scale, [self.channel]))

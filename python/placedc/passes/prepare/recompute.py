@@ -9,10 +9,12 @@ its position, so dropout repeats exactly.
 
 from mlir import ir
 
+from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.training import REGION, Part, barrier, part_of, set_part, settings_of
+from placedc.ir.types import integer_from
 from placedc.passes.options import Options
 
 
@@ -21,7 +23,7 @@ def recompute(module: ir.Module, options: Options) -> None:
         regions: dict[int, _Region] = {}
         for op in body_ops(function):
             if REGION in op.attributes:
-                number = op.attributes[REGION].value
+                number = integer_from(op.attributes[REGION])
                 del op.attributes[REGION]
                 regions.setdefault(number, _Region(number)).add(op)
         drop_dead_ops(function)
@@ -48,9 +50,9 @@ class _Region:
         while pending:
             if (value := pending.pop()) in self.forward and value not in self.again and value not in missing:
                 missing.add(value)
-                pending += value.owner.operands
+                pending += defining_op(value).operands
         for value in sorted(missing, key=self.forward.__getitem__):
-            op = value.owner.opview
+            op = defining_op(value)
             copy = copy_op(op, [self._input(operand) for operand in op.operands])
             if part := part_of(op):
                 set_part(copy, Part("backward", part.stage))

@@ -8,6 +8,7 @@ A bucket closes when it is full, or when an op needs one of its results. Large g
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import TypeGuard
 
 from mlir import ir
 
@@ -52,7 +53,7 @@ def _buckets(ops: list[ir.OpView]) -> list[list[placed.BoxingOp]]:
     return [*closed, *open_.values()]
 
 
-def _is_small_all_reduce(op: ir.OpView) -> bool:
+def _is_small_all_reduce(op: ir.OpView) -> TypeGuard[placed.BoxingOp]:
     if not isinstance(op, placed.BoxingOp) or not 0 < bytes_of(op.result) <= SMALL_BYTES:
         return False
     source, target = layout_of(op.input), layout_of(op.result)

@@ -14,7 +14,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.errors import LayoutError
-from placedc.ir.build import anchor_of, producer
+from placedc.ir.build import anchor_of, asked_sbp, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, layouts_of
 from placedc.ir.functions import (
@@ -28,7 +28,7 @@ from placedc.ir.functions import (
 from placedc.ir.rewrite import users
 from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
-from placedc.ir.types import dtype_of, layout_from, placement_of, sbp_from, set_where, shape_of, to_attribute
+from placedc.ir.types import dtype_of, layout_from, placement_of, set_where, shape_of, to_attribute
 from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
 from placedc.layout.routes import moved_on_axis
 from placedc.passes.options import Options
@@ -44,10 +44,6 @@ def infer_sbp(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         _Inference(function, settled, pins).run()
     pins.finish()
-
-
-def _asked(op: ir.OpView) -> tuple[Sbp, ...] | None:
-    return None if op.sbp is None else sbp_from(op.sbp)
 
 
 class _Inference:
@@ -97,15 +93,15 @@ class _Inference:
 
     def _forwards(self, op: ir.OpView) -> None:
         if isinstance(op, placed.ParameterOp):
-            self._start(op.result, _asked(op), op.location, op.key.value)
+            self._start(op.result, asked_sbp(op), op.location, op.key.value)
         elif isinstance(op, placed.FromLocalOp):
             self._start(op.result, layout_from(op.layout).sbp, op.location)
             self.needs[op] = [Layout.replicated(placement_of(shard)) for shard in op.shards]
         elif isinstance(op, placed.ToLocalOp):
             self._start(op.result, [broadcast], op.location)
             self.needs[op] = [layout_from(op.layout).combined()]  # insert-boxing makes the terms of a partial anew
-        elif isinstance(op, placed.ToGlobalOp) and (_asked(op) or placement_of(op.input) != placement_of(op.result)):
-            self._start(op.result, _asked(op), op.location)
+        elif isinstance(op, placed.ToGlobalOp) and (asked_sbp(op) or placement_of(op.input) != placement_of(op.result)):
+            self._start(op.result, asked_sbp(op), op.location)
             if op.result not in self.given:
                 self.layouts[op.result] = _carried_over(
                     self.layouts[op.input], placement_of(op.result), shape_of(op.input)

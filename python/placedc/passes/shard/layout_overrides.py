@@ -14,7 +14,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, exact_choice, layouts_of
 from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.source import SourceError, kind_of, module_of
-from placedc.ir.types import placement_of, shape_of
+from placedc.ir.types import entries_from, placement_of, shape_of, string_from
 from placedc.layout import Layout, Placement, Sbp, Split, as_sbp, sbp_text
 from placedc.search.sites import is_move
 
@@ -39,8 +39,7 @@ def take_chosen(module: ir.Module) -> Chosen:
     attributes, chosen = module.operation.attributes, Chosen({}, {})
     for attribute, table in zip(_TABLES, chosen, strict=True):
         if attribute in attributes:
-            entries = attributes[attribute]
-            table.update((entry.name, entry.attr.value) for entry in map(entries.__getitem__, range(len(entries))))
+            table.update((name, string_from(text)) for name, text in entries_from(attributes[attribute]).items())
             del attributes[attribute]
     return chosen
 
@@ -66,8 +65,11 @@ class Names:
                     keys[op.result] = op.key.value
                 elif op.operands and not isinstance(op, placed.BroadcastOp | placed.ToLocalOp | placed.FromLocalOp):
                     stem = f"{module_of(op.location)}.{kind_of(op)}".lstrip(".")
-                    table, key = (self.tensors, op.result) if is_move(op) else (self.ops, op)
-                    table[key] = f"{entry}{stem}_{counts[stem]}"
+                    name = f"{entry}{stem}_{counts[stem]}"
+                    if is_move(op):
+                        self.tensors[op.result] = name
+                    else:
+                        self.ops[op] = name
                     counts[stem] += 1
         homes = Counter(key for key, _ in {(key, placement_of(value)) for value, key in keys.items()})
         self.tensors |= {x: f"{key}@{placement_of(x)}" if homes[key] > 1 else key for x, key in keys.items()}

@@ -11,6 +11,7 @@ from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, long
 from placedc.dtypes import DType
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.kernels import body_of
 from placedc.ir.memory import STREAMED
 from placedc.ir.types import dtype_of
@@ -33,10 +34,11 @@ class Frame:
         self.result = Buffer(self.nest, result, dtype_of(kernel.result), STREAMED in kernel.attributes)
         self.scratch_bytes = 0
         values = body_of(kernel).arguments
-        buffers = {
+        buffers: dict[ir.Value, Buffer] = {
             value: Buffer(self.nest, memory, dtype_of(value)) for value, memory in zip(values, inputs, strict=True)
         }
-        self.emitter = CpuEmitter(self.nest, buffers, target, result.owner.owner.parent)
+        module = downcast(downcast(result, ir.BlockArgument).owner.owner.parent, ir.Operation)
+        self.emitter = CpuEmitter(self.nest, buffers, target, module)
 
     def scratch(self, size: int, dtype: DType) -> Buffer:
         memory = memref.view(buffer_type(size, dtype), self._scratch, as_index(long(self.scratch_bytes)), [])

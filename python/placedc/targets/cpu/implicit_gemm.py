@@ -8,7 +8,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import view
+from placedc.ir.access import StaticView, is_static_view, view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
@@ -38,7 +38,7 @@ class Left(NamedTuple):
 def left_of(op: placed.PackedMatmulOp) -> Left:
     """The views end at the image that windows are taken of. A run of 1 always does."""
     source, views = op.lhs, list[ir.OpView]()
-    while (step := producer(source)) is not None and step in view:
+    while is_static_view(step := producer(source)):
         if views and isinstance(views[-1], placed.WindowsOp) and not isinstance(step, placed.WindowsOp):
             break
         views.append(step)
@@ -65,11 +65,11 @@ def is_worth_reading(op: placed.PackedMatmulOp, left: Left) -> bool:
 def with_casts_on_image(lhs: ir.Value) -> ir.Value:
     """If `lhs` is casts of patches: patches of the cast image, so that they are still views."""
     cast = producer(lhs)
-    if cast is None or not build.is_cast(cast):
+    if not build.is_cast(cast):
         return lhs
-    patches, views = with_casts_on_image(cast.inputs[0]), list[ir.OpView]()
+    patches, views = with_casts_on_image(cast.inputs[0]), list[StaticView]()
     step = producer(patches)
-    while step is not None and step in view:
+    while is_static_view(step):
         views.insert(0, step)
         step = producer(step.input)
     views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), views))

@@ -15,6 +15,7 @@ from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
@@ -56,10 +57,10 @@ def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool, rows_apart:
     # The kernel reads each element of the left operand many times, so it is widened once.
     lhs = with_casts_on_image(op.lhs if in_pairs else build.cast(op.lhs, wide))
     # Sums that would be rounded only to be widened again keep their bits.
-    (user, _), *others = users(op.result) or [(None, 0)]
-    if not others and user is not None and build.is_cast(user) and dtype_of(user.result) == wide:
-        op = user
-    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels, rows_apart=rows_apart).result)
+    readers = [user for user, _ in users(op.result)]
+    is_widened = len(readers) == 1 and build.is_cast(readers[0]) and dtype_of(readers[0].result) == wide
+    last = readers[0] if is_widened else op
+    replace(last, placed.PackedMatmulOp(last.result.type, lhs, panels, rows_apart=rows_apart).result)
 
 
 def _suits_pairs(rhs: ir.Value, target: CpuTarget) -> bool:
@@ -112,7 +113,7 @@ def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, P
 def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
     with before(op):
         stored = copy_op(op, [], [tensor_type(packing.shape, dtype_of(op.result))])
-        stored.packing = integers(packing.to_integers())
+        downcast(stored, placed.ParameterOp).packing = integers(packing.to_integers())
         count, rows, width = packing.shape
         by_rows = build.transpose(build.reshape(stored.result, packing.interleaved), (1, 3, 0, 2))
         matrix = build.slice_(build.reshape(by_rows, (rows, count * width)), 1, range(packing.columns))

@@ -6,8 +6,10 @@ from mlir import ir
 
 from placedc.codegen import serial
 from placedc.codegen.vectorise import Walk, choose_walk, cost_across
+from placedc.ir.build import defining_op
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import stored_value
+from placedc.ir.kernels import stored_op, stored_value
 from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.targets.cpu.frame import Frame, Work
@@ -110,7 +112,7 @@ def _in_squares(frame: Frame, value: ir.Value, dim: int, side: int) -> int:
 
 def generate_scatter(frame: Frame) -> Work:
     """Of whole slices, a task is one slice of the target. Every thread reads all picks, so each keeps its order."""
-    op = stored_value(frame.kernel).owner.opview
+    op = stored_op(frame.kernel, placed.ScatterOp)
     if serial.count_rows(op) > 1 or math.prod(serial.slice_shape(op)) < frame.emitter.width:
         return generate_serial(frame)
     serial.scatter_row(frame.emitter, op, frame.result, Index(), (frame.begin, frame.end))
@@ -118,7 +120,8 @@ def generate_scatter(frame: Frame) -> Work:
 
 
 def generate_serial(frame: Frame) -> Work:
-    op = stored_value(frame.kernel).owner.opview
+    op = defining_op(stored_value(frame.kernel))
+    assert isinstance(op, serial.SerialOp)
     rows = serial.count_rows(op)
     with frame.nest.loop(rows, frame.begin, frame.end) as row:
         serial.emit_row(frame.emitter, op, frame.result, row)

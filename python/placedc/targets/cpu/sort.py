@@ -11,11 +11,12 @@ from mlir.dialects import arith
 
 from placedc import dtypes
 from placedc.codegen.nest import Registers
-from placedc.codegen.register import Register, integer_type, long
+from placedc.codegen.register import Register, bits_of, integer_type, long
 from placedc.codegen.scalars import any_lane
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import SORTED, stored_value
-from placedc.ir.types import dtype_of, shape_of
+from placedc.ir.kernels import SORTED, stored_op
+from placedc.ir.types import dtype_of, integer_from, shape_of
 from placedc.targets.cpu.frame import Frame, Work
 from placedc.targets.cpu.rows import generate_serial
 
@@ -23,7 +24,7 @@ _LAST = 2**63 - 1  # after every key
 
 
 def generate_sort(frame: Frame) -> Work:
-    op = stored_value(frame.kernel).owner.opview
+    op = stored_op(frame.kernel, placed.SortOp)
     if dtype_of(op.input).itemsize > 4 or shape_of(op.input)[-1] >= 2**31:
         return generate_serial(frame)
     return _Sort(frame).generate()
@@ -36,10 +37,10 @@ def _power_of_two(size: int) -> int:
 class _Sort:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest = frame, frame.nest
-        self.op = op = stored_value(frame.kernel).owner.opview
+        self.op = op = stored_op(frame.kernel, placed.SortOp)
         *self.outer, self.size = shape_of(op.input)
         self.lanes = frame.target.lanes(dtypes.INT64)
-        self.needed = op.attributes[SORTED].value if SORTED in op.attributes else self.size
+        self.needed = integer_from(op.attributes[SORTED]) if SORTED in op.attributes else self.size
         self.kept = max(_power_of_two(self.needed), self.lanes)
         self.capacity = min(max(_power_of_two(self.size), self.lanes), max(4 * self.kept, 8 * self.lanes))
         self.keys = frame.scratch(self.capacity, dtypes.INT64)
@@ -62,7 +63,7 @@ class _Sort:
         if x.is_float:  # adding 0 makes -0 equal to 0
             bits = (x + 0.0).convert(arith.bitcast, integer_type(32))
             x = x.compare("ne", x).select(2**31 - 1, (bits < 0).select(bits ^ (2**31 - 1), bits))
-        elif x.element.width == 1:
+        elif bits_of(x.element) == 1:
             x = x.select(long(1), 0)
         x = x.resize(integer_type())
         return ((~x if self.op.descending else x) << 32) | self.nest.compute(i)

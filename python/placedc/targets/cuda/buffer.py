@@ -54,7 +54,7 @@ class DeviceBuffer(Buffer):
             return Register(vector.load(result, self.memory, indices, alignment=self._alignment_at(start)))
         address = self.nest.compute(offset)
         if self.nest.mask:  # a lane that does not want its value reads any that exists
-            address = address.at_least(0).at_most(self.memory.type.shape[0] - 1)
+            address = address.at_least(0).at_most(self.type.shape[0] - 1)
         if not offset.lanes:
             return self._load_one(address)
         return from_lanes([self._load_one(lane_of(address, lane)) for lane in range(offset.lanes)])

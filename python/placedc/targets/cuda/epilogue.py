@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import view
-from placedc.ir.build import producer
+from placedc.ir.access import is_static_view
+from placedc.ir.build import constant_value, producer
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of
 from placedc.targets.cuda.gemm import Strided, extents_of, strided
@@ -32,7 +32,8 @@ class Epilogue(NamedTuple):
 def match_epilogue(matmul: placed.MatmulOp, result: ir.Value) -> Epilogue | None:
     """What leads from the product to `result`, which has its elements in the same order."""
     batches, rows, _, columns = extents_of(matmul)
-    dtype, value, found = dtype_of(matmul.result), matmul.result, Epilogue()
+    dtype, found = dtype_of(matmul.result), Epilogue()
+    value: ir.Value = matmul.result
     result = _unshaped(result)
     if value == result:
         return found
@@ -95,9 +96,9 @@ class _Expansion:
     def _expand(self, value: ir.Value) -> Polynomial | None:
         op = producer(value)
         if not isinstance(op, placed.ElementwiseOp):
-            while op is not None and op in view:
+            while is_static_view(op):
                 op = producer(op.input)
-            return {(0, 0): op.value.value} if isinstance(op, placed.ConstantOp) else None
+            return {(0, 0): constant_value(op)} if isinstance(op, placed.ConstantOp) else None
         terms = [term for operand in op.inputs if (term := self.of(operand)) is not None]
         if len(terms) < len(op.inputs):
             return None

@@ -12,6 +12,7 @@ from placedc.dtypes import DType
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
 from placedc.ir.kernels import body_of
+from placedc.ir.source import current_location
 from placedc.ir.types import dtype_of
 from placedc.targets.cuda.buffer import DeviceBuffer, memory_type
 from placedc.targets.cuda.target import VECTOR_BYTES
@@ -45,7 +46,7 @@ class Frame:
     def shared(self, size: int, dtype: DType) -> Buffer:
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         memory = ir.MemRefType.get([size], memory_type(dtype), memory_space=space)
-        return DeviceBuffer(self.nest, self._block.add_argument(memory, ir.Location.current), dtype)
+        return DeviceBuffer(self.nest, self._block.add_argument(memory, current_location()), dtype)
 
     def clamped(self, index: Index, count: int) -> tuple[Index, Register]:
         """`index`, or the last of `count` where it is past them, and whether it was not."""

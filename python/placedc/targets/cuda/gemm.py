@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import is_view, view
+from placedc.ir.access import is_static_view, is_view, view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
@@ -40,7 +40,7 @@ def strided(value: ir.Value, shape: Sequence[int]) -> Strided | None:
     """`value`, seen in this shape, in terms of the stored value at the end of its chain of views."""
     variables = [Variable(size) for size in shape]
     position = unflatten(flatten([Index.of(variable) for variable in variables], shape), shape_of(value))
-    while (op := producer(value)) is not None and op in view:
+    while is_static_view(op := producer(value)):
         value, position = op.input, view[op](op, position)
     offset = flatten(position, shape_of(value))
     if is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp) or not set(offset.terms) <= set(variables):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from mlir import ir
+
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of, find_op, stored_value
 from placedc.ir.types import dtype_of
@@ -17,7 +19,7 @@ def library_call(kernel: placed.KernelOp, alignments: Sequence[int]) -> Gemm | N
     (lhs, rhs), epilogue = as_matrices(op), match_epilogue(op, stored_value(kernel))
     if lhs is None or rhs is None or epilogue is None:
         return None
-    arguments, dtype = list(body_of(kernel).arguments), dtype_of(op.lhs)
+    arguments, dtype = list[ir.Value](body_of(kernel).arguments), dtype_of(op.lhs)
     if any(x is not None and x.source not in arguments for x in (lhs, rhs, epilogue.bias, epilogue.addend)):
         return None
 

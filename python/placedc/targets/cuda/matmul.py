@@ -25,7 +25,7 @@ def generate_matmul(frame: Frame) -> None:
     op = find_op(frame.kernel, placed.MatmulOp)
     batches, rows, depth, columns = extents_of(op)
     source = producer(op.rhs)
-    right = strided(source.inputs[0] if source and is_cast(source) else op.rhs, (batches, depth, columns))
+    right = strided(source.inputs[0] if is_cast(source) else op.rhs, (batches, depth, columns))
     is_across = right is not None and right.strides[2] == 1
     width, step = (math.gcd(columns, frame.width), 1) if is_across else (1, math.gcd(depth, frame.width))
     height = max(count for count in range(1, FEW_ROWS + 1) if rows % count == 0)

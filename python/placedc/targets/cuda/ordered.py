@@ -6,8 +6,9 @@ from mlir.dialects import gpu
 
 from placedc.codegen import serial
 from placedc.codegen.register import Register, long
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index
-from placedc.ir.kernels import stored_value
+from placedc.ir.kernels import stored_op
 from placedc.ir.types import shape_of
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
@@ -16,7 +17,7 @@ from placedc.targets.cuda.team import MAX_BLOCK, MIN_BLOCK, Team, power_of_two
 
 def generate_scan(frame: Frame) -> None:
     """Each member totals a run of the row, and then scans it, starting from the totals of the runs before it."""
-    op, nest, emitter = stored_value(frame.kernel).owner.opview, frame.nest, DeviceEmitter(frame)
+    op, nest, emitter = stored_op(frame.kernel, placed.ScanOp), frame.nest, DeviceEmitter(frame)
     size, reduction = shape_of(op.input)[-1], serial.scan_reduction(emitter, op)
     team = Team(frame, serial.count_rows(op), min(power_of_two(math.isqrt(size)), MIN_BLOCK))
     run = -(-size // team.size)
@@ -36,7 +37,7 @@ def generate_sort(frame: Frame) -> None:
 
     Each merge starts by comparing mirrored places, so every comparison ascends, and places past the end are left out.
     """
-    op, nest, emitter = stored_value(frame.kernel).owner.opview, frame.nest, DeviceEmitter(frame)
+    op, nest, emitter = stored_op(frame.kernel, placed.SortOp), frame.nest, DeviceEmitter(frame)
     size, result = shape_of(op.input)[-1], frame.result
     pairs, merges = power_of_two(size) // 2, (size - 1).bit_length()
     team = Team(frame, serial.count_rows(op), min(max(pairs, 1), MAX_BLOCK))
@@ -66,7 +67,7 @@ def generate_sort(frame: Frame) -> None:
 
 def generate_scatter(frame: Frame) -> None:
     """A thread has the same vector of every slice, so updates of one element are made by one thread, in order."""
-    op = stored_value(frame.kernel).owner.opview
+    op = stored_op(frame.kernel, placed.ScatterOp)
     shape = serial.slice_shape(op)
     width = math.gcd(math.prod(shape[-1:]), frame.width)
     vectors = math.prod(shape) // width

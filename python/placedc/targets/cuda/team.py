@@ -8,7 +8,7 @@ from mlir.dialects import arith, gpu
 
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
-from placedc.codegen.register import Register, constant, integer_type
+from placedc.codegen.register import Register, bits_of, constant, integer_type
 from placedc.codegen.scalars import combine_lanes, lane_of
 from placedc.dtypes import DType
 from placedc.ir.index import Index, Position
@@ -38,12 +38,12 @@ def team_size(tasks: int, items: int, most: int = MAX_BLOCK) -> int:
 
 def shuffled(x: Register, distance: int) -> Register:
     """The value of the thread whose number differs in the bits of `distance`. The whole warp must ask."""
-    word, bits = integer_type(32), x.element.width
+    word, bits = integer_type(32), bits_of(x.element)
     if x.lanes:
         return from_lanes([shuffled(lane_of(x, lane), distance) for lane in range(x.lanes)])
     if x.is_float:
         return shuffled(x.convert(arith.bitcast, integer_type(bits)), distance).convert(arith.bitcast, x.element)
-    if bits > word.width:
+    if bits > bits_of(word):
         low, high = (shuffled(half.resize(word), distance).convert(arith.extui, x.element) for half in (x, x >> 32))
         return low | (high << 32)
     offset, width = constant(distance, word).value, constant(WARP, word).value

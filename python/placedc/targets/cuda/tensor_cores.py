@@ -19,7 +19,7 @@ Fragments = Sequence[Register]
 
 def load_fragments(tile: Buffer, row_start: Index, transpose: bool = False) -> list[Register]:
     """Four fragments from shared memory. Thread t gives the start of row t % 8 of fragment t // 8."""
-    result = ir.VectorType.get([4, 2], tile.memory.type.element_type)
+    result = ir.VectorType.get([4, 2], tile.type.element_type)
     stack = nvgpu.ldmatrix(result, tile.memory, [as_index(tile.nest.compute(row_start))], transpose, 4)
     return [Register(vector.extract(stack, [], [number])) for number in range(4)]
 
@@ -32,13 +32,15 @@ def multiply(left: Fragments, right: Fragments, sums: Fragments) -> list[Registe
     """
     single, is_half = sums[0].element, isinstance(left[0].element, ir.F16Type)
     kind = ir.Attribute.parse("#nvvm.mma_type<f16>" if is_half else "#nvvm.mma_type<bf16>")
+    # The instruction takes a pair of bf16 as one word.
+    a, b = ([x.value if is_half else llvm.bitcast(integer_type(32), x.value) for x in side] for side in (left, right))
     product = nvvm.mma_sync(
         llvm.StructType.get_literal([single] * 4),
         ir.Attribute.parse("#nvvm.shape<m = 16, n = 8, k = 16>"),
         ir.Attribute.parse("#nvvm.mma_layout<row>"),
         ir.Attribute.parse("#nvvm.mma_layout<col>"),
-        # The instruction takes a pair of bf16 as one word.
-        *([x.value if is_half else llvm.bitcast(integer_type(32), x.value) for x in side] for side in (left, right)),
+        a,
+        b,
         [lane_of(fragment, lane).value for fragment in sums for lane in range(2)],
         multiplicand_a_ptx_type=kind,
         multiplicand_b_ptx_type=kind,
