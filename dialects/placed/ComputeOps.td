@@ -86,7 +86,7 @@ def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
   let summary = "[batch..., rows..., k] x [batch..., k, n] -> [batch..., rows..., n]";
   let description = [{
     The rank of `rhs` gives the number of batch dimensions. 16-bit floats accumulate in `f32`.
-    The result of `f16` operands may be `f32`, and is then not rounded.
+    The result of 16-bit operands may be `f32`, and is then not rounded.
   }];
   let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";

@@ -55,6 +55,21 @@ def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
+def Placed_RepairProductOp : Placed_ValueOp<"repair_product", [AllTypesMatch<["estimate", "result"]>,
+                                                               AllShapesMatch<["lhs", "padding"]>]> {
+  let summary = "`estimate` where that is finite, and elsewhere the element of [rows..., k] x [k, n]";
+  let description = [{
+    A fast algorithm for a product may overflow, or subtract infinities, where the plain sum does not. Only the
+    elements that need the plain sum pay for it. That sum leaves out the elements of `lhs` at which `padding` is true.
+  }];
+  let arguments = (ins Placed_Tensor:$estimate, Placed_Tensor:$lhs, Placed_Tensor:$rhs, Placed_TensorOf<[I1]>:$padding);
+  let assemblyFormat = [{
+    $estimate `from` $lhs `,` $rhs `without` $padding attr-dict
+    `:` type($lhs) `,` type($rhs) `,` type($padding) `->` type($result)
+  }];
+  let hasVerifier = 0;
+}
+
 def Placed_KernelOp : Placed_ValueOp<"kernel", [IsolatedFromAbove, SingleBlock]> {
   let summary = "Ops that run as one piece of code";
   let description = [{

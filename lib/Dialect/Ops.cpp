@@ -120,7 +120,8 @@ LogicalResult MatmulOp::verify() {
     return emitOpError("needs a right operand of rank 2 or more, and a left one of at least that rank");
   Shape fitting = join(lhs.take_front(rhs.size() - 2), {lhs.back(), rhs.back()});
   Type element = elementOf(getLhs());
-  Type result = element.isF16() && elementOf(getResult()).isF32() ? elementOf(getResult()) : element;
+  bool isWidened = (element.isF16() || element.isBF16()) && elementOf(getResult()).isF32();
+  Type result = isWidened ? elementOf(getResult()) : element;
   return failure(failed(expect(*this, "a right operand", getRhs(), fitting, element)) ||
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
 }

@@ -2,6 +2,7 @@
 
 // CHECK-LABEL: @fixed_weight
 // CHECK: placed.matmul {{.*}} : tensor<16x36x48xf32>, tensor<16x48x48xf32>
+// CHECK: placed.repair_product
 func.func @fixed_weight(%x: tensor<1x14x14x48xf32>) -> tensor<1x12x12x48xf32> attributes {placed.device = "cpu"} {
   %w = placed.parameter "w" : tensor<432x48xf32>
   %0 = placed.windows %x dim 1 stride 1 dilation 1 : tensor<1x14x14x48xf32> -> tensor<1x12x3x14x48xf32>

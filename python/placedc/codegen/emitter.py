@@ -129,6 +129,24 @@ def _reduce(emitter: Emitter, op: placed.ReduceOp, position: Position) -> Regist
     return elements.rounded(emitter.reduce(reduction, op, position), dtype_of(op.result))
 
 
+@_emit(placed.RepairProductOp)
+def _repair_product(emitter: Emitter, op: placed.RepairProductOp, position: Position) -> Register:
+    estimate, dtype = emitter.at(op.estimate, position), dtype_of(op.result)
+    is_lost = (estimate - estimate).compare("ne", 0)
+
+    def product(k: Index) -> Register:
+        left, is_padding = (emitter.at(operand, (*position[:-1], k)) for operand in (op.lhs, op.padding))
+        return is_padding.select(0, left * emitter.at(op.rhs, (k, position[-1])))
+
+    def repaired() -> Register:
+        total = Reduction(emitter.nest, "sum", dtype).loop(shape_of(op.lhs)[-1], lanes_of(position), product)
+        return is_lost.select(total, estimate)
+
+    return emitter.nest.either(
+        scalars.any_lane(is_lost), estimate.element, lanes_of(position), repaired, lambda: estimate
+    )
+
+
 @_emit(placed.GatherOp)
 def _gather(emitter: Emitter, op: placed.GatherOp, position: Position) -> Register:
     picks = position[: len(shape_of(op.indices[0]))]

@@ -83,7 +83,8 @@ class _Costs:
             yield op, True, sum(cost for _, _, cost in _Costs(lane, self.width).of(operand, inner, trips * steps))
         elif op is not None:
             for operand, inner, loops, share in reads(op, position):
-                yield from self.of(operand, inner, trips * share * math.prod(loop.extent for loop in loops))
+                if share:
+                    yield from self.of(operand, inner, trips * share * math.prod(loop.extent for loop in loops))
 
     def _instructions(self, value: ir.Value, op: ir.OpView | None, position: Position) -> float:
         gather = GATHER_COST * min(self.width, self.lane.extent)
@@ -95,7 +96,10 @@ class _Costs:
             self.gathers |= not is_dense
             return divisions + (1 if is_dense else gather)
         if isinstance(op, placed.ConcatOp):
-            return sum(4 if sign_test(position[op.dim.value] - span.start).lanes else 1 for _, span in concat_parts(op))
+            # Every part that lanes may differ about is computed under a mask. A binary search skips the others.
+            parts = concat_parts(op)
+            masked = sum(bool(sign_test(position[op.dim.value] - span.start).lanes) for _, span in parts)
+            return 4 * masked + (len(parts) - masked).bit_length()
         if isinstance(op, placed.IotaOp):
             return 1 if position[0].stride(self.lane) is not None else 8
         return isinstance(op, placed.ElementwiseOp | placed.ReduceOp | placed.GatherOp)

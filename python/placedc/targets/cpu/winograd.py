@@ -1,10 +1,12 @@
 """Compute a 3x3 convolution on a CPU with 16 multiplications for each 2x2 outputs, in place of 36.
 
 Before:  matmul (patches of %image : 9C), %weight
-After:   %m = matmul (sums within 4x4 tiles of %image : 16 x C), (sums of %weight : 16 x C x K);  sums of %m
+After:   %m = matmul (sums within 4x4 tiles of %image : 16 x C), (sums of %weight : 16 x C x K)
+         repair_product (sums of %m) from (patches of %image), %weight
 
 This is Winograd's F(2x2, 3x3). Its only factors are 1 and 1/2, so it is about as accurate as the plain sum, and each
-output still depends on its own window alone. The weights' sums are folded at load.
+output still depends on its own window alone. The weights' sums are folded at load. Its differences make NaN of
+an infinity, and its sums can overflow, so an output that is not finite is computed again as the plain sum.
 """
 
 import math
@@ -19,8 +21,8 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.memory import MAX_GROWTH
-from placedc.ir.rewrite import before, clean_up, replace
-from placedc.ir.types import dtype_of, shape_of
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.types import dtype_of, shape_of, tensor_type
 
 if TYPE_CHECKING:
     from placedc.passes.options import Options
@@ -41,7 +43,10 @@ def winograd(module: ir.Module, options: "Options") -> None:
         for op in body_ops(function) if device_of(function) == "cpu" else ():
             if isinstance(op, placed.MatmulOp) and (found := _as_convolution(op)) and _pays(found, options):
                 with before(op):
-                    replace(op, build.reshape(_convolve(found), shape_of(op.result)))
+                    estimate = build.reshape(_convolve(found), shape_of(op.result))
+                    replace(
+                        op, placed.RepairProductOp(estimate.type, estimate, op.lhs, op.rhs, _padding(op.lhs)).result
+                    )
     clean_up(module)
 
 
@@ -78,6 +83,14 @@ def _pays(found: Convolution, options: "Options") -> bool:
         return False
     panel = options.cpu.panel_width(outputs, dtypes.FLOAT32)
     return 16 * math.ceil(outputs / panel) * panel <= MAX_GROWTH * 9 * outputs
+
+
+def _padding(x: ir.Value) -> ir.Value:
+    """Where a view shows the zeros around an image. PyTorch does not multiply those by an infinite weight."""
+    op, shape = producer(x), shape_of(x)
+    if isinstance(op, placed.ConcatOp) or op in view:
+        return copy_op(op, [_padding(operand) for operand in op.operands], [tensor_type(shape, dtypes.BOOL)]).result
+    return build.full(shape, isinstance(op, placed.ConstantOp) and op.value.value == 0, dtypes.BOOL)
 
 
 def _convolve(found: Convolution) -> ir.Value:
