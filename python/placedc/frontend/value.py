@@ -148,8 +148,11 @@ class Value:
 
     def scatter(self, combiner: str, indices: Sequence["Value"], updates: "Operand", batch: int = 0) -> "Value":
         shape = (*indices[0].shape, *self.shape[batch + len(indices) :])
-        updates = full(shape, updates, self.dtype)
-        return Value(build.scatter(combiner, self.ir, [index.ir for index in indices], updates.ir, batch))
+        # A 16-bit total would stop growing after a few hundred updates.
+        target = self.wide() if combiner in ("sum", "prod") else self
+        updates = full(shape, updates, target.dtype)
+        result = build.scatter(combiner, target.ir, [index.ir for index in indices], updates.ir, batch)
+        return Value(result).cast(self.dtype)
 
     def __matmul__(self, other: "Value") -> "Value":
         if self.dtype != other.dtype:

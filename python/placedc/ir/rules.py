@@ -8,7 +8,7 @@ import numpy as np
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.build import constant_value, producer
+from placedc.ir.build import constant_value, producer, widens
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
 from placedc.ir.table import OpTable
@@ -57,8 +57,8 @@ def elementwise(op: placed.ElementwiseOp) -> Factors:
         linear = [tuple(range(len(op.inputs)))]
     elif fn == "mul":  # a run-time factor could be infinite, and a rank's zero would then give NaN
         linear = [(1 - i,) for i, scalar in enumerate(scalars) if math.isfinite(scalar)]
-    elif fn == "div" and dtypes.is_float(dtype_of(op.result)) and math.isfinite(scalars[1]) and scalars[1]:
-        linear = [(0,)]
+    elif fn == "div" and dtypes.is_float(dtype_of(op.result)) and abs(math.frexp(scalars[1])[0]) == 0.5:
+        linear = [(0,)]  # only a power of two rounds no term: 14/41 + 14/41 + 13/41 is not 1
     return Factors((dims,) * len(op.inputs), dims, tuple(Linear("sum", operands) for operands in linear))
 
 
@@ -67,6 +67,8 @@ def _constant_in(value: ir.Value) -> float:
     op = producer(value)
     if isinstance(op, placed.BroadcastOp | placed.BoxingOp):
         return _constant_in(op.input)
+    if op is not None and widens(op):
+        return _constant_in(op.inputs[0])
     if not isinstance(op, placed.ConstantOp):
         return math.nan
     with np.errstate(over="ignore"):

@@ -67,7 +67,7 @@ def index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> V
 
 @lowers(aten.index_add)
 def index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha: float) -> Value:
-    return index_reduce(call, x, dim, index, source if alpha == 1 else source * alpha, "sum")
+    return index_reduce(call, x, dim, index, source if alpha == 1 else source.wide() * alpha, "sum")
 
 
 @lowers(aten.index_fill)

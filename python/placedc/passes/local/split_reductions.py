@@ -15,6 +15,7 @@ from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, replace
+from placedc.ir.training import pin
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 
@@ -47,15 +48,18 @@ def _in_two_steps(combiner: str, x: ir.Value, dims: list[int]) -> ir.Value:
     if cut is not None:
         return build.reduce(combiner, build.reduce(combiner, x, dims[cut:]), dims[:cut])
     dim = dims[-1]
-    # With a rest, `x` has two readers and is stored whole. So a block that leaves none is better.
-    sizes = (*range(BLOCK, BLOCK // 8, -1), *range(BLOCK, 2 * BLOCK))
-    block = next((size for size in sizes if shape[dim] % size == 0 and shape[dim] >= FEW_RESULTS * size), BLOCK)
-    blocks, rest = divmod(shape[dim], block)
+    blocks = shape[dim] // BLOCK
     if not blocks:
         return build.reduce(combiner, x, dims)
+    block, rest = divmod(shape[dim], blocks)
     whole = build.reshape(build.slice_(x, dim, range(blocks * block)), build.resized(shape, dim, blocks, block))
-    total = build.reduce(combiner, build.reduce(combiner, whole, [dim + 1]), dims)
+    partials = build.reduce(combiner, whole, [dim + 1])
     if not rest:
-        return total
-    others = build.reduce(combiner, build.slice_(x, dim, range(blocks * block, shape[dim])), dims)
-    return build.elementwise(build.COMBINERS[combiner], total, others)
+        return build.reduce(combiner, partials, dims)
+    # What is left goes to the first blocks, an element to each. A second kernel that read it would need `x` stored.
+    left = build.slice_(x, dim, range(blocks * block, shape[dim]))
+    left = build.pad(left, dim, 0, blocks - rest, dtypes.identity(combiner, dtype_of(x)))
+    partials = build.elementwise(build.COMBINERS[combiner], partials, left)
+    total = build.reduce(combiner, partials, dims)
+    pin(partials)
+    return total

@@ -28,7 +28,6 @@ from placedc.ir.stages import MICROBATCHES, set_microbatch
 from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split
 from placedc.passes.options import Options
-from placedc.passes.shard.widen_partials import can_overflow_in_parts
 
 
 class Pieces(NamedTuple):
@@ -103,11 +102,12 @@ class _Splitter:
     def _repeat(self, op: ir.OpView, signature: Signature) -> None:
         operands = [self._as(operand, sbp) for operand, sbp in zip(op.operands, signature.operands, strict=True)]
         results: list[ir.Value] = []
-        is_widened = isinstance(signature.result, Partial) and can_overflow_in_parts(op)
+        # Terms of 16 bits could overflow, and their total would soon stop growing.
+        is_widened = isinstance(signature.result, Partial) and isinstance(op, placed.MatmulOp)
         for number, pieces in enumerate(zip(*operands, strict=True)):
             copy = shrunk_copy(op, pieces, [self._type(result, signature.result, number) for result in op.results])
             if is_widened:
-                copy.result.set_type(tensor_type(shape_of(copy.result), dtypes.FLOAT32, where_of(copy.result)))
+                copy.result.set_type(build.retyped(copy.result, dtypes.accumulator(dtype_of(op.result))))
             set_microbatch(copy, number)
             results += copy.results
         if isinstance(signature.result, Split):

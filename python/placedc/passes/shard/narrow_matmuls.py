@@ -22,7 +22,7 @@ def narrow_matmuls(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         settings = settings_of(function)
         for op in body_ops(function) if settings and settings.matmuls == "bf16" else ():
-            if isinstance(op, placed.MatmulOp) and dtype_of(op.result) == dtypes.FLOAT32:
+            if isinstance(op, placed.MatmulOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
                 with before(op):
                     factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
                     product = copy_op(op, factors, [retyped(op.result, dtypes.BFLOAT16)]).result

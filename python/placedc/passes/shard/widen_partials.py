@@ -21,7 +21,7 @@ def widen_partials(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         wide: dict[ir.Value, ir.Value] = {}  # for a rounded partial, what it was rounded from
         for op in body_ops(function):
-            is_start = can_overflow_in_parts(op) and _is_partial(op.result)
+            is_start = _can_overflow_in_parts(op) and _is_partial(op.result)
             if not is_start and not (any(x in wide for x in op.operands) and _carries_terms(op)):
                 continue
             with before(op):
@@ -35,7 +35,7 @@ def widen_partials(module: ir.Module, options: Options) -> None:
             drop_dead_ops(function)
 
 
-def can_overflow_in_parts(op: ir.OpView) -> bool:
+def _can_overflow_in_parts(op: ir.OpView) -> bool:
     return isinstance(op, placed.MatmulOp) and dtype_of(op.result) == dtypes.FLOAT16
 
 

@@ -36,6 +36,8 @@ SUMS_SHARE = 3 / 16
 BLOCK_ROWS = 128
 # With one tile, a whole block ahead would fetch other threads' weights for nothing. A page ahead was 15% faster.
 NEAR_BYTES = 4096
+# The products of more blocks of the depth than this are added up in f64, so that the error stays that of one block.
+MANY_BLOCKS = 64
 
 
 def generate_matmul(frame: Frame) -> Work:
@@ -80,7 +82,8 @@ class _Matmul:
         self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
         held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
-        self.sums = frame.scratch(held * self.width, self.dtype)
+        is_very_deep = self.depth_blocks > MANY_BLOCKS and dtypes.is_float(self.dtype)
+        self.sums = frame.scratch(held * self.width, dtypes.FLOAT64 if is_very_deep else self.dtype)
         # Where the tiles read the right operand.
         self.block = frame.scratch(2 * self.block_depth * self.width, dtypes.INT16) if op.rows_apart else self.rhs
 
@@ -146,17 +149,17 @@ class _Matmul:
         nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)
         places = [sums + row * self.width + self._vector(v) for row in range(rows) for v in range(self.vectors)]
         tile: Registers = [zero] * len(places)
-        if self.depth_blocks > 1:
-            is_first = nest.compute(layer).compare("eq", 0)
-            tile = [is_first.select(zero, self.sums[place]) for place in places]
 
         def add(run: Index, tile: Registers) -> Registers:
             ahead = share + nest.compute(run * (self.run // UNROLL * self._prefetch_stride))
             return self._add_run(tile, top, weights + run * (self.run * self.width), layer, run, ahead)
 
         tile = nest.fold(self.runs_in_block, tile, add) if self.runs_in_block > 1 else add(Index(), tile)
+        # Each block starts from zero: small products that were added straight to a large total would lose their bits.
+        is_first = nest.compute(layer).compare("eq", 0)
         for place, register in zip(places, tile, strict=True):
-            self.sums[place] = register
+            product = elements.cast(register, self.dtype, self.sums.dtype)
+            self.sums[place] = product + is_first.select(0, self.sums[place]) if self.depth_blocks > 1 else product
 
     def _add_run(
         self, sums: Registers, top: Index, weights: Index, layer: Index, run: Index, ahead: Register
@@ -219,7 +222,7 @@ class _Matmul:
 
             def store(column: Index) -> None:
                 place, product = sums + line * self.width + column, self.op.result
-                emitter.supplied[product] = lambda: elements.rounded(self.sums[place], dtype_of(product))
+                emitter.supplied[product] = lambda: elements.cast(self.sums[place], self.sums.dtype, dtype_of(product))
                 offset = row * self.columns + start + column
                 self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
