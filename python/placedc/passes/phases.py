@@ -10,6 +10,7 @@ from placedc.passes.link.verify_schedule import verify_schedule
 from placedc.passes.local.fold_constants import fold_constants
 from placedc.passes.local.fuse import fuse
 from placedc.passes.local.hoist_slices import hoist_slices
+from placedc.passes.local.merge_writes import merge_writes
 from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
 from placedc.passes.local.scatter_in_place import scatter_in_place
@@ -66,6 +67,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     simplify,
     hoist_slices,
     scatter_in_place,
+    merge_writes,
     winograd,
     pack_weights,
     fold_constants,

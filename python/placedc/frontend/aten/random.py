@@ -7,6 +7,7 @@ import ml_dtypes
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.frontend.aten.reductions import first_extreme
+from placedc.frontend.aten.sorting import insertion_points
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
 from placedc.frontend.value import Operand, Value, apply, as_value, full, positions, where
 from placedc.layout import Shape
@@ -118,11 +119,15 @@ def dropout(call: Call, x: Value, probability: float, train: bool | None) -> tup
 def multinomial(call: Call, weights: Value, samples: int, replacement: bool) -> Value:
     weights = weights.cast(dtypes.FLOAT64)
     call.check((weights >= 0) & (weights < math.inf), "a probability is negative, infinite or NaN")
-    call.check(weights.reduce("max", [-1]) > 0, "the probabilities sum to 0")
+    largest = weights.reduce("max", [-1])
+    call.check(largest > 0, "the probabilities sum to 0")
+    if replacement and samples > 1:
+        # Each class has a stretch of a line, as long as its weight, and a sample is a point on that line.
+        ends = (weights / largest.spread(weights, [-1])).scan("sum")
+        points = _uniform(call, call.shape, dtypes.FLOAT64) * ends.slice(-1, -1, None)
+        return insertion_points(ends, points, right=True)
     # Each class arrives after an exponential time with its weight as the rate; the samples are the first to arrive.
-    if replacement:
-        weights = weights.reshape_dim(-1, 1, weights.shape[-1]).expand((*call.shape, weights.shape[-1]))
     times = _exponential(call, weights.shape) / weights
-    if replacement or samples == 1:
+    if samples == 1:
         return first_extreme("min", times, [-1], positions(times.shape, -1))[1]
     return times.argsort().slice(-1, 0, samples)

@@ -65,15 +65,19 @@ def searchsorted(
 ) -> Value:
     dtype = call.common_dtype()
     sequence, keys = sequence.cast(dtype), as_value(keys, dtype)
-    batch, size = sequence.ndim - 1, sequence.shape[-1]
     if sorter is not None:
-        sequence = sequence.gather(checked(call, sorter, size), batch=batch)
-    # A binary search that settles one bit of every answer at a time.
+        sequence = sequence.gather(checked(call, sorter, sequence.shape[-1]), batch=sequence.ndim - 1)
+    return insertion_points(sequence, keys, right or side == "right")
+
+
+def insertion_points(sequence: Value, keys: Value, right: bool) -> Value:
+    """A binary search along the last dimension, which settles one bit of every answer at a time."""
+    batch, size = sequence.ndim - 1, sequence.shape[-1]
     found = full(keys.shape, 0, dtypes.INT64)
     for bit in reversed(range(size.bit_length())):
         further = found + 2**bit
         probe = sequence.gather(further - 1, batch=batch)
-        overshoots = probe > keys if right or side == "right" else probe >= keys
+        overshoots = probe > keys if right else probe >= keys
         found = where(overshoots | (further > size), found, further)
     return found
 

@@ -10,6 +10,9 @@ from placedc.frontend.aten.indexing import checked
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.value import Value, concat, full, iota, positions, where
 
+# A loop of strided writes with a smaller step than this makes few copies of the whole.
+_MANY_COLUMNS = 4
+
 
 @lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, prims.convert_element_type, prims.view_of)
 def same(call: Call, x: Value) -> Value:
@@ -83,7 +86,15 @@ def _sliced(size: int, start: Value, count: int, step: int) -> Value:
 def slice_(call: Call, x: Value, dim: int, start: Any, end: Any, step: int) -> Value:
     if isinstance(start, Value):
         return x.move(dim, 0).gather(_sliced(x.shape[dim], start, call.shape[dim], step)).move(0, dim)
+    picked = range(x.shape[dim])[start::step][: call.shape[dim]]
+    if _is_column(picked, x.shape[dim]):
+        return x.reshape_dim(dim, len(picked), step).select(x.dim(dim) + 1, picked.start)
     return x.slice(dim, start, None, step).slice(dim, 0, call.shape[dim])
+
+
+def _is_column(picked: range, size: int) -> bool:
+    """Whether a slice is one of many columns of a dimension that is folded into rows. So seen, it has no gaps."""
+    return picked.step >= _MANY_COLUMNS and len(picked) > 1 and len(picked) * picked.step == size
 
 
 @lowers(aten.split_with_sizes, aten.split.Tensor)
@@ -162,6 +173,9 @@ def slice_scatter(call: Call, x: Value, part: Value, dim: int, start: Any, end: 
     written, part = range(x.shape[dim])[start::step][: part.shape[dim]], part.cast(x.dtype)
     if not written:
         return x
+    if _is_column(written, x.shape[dim]):
+        folded = x.reshape_dim(dim, len(written), step)
+        return select_scatter(call, folded, part, x.dim(dim) + 1, written.start).reshape(x.shape)
     first, stop = written[0], written[-1] + 1
     if step > 1 and len(written) > 1:
         part = interleaved(part, dim, step).slice(dim, 0, stop - first)
@@ -196,6 +210,36 @@ def diagonal_scatter(call: Call, x: Value, part: Value, offset: int, rows: int, 
     return x.transpose(order).scatter("set", indices, part.move(-1, 0)).untranspose(order)
 
 
+def _box(call: Call, size: list[int], stride: list[int], offset: int | None) -> tuple[list[range], list[int]] | None:
+    """If a strided view is a span of each dimension of its input: those, and the order in which it has them.
+
+    Autograd describes every write to a slice by strides. As a slice again, it copies nothing else.
+    """
+    example = call.example(0)
+    dims = sorted((dim for dim in range(example.ndim) if example.shape[dim] > 1), key=lambda dim: -example.stride(dim))
+    by_stride = {example.stride(dim): dim for dim in dims}
+    long = [(by_stride.get(step), count) for count, step in zip(size, stride, strict=True) if count != 1]
+    counts = {dim: count for dim, count in long if dim is not None}
+    if len(counts) < len(long) or len(by_stride) < len(dims) or 0 in by_stride or 0 in (*size, *example.shape):
+        return None
+    spans, rest = [range(1)] * example.ndim, 0 if offset is None else offset - example.storage_offset()
+    for dim in dims:
+        start, rest = divmod(rest, example.stride(dim))
+        spans[dim] = range(start, start + counts.get(dim, 1))
+    if rest or any(span.start < 0 or span.stop > limit for span, limit in zip(spans, example.shape, strict=True)):
+        return None
+    in_view = iter(counts)
+    return spans, [next(in_view) if dim in counts else dim for dim in range(example.ndim)]
+
+
+def _with_box(call: Call, x: Value, part: Value, spans: list[range], dim: int = 0) -> Value:
+    if dim == x.ndim:
+        return part
+    start, stop = spans[dim].start, spans[dim].stop
+    inner = _with_box(call, x.slice(dim, start, stop), part, spans, dim + 1)
+    return slice_scatter(call, x, inner, dim, start, stop, 1)
+
+
 def _storage(call: Call, x: Value, size: list[int], stride: list[int], offset: int | None) -> tuple[list[int], Value]:
     """The order in which the dimensions of `x` lie in memory, and where there the elements of a strided view are."""
     example = call.example(0)
@@ -212,6 +256,10 @@ def _storage(call: Call, x: Value, size: list[int], stride: list[int], offset: i
 
 @lowers(aten.as_strided)
 def as_strided(call: Call, x: Value, size: list[int], stride: list[int], offset: int | None) -> Value:
+    if box := _box(call, size, stride, offset):
+        for dim, span in enumerate(box[0]):
+            x = x.slice(dim, span.start, span.stop)
+        return x.transpose(box[1]).reshape(size)
     order, index = _storage(call, x, size, stride, offset)
     return x.transpose(order).flatten().gather(index)
 
@@ -220,6 +268,11 @@ def as_strided(call: Call, x: Value, size: list[int], stride: list[int], offset:
 def as_strided_scatter(
     call: Call, x: Value, part: Value, size: list[int], stride: list[int], offset: int | None
 ) -> Value:
+    if box := _box(call, size, stride, offset):
+        spans, order = box
+        return _with_box(
+            call, x, part.cast(x.dtype).reshape([len(spans[dim]) for dim in order]).untranspose(order), spans
+        )
     order, index = _storage(call, x, size, stride, offset)
     stored = x.transpose(order)
     return stored.flatten().scatter("set", [index], part).reshape(stored.shape).untranspose(order)
