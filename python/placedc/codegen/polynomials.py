@@ -1,7 +1,7 @@
 """exp, erf and tanh in f32 as straight-line code, so that they vectorise.
 
 The coefficients are minimax fits of the relative error. With rounding, results are within 1e-6 of the true value,
-relatively. Infinities and NaN come out as they should. exp gives 0 below -87, where the true value is under 2e-38.
+relatively. Infinities, NaN and denormals come out as they should.
 """
 
 import math
@@ -22,17 +22,24 @@ _ERF_P = (1.12837914, 0.193545503, 0.0531018087, 0.00388336472, 0.000284566685, 
 _ERF_Q = (1.0, 0.504857791, 0.115350187, 0.0152072916, 0.00118557681, 3.74202216e-05)
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is then in the low bits
+_BIAS = 127  # of an f32 exponent
 _LN2_HIGH = 355 / 512  # few enough bits that n times it is exact
 
 
 def exp(x: Register) -> Register:
-    """2^n exp(r), as 2^(n-1) times 2 exp(r): n reaches 128, which no f32 exponent holds."""
-    x = x.at_least(-87.5).at_most(89.0)
-    rounded = x.multiply_add(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+    """exp(r) 2^n, with 2^n in two halves: results span more values of n than one f32 exponent holds.
+
+    At the lower clamp both halves are 0. So a masked score never underflows, which some CPUs do slowly.
+    """
+    x = x.at_least(-2 * _BIAS * math.log(2)).at_most(89.0)
+    rounder = _ROUNDER + 2 * _BIAS
+    rounded = x.multiply_add(1 / math.log(2), rounder)
+    n = rounded - rounder
     r = n.multiply_add(_LN2_HIGH - math.log(2), n.multiply_add(-_LN2_HIGH, x))
-    power = ((rounded.convert(arith.bitcast, integer_type(32)) + 126) << 23).convert(arith.bitcast, x.element)
-    return _horner(r, [2 * coefficient for coefficient in _EXP]) * power
+    exponents = rounded.convert(arith.bitcast, integer_type(32))  # in its low bits, the sum of the two halves'
+    first = (exponents >> 1) << 23
+    second = (exponents << 23) - first
+    return _horner(r, _EXP) * first.convert(arith.bitcast, x.element) * second.convert(arith.bitcast, x.element)
 
 
 def tanh(x: Register) -> Register:

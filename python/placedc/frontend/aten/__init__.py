@@ -12,6 +12,7 @@ from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the
     layouts,
     linear,
     losses,
+    nearest,
     normalization,
     pointwise,
     pooling,

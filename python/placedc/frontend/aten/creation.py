@@ -1,8 +1,12 @@
 """Ops that make a tensor from numbers."""
 
+import math
+
+import numpy as np
+
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, aten, lowers, prims
-from placedc.frontend.value import Operand, Value, as_value, full, iota
+from placedc.frontend.value import Operand, Value, as_value, full, iota, where
 
 
 @lowers(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, takes_numbers=True)
@@ -28,6 +32,21 @@ def arange(call: Call, start: Operand, end: object, step: Operand = 1) -> Value:
     if step != 1:
         steps *= as_value(step, steps.dtype)
     return steps if start == 0 else steps + as_value(start, steps.dtype)
+
+
+@lowers(aten.linspace.default)
+def linspace(call: Call, start: float, end: float, steps: int) -> Value:
+    """As PyTorch's kernel does it: from the nearer end, with a rounded step and a fused multiply-add."""
+    number = dtypes.accumulator(call.dtype).type if dtypes.is_float(call.dtype) else float
+    start, end = (number(call.dtype.type(x)) for x in (start, end))
+    step = float((end - start) / number(max(steps - 1, 1)))
+    is_early = iota(steps) < max(steps // 2, 1)
+    distance = where(is_early, iota(steps), iota(steps) - (steps - 1)).cast(dtypes.FLOAT64)
+    origin = where(is_early, float(start), as_value(float(end), dtypes.FLOAT64))
+    # In two parts, neither product is rounded.
+    fraction, exponent = math.frexp(step)
+    high = math.ldexp(float(np.float32(fraction)), exponent)
+    return origin + distance * high + distance * (step - high)
 
 
 @lowers(aten.arange.default)

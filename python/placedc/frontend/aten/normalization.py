@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from placedc.frontend.aten.reductions import mean_of, moments
+from placedc.frontend.aten.reductions import mean_square, moments
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Value, apply, full
 
@@ -61,7 +61,7 @@ def layer_norm(
 @lowers(aten.rms_norm)
 def rms_norm(call: Call, x: Value, shape: list[int], weight: Value | None, eps: float | None) -> Value:
     x, dims = x.wide(), range(x.ndim - len(shape), x.ndim)
-    scale = _inverse_deviation(mean_of(x * x, dims), float(np.finfo(x.dtype).eps) if eps is None else eps)
+    scale = _inverse_deviation(mean_square(x, dims), float(np.finfo(x.dtype).eps) if eps is None else eps)
     return _affine(x * scale.spread(x, dims), weight, None, dims)
 
 

@@ -14,8 +14,10 @@ from placedc.frontend.bounds import bounds
 from placedc.frontend.value import Operand, Value, apply, as_value, full, where
 
 _SAME_BITS: dict[int, DType] = {2: dtypes.INT16, 4: dtypes.INT32, 8: dtypes.INT64}
-# Beyond this, the rounding errors of repeated multiplication outgrow those of `pow`.
-_LARGEST_MULTIPLIED_POWER = 4
+# Beyond these, the rounding errors of repeated multiplication outgrow those of `pow`.
+_MULTIPLIED_POWERS = range(-2, 5)
+# By base, the least and the greatest power that f64 holds to full precision.
+_FLOAT64_EXPONENTS = {2: (-1074, 1023), 10: (-307, 308)}
 
 
 def promoted(dtype: DType, *operands: Operand) -> list[Value]:
@@ -55,6 +57,16 @@ def _rounding(fn: str, *ops: object) -> None:
     lowers(*ops, takes_numbers=True)(lambda call, x: apply(fn, x) if x.is_float else x)
 
 
+def _logarithm(x: Value, base: int) -> Value:
+    """Exact at the powers of `base`, which a quotient of two rounded logarithms is not."""
+    estimate = apply("log", x.cast(dtypes.FLOAT64)) / math.log(base)
+    if x.dtype != dtypes.FLOAT64:
+        return estimate
+    lowest, highest = _FLOAT64_EXPONENTS[base]
+    whole = apply("round", estimate).max(lowest).min(highest)
+    return whole + apply("log", x / apply("pow", base, whole)) / math.log(base)
+
+
 for _name in "exp expm1 log log1p sqrt erf erfc tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh".split():  # noqa: SIM905
     _function(_name, getattr(aten, _name))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -82,8 +94,8 @@ _formula(lambda x: x, torch.sym_float, aten._local_scalar_dense)
 _formula(lambda x: where(x.is_nan(), x, (x < 0).cast(x.dtype) * math.pi), aten.angle)
 _formula(lambda x: 1 / x, aten.reciprocal)
 _formula(lambda x: 1 / apply("sqrt", x), aten.rsqrt)
-_formula(lambda x: apply("log", x) / math.log(2), aten.log2)
-_formula(lambda x: apply("log", x) / math.log(10), aten.log10)
+_formula(lambda x: _logarithm(x, 2), aten.log2)
+_formula(lambda x: _logarithm(x, 10), aten.log10)
 _formula(lambda x: apply("pow", 2, x), aten.exp2)
 _formula(lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype) if x.dtype != dtypes.BOOL else x, aten.sign)
 _formula(lambda x: 1 / (1 + apply("exp", -x)), aten.sigmoid)
@@ -169,7 +181,7 @@ def pow_(call: Call, base: Operand, exponent: Operand) -> Value:
 def power(x: Value, exponent: float) -> Value:
     if abs(exponent) == 0.5:
         magnitude = apply("sqrt", x)
-    elif not x.is_float or (abs(exponent) <= _LARGEST_MULTIPLIED_POWER and exponent == int(exponent)):
+    elif not x.is_float or exponent in _MULTIPLIED_POWERS:
         magnitude = _multiplied(x, abs(int(exponent)))
     else:
         return apply("pow", x, exponent)
@@ -261,10 +273,11 @@ def copysign(call: Call, magnitude: Value, sign: Operand) -> Value:
 
 @lowers(aten.hypot)
 def hypot(call: Call, a: Value, b: Value) -> Value:
-    a, b = (apply("abs", x) for x in promoted(call.dtype, a, b))
-    # Scaling by the longer side keeps the squares in range.
-    long, ratio = a.max(b), a.min(b) / a.max(b)
-    length = where(long.eq(0), 0, long * apply("sqrt", 1 + ratio * ratio))
+    a, b = (apply("abs", x).cast(dtypes.FLOAT64) for x in promoted(call.dtype, a, b))
+    # A power of two keeps the squares in range, and rounds nothing.
+    long, one = a.max(b), as_value(1, a.dtype)
+    scale = where(long > 2.0**500, 2.0**-600, where(long < 2.0**-500, 2.0**600, one))
+    length = apply("sqrt", power(a * scale, 2) + power(b * scale, 2)) / scale
     return where(a.eq(math.inf) | b.eq(math.inf), math.inf, length)
 
 

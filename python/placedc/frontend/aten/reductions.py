@@ -16,16 +16,29 @@ def _reduced(x: Value, dims: Dims) -> list[int]:
     return x.dims(None if dims == [] else dims)
 
 
-def mean_of(x: Value, dims: Sequence[int], correction: float = 0) -> Value:
-    count = x.count(dims) - correction
-    return x.reduce("sum", dims) * (1 / count if count > 0 else math.inf)
+def _average(x: Value, dims: Sequence[int], correction: float = 0) -> Value:
+    return x.reduce("sum", dims) / max(x.count(dims) - correction, 0)
+
+
+def mean_of(x: Value, dims: Sequence[int]) -> Value:
+    """The mean of a constant is that constant. A norm would blow the least error up to the size of its result."""
+    mean = _average(x.cast(dtypes.FLOAT64), dims)
+    if x.dtype != dtypes.FLOAT64:
+        return mean.cast(x.dtype)
+    # With no wider type to add in, a second pass finds the error of the first.
+    error = _average(x - mean.spread(x, dims), dims)
+    return where(apply("abs", error) < math.inf, mean + error, mean)
+
+
+def mean_square(x: Value, dims: Sequence[int], correction: float = 0) -> Value:
+    return _average(x * x, dims, correction)
 
 
 def moments(x: Value, dims: Sequence[int], correction: float = 0) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it, and the variance."""
     mean = mean_of(x, dims)
     deviations = x - mean.spread(x, dims)
-    return mean, deviations, mean_of(deviations * deviations, dims, correction)
+    return mean, deviations, mean_square(deviations, dims, correction)
 
 
 def _reduction(combiner: str, *ops: object) -> None:

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from mlir import ir
-from mlir.dialects import func
+from mlir.dialects import arith, func, vector
 
 from placedc import dtypes
 from placedc.arrays import round_up
 from placedc.codegen import elements, scalars
-from placedc.codegen.buffer import Buffer
+from placedc.codegen.buffer import Buffer, as_index
 from placedc.codegen.emitter import Emitter, Reduction
-from placedc.codegen.nest import Nest
-from placedc.codegen.register import Register
+from placedc.codegen.nest import Nest, Registers
+from placedc.codegen.register import Register, integer_type
 from placedc.ir.access import view
 from placedc.ir.build import producer
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
 
-# What glibc's libmvec has had from its start, within 4 ulps. f32 exp is quicker as our own polynomial.
-_VECTOR_MATH = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "pow", "exp")}
+# What glibc's libmvec has had from its start. f32 exp is quicker as our own polynomial, and f64 pow misses 10 ** -5.
+_VECTOR_MATH = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "exp")}
+_VECTOR_MATH_ULPS = 4
+# A round number, such as 1 or 0.5, has no more bits of fraction than this.
+_ROUND_BITS = 3
 
 
 class CpuEmitter(Emitter):
@@ -79,7 +83,33 @@ class CpuEmitter(Emitter):
             part = self._call(fn, [x.shuffle(x, picks) for x in vectors])
             result = result.shuffle(part, range(start + step)) if result else part
         assert result
-        return elements.rounded(result.shuffle(result, range(lanes or 1)).splat(lanes), target)
+        result = result.shuffle(result, range(lanes or 1))
+        if fn in ("sin", "cos"):
+            result = self._exact_near_round_numbers(fn, vectors[0], result, dtypes.accumulator(source))
+        return elements.rounded(result.splat(lanes), target)
+
+    def _exact_near_round_numbers(self, fn: str, x: Register, estimate: Register, dtype: dtypes.DType) -> Register:
+        """libmvec may put sin(pi / 2) an ulp below 1. The few lanes that just miss such a number ask libm."""
+        nest, bits = self.nest, estimate.convert(arith.bitcast, integer_type(estimate.element.width))
+        low_bits = (1 << (np.finfo(dtype).nmant - _ROUND_BITS)) - 1
+        is_near = ((bits + _VECTOR_MATH_ULPS) & low_bits) <= 2 * _VECTOR_MATH_ULPS
+        misses = is_near & (bits & low_bits).compare("ne", 0)
+
+        def redo(lane: Index, carried: Registers) -> Registers:
+            is_this = nest.compute(nest.lanes(x.lanes)).compare("eq", nest.compute(lane))
+
+            def exact() -> Register:
+                argument = Register(
+                    vector.extract(x.value, [as_index(nest.compute(lane))], [ir.ShapedType.get_dynamic_size()])
+                )
+                return is_this.select(scalars.apply(fn, [argument], dtype, dtype), carried[0])
+
+            return [nest.either(scalars.any_lane(is_this & misses), x.element, x.lanes, exact, lambda: carried[0])]
+
+        def redo_all() -> Register:
+            return nest.fold(x.lanes, [estimate], redo)[0]
+
+        return nest.either(scalars.any_lane(misses), x.element, x.lanes, redo_all, lambda: estimate)
 
     def _call(self, fn: str, operands: Sequence[Register]) -> Register:
         """Names follow the x86-64 vector function ABI."""

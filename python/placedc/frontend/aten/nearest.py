@@ -1,0 +1,93 @@
+"""Nearest resizing, and its gradient.
+
+PyTorch's CPU kernels round the source position in several ways, and its decomposition in yet another. One rounding
+apart is one pixel apart, so each way is followed here.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from placedc import dtypes
+from placedc.dtypes import DType
+from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.value import Value, as_value, full, iota
+
+Scales = Sequence[float | None]
+
+# PyTorch has a kernel of its own for 2-d results whose height and width add up to no more than this,
+_SMALL_IMAGE = 128
+# and uses it too for inputs that are stored channels-last and have this many channels.
+_MANY_CHANNELS = 4
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def _step(old: int, size: int, scale: float | None, dtype: DType) -> Value:
+    """From one output to the next, in inputs. It is rounded to `dtype`, and given in f64."""
+    step = as_value(1 / scale, dtype) if scale and scale > 0 else as_value(old, dtype) / size
+    return step.cast(dtypes.FLOAT64)
+
+
+def _floored(source: Value, old: int) -> Value:
+    return source.cast(dtypes.FLOAT32).cast(dtypes.INT64).min(old - 1)
+
+
+def _channels_last_sources(old: int, size: int, scale: float | None, is_centred: bool) -> Value:
+    """Which input each output copies, in the kernel for channels-last images and in every gradient."""
+    if not is_centred and size in (old, 2 * old):  # whatever the scale
+        return iota(size) / (size // old)
+    target = iota(size).cast(dtypes.FLOAT64)
+    return _floored((target + 0.5 if is_centred else target) * _step(old, size, scale, dtypes.FLOAT32), old)
+
+
+def _general_sources(old: int, size: int, scale: float | None, is_centred: bool, dtype: DType) -> Value:
+    target, step = iota(size).cast(dtypes.FLOAT64), _step(old, size, scale, dtype)
+    if not is_centred:
+        return _floored(target * step, old)
+    return _floored(((target + 0.5) * step - 0.5).cast(dtype).max(0).cast(dtypes.FLOAT64) + 0.5, old)
+
+
+def _takes_channels_last_kernel(call: Call, x: Value) -> bool:
+    if x.ndim not in _CHANNELS_LAST:
+        return False
+    is_small = x.ndim == 4 and sum(call.shape[2:]) <= _SMALL_IMAGE
+    is_channels_last = call.example(0).is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
+    return is_small or (is_channels_last and x.shape[1] >= _MANY_CHANNELS)
+
+
+def _resized(call: Call, x: Value, scales: Scales, is_centred: bool) -> Value:
+    axes = zip(x.shape[2:], call.shape[2:], scales, strict=True)
+    if _takes_channels_last_kernel(call, x):
+        sources = [_channels_last_sources(*axis, is_centred) for axis in axes]
+    else:
+        dtype = dtypes.FLOAT64 if x.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
+        sources = [_general_sources(*axis, is_centred, dtype) for axis in axes]
+    order = [*range(2, x.ndim), 0, 1]
+    return x.transpose(order).gather(*_as_grid(sources)).untranspose(order)
+
+
+def _gradient(call: Call, gradient: Value, scales: Scales, is_centred: bool) -> Value:
+    axes = zip(call.shape[2:], gradient.shape[2:], scales, strict=True)
+    sources = [_channels_last_sources(*axis, is_centred) for axis in axes]
+    order = [*range(2, gradient.ndim), 0, 1]
+    zeros = full([call.shape[dim] for dim in order], 0, gradient.dtype)
+    return zeros.scatter("sum", _as_grid(sources), gradient.transpose(order)).untranspose(order)
+
+
+def _as_grid(sources: Sequence[Value]) -> list[Value]:
+    shape = [source.size for source in sources]
+    return [source.broadcast(shape, [axis]) for axis, source in enumerate(sources)]
+
+
+def _enter(name: str, is_centred: bool) -> None:
+    op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
+    lowers(op.vec)(lambda call, x, sizes, scales: _resized(call, x, scales or [None] * (x.ndim - 2), is_centred))
+    lowers(op.default)(lambda call, x, sizes, *scales: _resized(call, x, scales, is_centred))
+    lowers(backward.default)(
+        lambda call, gradient, sizes, shape, *scales: _gradient(call, gradient, scales, is_centred)
+    )
+
+
+for _axes in (1, 2, 3):
+    _enter(f"upsample_nearest{_axes}d", is_centred=False)
+    _enter(f"_upsample_nearest_exact{_axes}d", is_centred=True)
