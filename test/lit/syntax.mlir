@@ -108,3 +108,10 @@ func.func @local_ops(%x: tensor<2x6xf32>) {
   %6 = placed.alias %5 start 6 : tensor<2x6xf32> -> tensor<6xf32>
   return
 }
+
+// CHECK-LABEL: @repair
+func.func @repair(%y: tensor<2x4xf32>, %x: tensor<2x6xf32>, %w: tensor<6x4xf32>, %padding: tensor<2x6xi1>) {
+  // CHECK: placed.repair_product %arg0 from %arg1, %arg2 without %arg3
+  %0 = placed.repair_product %y from %x, %w without %padding : tensor<2x6xf32>, tensor<6x4xf32>, tensor<2x6xi1> -> tensor<2x4xf32>
+  return
+}

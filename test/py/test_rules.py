@@ -100,9 +100,8 @@ EXAMPLES = {
     placed.ReshapeOp: lambda: [build.reshape(x(*before), after) for before, after in RESHAPES],
 }
 # These have no rule: a weight's layout is given, the others state theirs, and the rest come after `partition`.
-WITHOUT_RULE = (
-    "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
-)
+WITHOUT_RULE = "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
+    " repair_product"
 
 
 @pytest.fixture(autouse=True)
