@@ -1,6 +1,5 @@
 """Training steps follow eager PyTorch: gradients, optimizers, and what is refused."""
 
-import copy
 import platform
 
 import numpy as np
@@ -166,11 +165,10 @@ def test_a_bad_label_changes_nothing():
         assert_same_state(run.state_dict(), model, 1e-5)
 
 
-def test_entries_of_an_exported_program_share_one_optimizer():
+def test_entries_share_one_optimizer():
     model, batches = regression(), [*rows(1), *rows(1, (2, 4))] * 2
-    program = torch.export.export(copy.deepcopy(model), batches[0], dynamic_shapes=[{0: torch.export.Dim("n")}])
     entries = {"five": (batches[0], {}), "two": (batches[1], {})}
-    with pc.load(pc.compile_training(program, entries=entries, optimizer=adamw(program))) as run:
+    with pc.load(pc.compile_training(model, entries=entries, optimizer=adamw(model))) as run:
         losses = torch.stack([run(*batch) for batch in batches])
         torch.testing.assert_close(losses, train_eagerly(model, adamw(model), batches))
         model.load_state_dict({name: torch.as_tensor(x) for name, x in run.state_dict().items()})
@@ -198,22 +196,6 @@ def test_bf16_gradients_are_products_of_rounded_factors():
     torch.testing.assert_close(loss, (rounded(x) @ rounded(model.weight) * x[:, :70]).sum(), rtol=0, atol=10)
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
-def hooked():
-    model = regression()
-    model.layer.weight.register_hook(torch.neg)
-    return model
-
-
 def of_layer(function):
     return lambda: Loss(lambda m, x: function(m.layer(x)), layer=nn.Linear(4, 4))
 
@@ -230,11 +212,8 @@ def of_layer(function):
         (regression, {"zero": 1, "placement": PAIR}, "no input is split"),
         (regression, {"clip_grad_norm": 0}, "`clip_grad_norm` must be"),
         (regression, {"precision": "int8"}, "`precision` for training"),
-        (hooked, {}, "`layer.weight` has a backward hook"),
         (of_layer(lambda y: y), {}, r"must return its loss.*\[5, 4\]"),
         (of_layer(lambda y: y.detach().sum()), {}, "depends on none"),
-        (of_layer(lambda y: Reversed.apply(y).sum()), {}, "Function Reversed is not supported"),
-        (of_layer(lambda y: (y.register_hook(torch.neg), y.sum())[1]), {}, "register_hook"),
         (of_layer(lambda y: functional.batch_norm(y, None, None, training=True).sum()), {"microbatches": 2}, "=1"),
     ],
 )

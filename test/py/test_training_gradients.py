@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from placedc.driver.arguments import pass_options
+from placedc.frontend.capture.models import capture
 from placedc.frontend.stages import StageClaims
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import argument_ports, functions, result_ports
@@ -56,7 +57,9 @@ def assert_gradients(model):
     recipe = Recipe(torch.optim.SGD(model.parameters(), 1.0), Settings("1f1b"), 0, None)
     with new_context(), ir.Location.unknown():
         options = pass_options(None, "native", None, 1, None, None)
-        imported = import_step(model, {"main": ((x,), {})}, {}, StageClaims(), recipe, options)
+        imported = import_step(
+            capture(model, {"main": ((x,), {})}, list(model.parameters())), {}, StageClaims(), recipe, options
+        )
     (function,) = functions(imported.module)
     values = {key: np.array(weight.value) for key, weight in imported.weights.items()} | {"x": x.numpy()}
     results = interpret(function, [values[port.name] for port in argument_ports(function)], values)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from placedc.frontend.export import load_program
+    from placedc.frontend.capture.exported import load_program
 
     plan = placedc.Plan.open(arguments.plan)
     if RANDOM_STATE in plan.manifest.states:

@@ -20,7 +20,6 @@ from placedc.driver.shards import ShardTable, stored_weights
 from placedc.errors import CompileError
 from placedc.formatting import size_text
 from placedc.frontend.importer import Imported, import_model
-from placedc.frontend.rotary import traceable_rotary
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
@@ -80,8 +79,7 @@ def compile(
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     examples = entry_examples(args, kwargs, entries)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
-    with traceable_rotary(model):
-        return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
+    return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
 
 
 def build_plan(

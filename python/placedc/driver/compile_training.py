@@ -1,5 +1,6 @@
 """`pc.compile_training`."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,14 @@ from placedc.driver.arguments import Where, entry_examples
 from placedc.driver.compile import build_plan
 from placedc.driver.request import layout_request
 from placedc.errors import CompileError
+from placedc.frontend.capture.models import capture
 from placedc.frontend.importer import Imported
-from placedc.frontend.rotary import traceable_rotary
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.training import Settings
 from placedc.passes.options import Options
 from placedc.passes.pipeline.microbatch_order import SCHEDULES
 from placedc.targets.cuda.target import GpuTarget
-from placedc.training.optimizers import require_supported
+from placedc.training.optimizers import parameters_of, require_supported
 from placedc.training.step import Recipe, import_step
 
 
@@ -73,12 +74,13 @@ def compile_training(
     examples = entry_examples(args, kwargs, entries)
     recipe = Recipe(optimizer, Settings(schedule, precision), zero, clip_grad_norm)
 
+    captured = functools.cache(lambda: capture(model, examples, parameters_of(optimizer)))
+
     def import_module(options: Options) -> Imported:
         claims = StageClaims(options.stages, request.stage_of)
-        return import_step(model, examples, request.sbp, claims, recipe, options)
+        return import_step(captured(), request.sbp, claims, recipe, options)
 
-    with traceable_rotary(model):
-        return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
+    return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
 
 
 def _require_schedule(schedule: str, options: Options) -> None:

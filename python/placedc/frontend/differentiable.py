@@ -120,7 +120,10 @@ def _cross_entropy(
     if scores.ndim != 2 or target.is_floating_point() or weight is not None or label_smoothing:
         return aten.cross_entropy_loss(scores, target, weight, reduction, ignore_index, label_smoothing)
     wide, counted = scores.to(torch.promote_types(scores.dtype, torch.float32)), target != ignore_index
-    losses = torch.where(counted, wide.logsumexp(-1), 0) + aten.nll_loss(wide, target, None, _NONE, ignore_index)
+    # The largest score is taken from both terms before they are added, or a large shift would cancel the loss.
+    largest = wide.detach().amax(-1)
+    picked = aten.nll_loss(wide, target, None, _NONE, ignore_index) + largest
+    losses = torch.where(counted, (wide - largest[:, None]).exp().sum(-1).log() + picked, 0)
     if reduction != _NONE:
         losses = losses.sum() / counted.sum() if reduction == _MEAN else losses.sum()
     return losses.to(scores.dtype)

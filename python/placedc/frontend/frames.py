@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import random
 import re
 import traceback
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from placedc.ir import source
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PACKAGES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _GENERATED = ("<eval_with_key>", "<string>", "<frozen")
-_NOT_USERS = (*_PACKAGES, *_GENERATED, contextlib.__file__, inspect.__file__)
+_NOT_USERS = (*_PACKAGES, *_GENERATED, *(module.__file__ or "" for module in (contextlib, inspect, random)))
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:
@@ -28,13 +29,16 @@ def module_path(node: torch.fx.Node) -> str:
     return modules[-1][0] if modules else ""
 
 
-def calling_frame() -> list[str]:
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_USERS)
+
+
+def calling_frame() -> str:
     """The innermost of the user's frames on the stack, as a stack trace."""
-    frames = ((frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
-    for code, line in frames:
-        if not code.co_filename.startswith(_NOT_USERS):
-            return [f'File "{code.co_filename}", line {line}, in {code.co_name}\n']
-    return []
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame.f_code.co_filename):
+            return f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+    return ""
 
 
 def error_location(error: BaseException, model: str) -> ir.Location:
@@ -44,5 +48,5 @@ def error_location(error: BaseException, model: str) -> ir.Location:
 
 
 def _innermost(module: str, frames: Iterable[tuple[str, int]]) -> ir.Location:
-    users = [frame for frame in frames if not frame[0].startswith(_NOT_USERS)]
+    users = [frame for frame in frames if is_users(frame[0])]
     return source.location(module, *users[-1]) if users else source.location(module, None)

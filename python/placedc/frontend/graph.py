@@ -14,6 +14,7 @@ from placedc import dtypes
 from placedc.errors import CompileError, LayoutError
 from placedc.frontend.aten import lowering_of
 from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
+from placedc.frontend.capture.dataflow import DRAW
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value
@@ -62,7 +63,7 @@ def lower_graph(
     for node in graph.nodes:
         if node.op == "call_function" and node not in skipped:
             try:
-                with marked(marks(node)):
+                with marked(marks(node)), random.at(node.meta.get(DRAW)):
                     values[node.name] = _lower(node, values, random)
             except Unsupported as reason:
                 refusals.add(node, str(reason))

@@ -1,25 +1,22 @@
 """Imports a model as a module of the placed dialect, with one function for each entry."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import func
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from placedc import dtypes
 from placedc.frontend.aten.table import RandomStream
-from placedc.frontend.export import as_model, export, implied_arguments
+from placedc.frontend.capture.models import Captured, Entry, capture
 from placedc.frontend.globs import SbpGlobs
 from placedc.frontend.graph import Refusals, lower_graph
 from placedc.frontend.stages import StageClaims
-from placedc.frontend.structure import signature_of
 from placedc.frontend.tensors import element_of
 from placedc.frontend.value import Value
-from placedc.frontend.weights import Weight, WeightTable
+from placedc.frontend.weights import Weight
 from placedc.ir import source
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, finish_function, new_function, set_argument_ports, update_type
@@ -33,31 +30,12 @@ __all__ = ["Entry", "Imported", "Importer", "Results", "Scope", "Weight", "impor
 
 Results = list[tuple[Port, ir.Value]]
 
-_WEIGHT_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
 
 @dataclass(frozen=True)
 class Imported:
     module: ir.Module
     weights: dict[str, Weight]  # by key, with the first value of every state
     signatures: dict[str, Signature]  # by entry
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    program: ExportedProgram
-    signature: Signature
-    keys: dict[str, str]  # of the weight behind each placeholder
-
-    def written(self) -> list[str | None]:
-        """For each output of the graph, the placeholder whose new value it is."""
-        specs = self.program.graph_signature
-        placeholders = {spec.target: spec.arg.name for spec in specs.input_specs}
-        return [
-            placeholders.get(spec.target) if spec.kind in _WEIGHT_MUTATIONS else spec.target
-            for spec in specs.output_specs
-        ]
 
 
 def import_model(
@@ -67,22 +45,16 @@ def import_model(
     claims: StageClaims | None = None,
 ) -> Imported:
     """Needs an MLIR context. `entries` has example arguments by name, and `sbp` an SBP by glob."""
-    model, table, exported = as_model(model), WeightTable(), []
-    for name, (args, kwargs) in entries.items():
-        implied = implied_arguments(model, args, kwargs)
-        program = export(model, args, {**kwargs, **implied}, name if len(entries) > 1 else None)
-        exported.append(Entry(name, program, signature_of(program, model, implied), table.add_program(program)))
-    chosen = claims or StageClaims()
-    chosen.match_globs([entry.program for entry in exported])
-    states = {entry.keys[name] for entry in exported for name in entry.written() if name in entry.keys}
+    captured, chosen = capture(model, entries), claims or StageClaims()
+    chosen.match_globs(captured)
 
     def body(entry: Entry, scope: Scope) -> Results:
-        values = lower_graph(
-            entry.program.graph, scope.bound, scope.random, scope.refusals, lambda x: stage_attributes(chosen.stage(x))
+        outputs, writes, _ = lower_graph(
+            entry.graph, scope.bound, scope.random, scope.refusals, lambda x: stage_attributes(chosen.stage(x))
         )
-        return [] if scope.refusals else _results(entry, values, scope)
+        return [] if scope.refusals else scope.results(entry, outputs, writes)
 
-    return Importer(exported, table, sbp, states).build(body)
+    return Importer(captured, sbp, captured.written).build(body)
 
 
 @dataclass(frozen=True)
@@ -101,10 +73,11 @@ class Scope:
         self.weights[key] = weight
         return self.add_argument(Port("state", key, sbp), tensor_type(weight.shape, weight.dtype))
 
-    def writes(self, values: Mapping[str, Value]) -> Results:
-        """The results that give these placeholders new values."""
-        updates = {}
-        for name, value in values.items():
+    def results(self, entry: Entry, outputs: Sequence[Value], writes: Mapping[str, Value]) -> Results:
+        """The outputs, and the results that give these placeholders new values."""
+        names = entry.signature.output_names
+        updates = {Port("output", name): x.ir for name, x in zip(names, outputs, strict=True)}
+        for name, value in writes.items():
             old, port = self.bound[name], self.ports[name]
             updates[Port(port.role, port.name)] = value.cast(old.dtype).expand(old.shape).ir
         return list(updates.items())
@@ -113,7 +86,8 @@ class Scope:
 class Importer:
     """Makes a function for each entry. `states` are the keys of the weights that calls change."""
 
-    def __init__(self, entries: list[Entry], table: WeightTable, sbp: Mapping[str, object], states: set[str]) -> None:
+    def __init__(self, captured: Captured, sbp: Mapping[str, object], states: set[str]) -> None:
+        entries, table = captured.entries, captured.weights
         for key in sorted(states):
             table.require_own_memory(key)
         self.entries, self.weights, self.states, self.refusals = entries, table.weights(), states, Refusals()
@@ -153,12 +127,10 @@ class Importer:
 
     def _bind(self, entry: Entry, add_argument: Any) -> tuple[dict[str, Any], dict[str, Port]]:
         """The value of each placeholder, and the port of those that are arguments. Inputs come before states."""
-        examples = {node.name: node.meta.get("val") for node in entry.program.graph.find_nodes(op="placeholder")}
-        given = [spec.arg for spec in entry.program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-        bound: dict[str, Any] = {arg.name: arg.value for arg in given if isinstance(arg, ConstantArgument)}
+        examples = {node.name: node.meta["val"] for node in entry.graph.find_nodes(op="placeholder")}
+        bound: dict[str, Any] = {}
         ports = {}
-        tensors = [arg.name for arg in given if arg.name not in bound]
-        for placeholder, name in zip(tensors, entry.signature.input_names, strict=True):
+        for placeholder, name in zip(entry.inputs, entry.signature.input_names, strict=True):
             example = examples[placeholder]
             ports[placeholder] = port = Port("input", name, self.globs.sbp_of([name], example.shape))
             bound[placeholder] = add_argument(port, tensor_type(example.shape, element_of(example, name)))
@@ -175,17 +147,6 @@ class Importer:
 def _parameter(port: Port, type_: ir.Type) -> Value:
     sbp = None if port.sbp is None else to_attribute(port.sbp)
     return Value(placed.ParameterOp(type_, port.name, sbp=sbp, loc=source.location(port.name, None)).result)
-
-
-def _results(entry: Entry, values: list[Any], scope: Scope) -> Results:
-    outputs, updates = [], {}
-    for spec, written, value in zip(entry.program.graph_signature.output_specs, entry.written(), values, strict=True):
-        if written is not None:
-            updates[written] = value
-        elif not isinstance(spec.arg, ConstantArgument):
-            outputs.append(value.ir)
-    names = entry.signature.output_names
-    return [*((Port("output", name), x) for name, x in zip(names, outputs, strict=True)), *scope.writes(updates)]
 
 
 def _remove_unused(function: func.FuncOp, ports: list[Port], results: set[Port]) -> None:

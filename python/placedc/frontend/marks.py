@@ -2,13 +2,13 @@
 
 import functools
 import operator
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from placedc import layout
 from placedc.errors import CompileError
@@ -58,8 +58,8 @@ def _mark(module: torch.nn.Module, name: str, mark: object) -> torch.nn.Module:
 def _marked(forward: Callable[..., Any], marks: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_exporting():
         return forward(*args, **kwargs)
-    if _CHECKPOINT in marks:  # the innermost module that is being called is this one
-        marks = {**marks, _CHECKPOINT: next(reversed(get_proxy_mode().tracer.module_stack), "")}
+    if _CHECKPOINT in marks:
+        marks = {**marks, _CHECKPOINT: uuid.uuid4().hex}
     with fx_traceback.preserve_node_meta(), fx_traceback.annotate(marks):
         return forward(*args, **kwargs)
 

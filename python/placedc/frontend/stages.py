@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from placedc.errors import CompileError
+from placedc.frontend.capture.models import Captured
 from placedc.frontend.frames import module_path, node_location
 from placedc.frontend.globs import require_match
 from placedc.frontend.marks import as_stage_id, marked_stage
@@ -27,11 +27,10 @@ class StageClaims:
         self._placements, self._stage_of = dict(enumerate(stages)), stage_of
         self._by_module: dict[str, int] = {}
 
-    def match_globs(self, programs: Sequence[ExportedProgram]) -> None:
+    def match_globs(self, captured: Captured) -> None:
         if not isinstance(self._stage_of, Mapping):
             return
-        paths = [call.fqn for program in programs for call in program.module_call_graph]
-        paths += [module_path(node) for program in programs for node in program.graph.nodes]
+        paths = [*captured.modules, *(module_path(call) for entry in captured.entries for call in entry.calls.nodes)]
         names: Collection[str] = {ancestor: None for path in paths for ancestor in _ancestors(path)}
         globs: dict[str, str] = {}
         for glob, given in self._stage_of.items():

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from placedc import dtypes
-from placedc.arrays import numpy_to_torch
+from placedc.arrays import numpy_to_torch, torch_to_numpy
 from placedc.dtypes import DType
 from placedc.errors import CompileError
 from placedc.layout.limits import shape_problem
@@ -44,3 +44,9 @@ def storage_of(tensor: torch.Tensor) -> int:
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are tied."""
     return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if storage_of(a) != storage_of(b):
+        return False
+    return not a.is_cpu or np.shares_memory(torch_to_numpy(a), torch_to_numpy(b))

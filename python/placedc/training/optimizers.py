@@ -1,7 +1,7 @@
 """The update rules of `torch.optim`'s SGD, Adam and AdamW, as ops."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,7 @@ _RULES = {
 class Trained:
     """A parameter, and how the optimizer treats it."""
 
+    key: str
     rule: _Rule
     group: Group
     group_number: int
@@ -95,20 +96,31 @@ def require_supported(optimizer: Any) -> None:
         raise CompileError("the optimizer has a step hook, which a plan cannot run")
 
 
-def trained_parameters(optimizer: torch.optim.Optimizer, tensors: Mapping[str, torch.Tensor]) -> dict[str, Trained]:
-    """By their keys in `tensors`. Frozen parameters are left out."""
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_parameters(
+    optimizer: torch.optim.Optimizer, positions: Collection[int], tensors: Mapping[str, torch.Tensor]
+) -> dict[int, Trained]:
+    """Those at these positions in `parameters_of(optimizer)`. `tensors` are the model's, by key."""
     rule, keys = _RULES[type(optimizer)], {memory_of(tensor): key for key, tensor in tensors.items()}
-    trained = {}
-    for number, group in enumerate(optimizer.param_groups):
-        for parameter in (parameter for parameter in group["params"] if parameter.requires_grad):
-            if (key := keys.get(memory_of(parameter))) is None:
-                shape = list(parameter.shape)
-                raise CompileError(f"the optimizer's group {number} has a tensor of shape {shape} that the model lacks")
-            if key in trained:
+    members = ((number, group, x) for number, group in enumerate(optimizer.param_groups) for x in group["params"])
+    trained, seen = {}, set()
+    for position, (number, group, parameter) in enumerate(members):
+        key = keys.get(memory_of(parameter))
+        if key is None and (parameter.requires_grad or position in positions):
+            shape = list(parameter.shape)
+            raise CompileError(f"the optimizer's group {number} has a tensor of shape {shape} that the model lacks")
+        if key is not None and position in positions:
+            if key in seen:
                 raise CompileError(f"the optimizer lists `{key}` twice")
+            seen.add(key)
             state = optimizer.state.get(parameter, {})
             slots = {name: _first_value(name, parameter, state) for name in rule.slots(group)}
-            trained[key] = Trained(rule, group, number, slots)
+            trained[position] = Trained(key, rule, group, number, slots)
+    if not trained:
+        raise CompileError("the loss depends on none of the optimizer's parameters")
     return trained
 
 

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,17 +13,16 @@ from placedc import dtypes
 from placedc.arrays import torch_to_numpy
 from placedc.errors import CompileError
 from placedc.frontend.aten.backward import FUSED
-from placedc.frontend.export import as_model, implied_arguments
+from placedc.frontend.capture.models import Captured, Entry
+from placedc.frontend.capture.recorder import origin_of
 from placedc.frontend.frames import node_location
-from placedc.frontend.graph import Marks, lower_graph, marked
-from placedc.frontend.importer import Entry, Imported, Importer, Results, Scope
-from placedc.frontend.joint import Joint, export_for_training, trace_joint
+from placedc.frontend.graph import lower_graph, marked
+from placedc.frontend.importer import Imported, Importer, Results, Scope
 from placedc.frontend.marks import checkpointed_call
 from placedc.frontend.stages import StageClaims
-from placedc.frontend.structure import signature_of
 from placedc.frontend.tensors import element_of
 from placedc.frontend.value import Value
-from placedc.frontend.weights import Weight, WeightTable
+from placedc.frontend.weights import Weight
 from placedc.ir import source
 from placedc.ir.functions import Port, functions
 from placedc.ir.stages import stage_attributes
@@ -33,13 +31,13 @@ from placedc.ir.types import integer, set_where
 from placedc.layout import Layout
 from placedc.layout.limits import MAX_MESH_AXES
 from placedc.passes.options import Options
-from placedc.plan.signature import LEARNING_RATES, Tree
+from placedc.plan.signature import LEARNING_RATES
 from placedc.training.forward_layouts import ORIGIN, Survey, survey
 from placedc.training.optimizers import STEP, trained_parameters
 from placedc.training.update import Layouts, clipped
 
 aten = torch.ops.aten
-_BATCH_STATISTICS = (aten.batch_norm.default, aten.native_batch_norm.default)
+_BATCH_STATISTICS = (torch.batch_norm, torch.native_batch_norm, aten.batch_norm.default)
 
 
 @dataclass(frozen=True)
@@ -51,54 +49,35 @@ class Recipe:
 
 
 def import_step(
-    model: object,
-    examples: Mapping[str, tuple[tuple[Any, ...], dict[str, Any]]],
-    sbp: Mapping[str, object],
-    claims: StageClaims,
-    recipe: Recipe,
-    options: Options,
+    captured: Captured, sbp: Mapping[str, object], claims: StageClaims, recipe: Recipe, options: Options
 ) -> Imported:
-    """Needs an MLIR context."""
-    model, table, entries = as_model(model), WeightTable(), []
-    for name, (args, kwargs) in examples.items():
-        implied = implied_arguments(model, args, kwargs)
-        program = export_for_training(model, args, {**kwargs, **implied})
-        signature = replace(signature_of(program, model, implied), output=Tree("tensor"))
-        entries.append(Entry(name, program, signature, table.add_program(program)))
-        if options.microbatches > 1:
-            _refuse_batch_statistics(program.graph)
-    claims.match_globs([entry.program for entry in entries])
-    return _Step(entries, table, sbp, claims, recipe).build(options)
+    """Needs an MLIR context. The model was captured with the gradients of the optimizer's parameters."""
+    for entry in captured.entries if options.microbatches > 1 else ():
+        _refuse_batch_statistics(entry.calls)
+    claims.match_globs(captured)
+    return _Step(captured, sbp, claims, recipe).build(options)
 
 
-def _refuse_batch_statistics(graph: torch.fx.Graph) -> None:
-    for node in graph.nodes:
-        if node.target in _BATCH_STATISTICS and node.args[5]:
+def _refuse_batch_statistics(calls: torch.fx.Graph) -> None:
+    for call in calls.nodes:
+        if call.target in _BATCH_STATISTICS and call.args[5]:
             message = "batch norm in training mode takes its statistics from the whole batch, and needs microbatches=1"
-            raise source.SourceError(node_location(node), message)
+            raise source.SourceError(node_location(call), message)
 
 
 class _Step:
-    def __init__(
-        self, entries: list[Entry], table: WeightTable, sbp: Mapping[str, object], claims: StageClaims, recipe: Recipe
-    ) -> None:
-        self.entries, self.claims, self.recipe = entries, claims, recipe
-        self.trained = trained_parameters(recipe.optimizer, table.tensors)
-        self.joints = {
-            entry.name: trace_joint(entry.program, {name for name, key in entry.keys.items() if key in self.trained})
-            for entry in entries
-        }
-        self.written, self.updated = (
-            {x.keys[name] for x in entries for name in getattr(self.joints[x.name], field) if name in x.keys}
-            for field in ("written", "gradients")
-        )
-        for key in sorted(self.written & self.updated):
-            raise CompileError(f"the model writes to `{key}`, which the optimizer also updates")
-        self.importer = functools.partial(Importer, entries, table, sbp)
+    def __init__(self, captured: Captured, sbp: Mapping[str, object], claims: StageClaims, recipe: Recipe) -> None:
+        self.entries, self.claims, self.recipe = captured.entries, claims, recipe
+        positions = {position for entry in self.entries for position in entry.gradients}
+        by_position = trained_parameters(recipe.optimizer, positions, captured.weights.tensors)
+        self.keys = {position: trained.key for position, trained in by_position.items()}
+        self.trained = {trained.key: trained for trained in by_position.values()}
+        self.written, self.updated = captured.written, set(self.trained)
+        self.importer = functools.partial(Importer, captured, sbp)
         self.layouts: dict[str, Layouts] = {}
 
     def build(self, options: Options) -> Imported:
-        origins = list({x.node: None for joint in self.joints.values() for x in joint.origins.values()})
+        origins = [call for entry in self.entries for call in entry.calls.nodes]
         numbers = {origin: number for number, origin in enumerate(origins)}
         forward = self.importer(self.written).build(functools.partial(self._forward, numbers))
         found = survey(forward.module, origins, options)
@@ -137,52 +116,42 @@ class _Step:
                 importer.asked[key] = layout.sbp
 
     def _forward(self, numbers: Mapping[Node, int], entry: Entry, scope: Scope) -> Results:
-        joint = self.joints[entry.name]
-
         def marks(node: Node) -> dict[str, ir.Attribute]:
-            origin = joint.origins[node].node
-            return {ORIGIN: integer(numbers[origin]), **stage_attributes(self.claims.stage(origin))}
+            call = origin_of(node).call
+            return {ORIGIN: integer(numbers[call]), **stage_attributes(self.claims.stage(call))}
 
-        backward = {node for node, origin in joint.origins.items() if origin.is_backward}
-        return self._lower(joint, scope, marks, backward)[0]
+        backward = {node for node in _ops(entry) if origin_of(node).is_backward}
+        for node in _ops(entry):
+            node.meta[FUSED] = False
+        loss, writes, _ = lower_graph(entry.graph, scope.bound, scope.random, scope.refusals, marks, backward)
+        forward_writes = {name: x for name, x in writes.items() if x is not None}
+        return [] if scope.refusals else scope.results(entry, loss, forward_writes)
 
     def _whole(self, found: Survey, entry: Entry, scope: Scope) -> Results:
-        joint, regions = self.joints[entry.name], _regions(entry.program.graph)
+        regions = _regions(entry.calls)
         stored = {key: scope.bound[name] for name, key in entry.keys.items() if key in self.updated}
         used = {key: self.layouts[key].for_use(x) for key, x in stored.items()}
         scope.bound.update({name: used[key] for name, key in entry.keys.items() if key in used})
 
         def marks(node: Node) -> dict[str, ir.Attribute]:
-            origin, is_backward = joint.origins[node]
-            stage = found.stages.get(origin)
+            call, is_backward = origin_of(node)
+            stage = found.stages.get(call)
             part = Part("backward" if is_backward else "forward", stage.number).attributes() if stage else {}
-            return {
-                **stage_attributes(stage),
-                **part,
-                **({REGION: integer(regions[origin])} if origin in regions else {}),
-            }
+            return {**stage_attributes(stage), **part, **({REGION: integer(regions[call])} if call in regions else {})}
 
-        for node, origin in joint.origins.items():
-            node.meta[FUSED] = origin.node in found.fusable
-        results, values = self._lower(joint, scope, marks)
+        for node in _ops(entry):
+            node.meta[FUSED] = origin_of(node).call in found.fusable
+        loss, writes, by_position = lower_graph(entry.graph, scope.bound, scope.random, scope.refusals, marks)
         if scope.refusals:
             return []
-        gradients = {entry.keys[name]: x for name, x in zip(joint.gradients, values, strict=True)}
-        results += self._updates(scope, stored, gradients)
+        gradients = {self.keys[position]: x for position, x in by_position.items()}
+        # Where forward writes to a parameter, as an embedding's `max_norm` does, the update starts from that.
+        written = {entry.keys[name]: x for name, x in writes.items() if entry.keys.get(name) in gradients}
+        others = {name: x for name, x in writes.items() if entry.keys.get(name) not in gradients}
+        results = scope.results(entry, loss, others) + self._updates(scope, stored | written, gradients)
         for key, x in stored.items():
             set_where(x.ir, self.layouts[key].stored.placement)
         return results
-
-    def _lower(
-        self, joint: Joint, scope: Scope, marks: Marks, skipped: set[Node] | None = None
-    ) -> tuple[Results, list[Value]]:
-        """The loss and what the model writes, then the gradients."""
-        bound = {f"input {name}": value for name, value in scope.bound.items()}
-        loss, *values = lower_graph(joint.graph, bound, scope.random, scope.refusals, marks, skipped or ())
-        if scope.refusals:
-            return [], []
-        writes = scope.writes(dict(zip(joint.written, values, strict=False)))
-        return [(Port("output", "output"), loss.ir), *writes], values[len(joint.written) :]
 
     def _updates(self, scope: Scope, stored: Mapping[str, Value], gradients: dict[str, Value]) -> Results:
         for key, gradient in gradients.items():
@@ -216,10 +185,14 @@ class _Step:
         return [(Port("state", name), x.ir) for name, x in new.items()]
 
 
-def _regions(graph: torch.fx.Graph) -> dict[Node, int]:
-    """Numbers the runs of nodes that belong to one checkpointed module."""
+def _ops(entry: Entry) -> list[Node]:
+    return [node for node in entry.graph.nodes if node.op == "call_function"]
+
+
+def _regions(calls: torch.fx.Graph) -> dict[Node, int]:
+    """Numbers the runs of calls that belong to one checkpointed module."""
     regions, previous, number = {}, None, 0
-    for node in graph.nodes:
+    for node in calls.nodes:
         if (call := checkpointed_call(node)) is not None:
             number += call != previous
             regions[node] = number

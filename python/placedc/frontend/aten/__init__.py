@@ -23,6 +23,6 @@ from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the
     sorting,
     views,
 )
-from placedc.frontend.aten.table import lowering_of
+from placedc.frontend.aten.table import lowered_ops, lowering_of
 
-__all__ = ["lowering_of"]
+__all__ = ["lowered_ops", "lowering_of"]

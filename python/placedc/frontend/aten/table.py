@@ -4,8 +4,9 @@ A lowering takes a `Call`, then the op's arguments in the order of its schema, l
 already says (dtype, device, memory format). Its result is then cast to that type, and given its dimensions of size 1.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,16 @@ class RandomStream:
 
     state: Value
     draws: int = 0
+    _starts: dict[int, int] = field(default_factory=dict)
+
+    @contextmanager
+    def at(self, position: int | None) -> Iterator[None]:
+        """An op at a position that the model's generator has been at before, as in a checkpoint, draws the same."""
+        latest = self.draws
+        if position is not None:
+            self.draws = self._starts.setdefault(position, latest)
+        yield
+        self.draws = max(self.draws, latest)
 
     def bits(self, shape: Sequence[int]) -> Value:
         """64 random bits for each element. They depend on its global position, and so on no layout."""
@@ -92,6 +103,13 @@ def lowers(*ops: object, takes_numbers: bool = False) -> Callable[[Function], Fu
         return function
 
     return enter
+
+
+def lowered_ops() -> list[Any]:
+    """Each ATen overload that has a lowering."""
+    packets = (op for op in _TABLE if isinstance(op, torch._ops.OpOverloadPacket))
+    overloads = [*_TABLE, *(getattr(packet, name) for packet in packets for name in packet.overloads())]
+    return [op for op in overloads if isinstance(op, torch._ops.OpOverload) and lowering_of(op)]
 
 
 def lowering_of(op: object) -> Lowering | None:

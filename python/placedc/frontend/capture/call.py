@@ -1,0 +1,261 @@
+"""Traces one call of a model: forwards, and for training backwards too."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from placedc.errors import CompileError
+from placedc.frontend.capture import dataflow, gradients
+from placedc.frontend.capture.dataflow import DRAW, LABEL
+from placedc.frontend.capture.fakes import Base, Fakes, Held
+from placedc.frontend.capture.origins import Origins
+from placedc.frontend.capture.overrides import GeneratorModel, overridden
+from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, untraced
+from placedc.frontend.capture.snapshot import Snapshot, differences
+from placedc.frontend.capture.structure import is_traced
+from placedc.frontend.capture.user_code import UserCode
+from placedc.frontend.frames import node_location
+from placedc.frontend.tensors import element_of, from_numpy, memory_of, storage_of
+from placedc.ir.source import SourceError
+from placedc.plan.signature import Signature
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to call, and with what."""
+
+    model: object
+    forward: Callable[[Origins, tuple[Any, ...], dict[str, Any]], Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    signature: Signature  # without its output
+    held: Held
+    parameters: Sequence[torch.Tensor] | None  # to differentiate for
+
+
+@dataclass
+class Legacy:
+    """What a call leaves in the model's Python objects for the next one."""
+
+    traced: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)  # by id
+    fixed: dict[Node, torch.Tensor] = field(default_factory=dict)  # the placeholders that no call changes
+    requires_grad: dict[int, bool] = field(default_factory=dict)  # by id, where it is not the real tensor's
+
+
+class Call:
+    """The graph returns the outputs, the `writes` by their placeholders' names, and the `gradients`."""
+
+    def __init__(self, job: Job, before: Snapshot, legacy: Legacy) -> None:
+        self.job, self.origins = job, Origins(job.model)
+        self._recorder = Recorder(self.origins, self._below_autograd, self._real_value)
+        self._fakes = Fakes(self._recorder, job.held, legacy.requires_grad)
+        self.assumed: dict[Hashable, torch.Tensor] = {}  # the tensors whose values tracing has relied on, by memory
+        self.writes: dict[Node, Node] = {}
+        self.gradients: dict[int, Node] = {}  # by position in `job.parameters`
+        user_code, generator = UserCode(self._recorder, self._fakes), GeneratorModel(self._recorder)
+        examples, structure = pytree.tree_flatten((job.args, job.kwargs))
+        examples = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in examples]
+        on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
+        with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
+            with overridden(user_code, generator), self._recorder.recording():
+                self._inherit(legacy)
+                inputs = self._inputs(examples)
+                with user_code:
+                    output = self._run(*pytree.tree_unflatten(inputs, structure))
+                self._read_results(output, inputs)
+            with untraced():
+                self.after = Snapshot(job.model)
+            with self._recorder.recording():
+                self._read_state(before)
+        outputs = [x for x in self.output_leaves if isinstance(x, Node)]
+        self.graph = self._recorder.finish((outputs, {x.name: new for x, new in self.writes.items()}, self.gradients))
+        self._require_fresh_draws(generator)
+
+    @property
+    def bases(self) -> Mapping[Hashable, Base]:
+        return self._fakes.bases
+
+    def changing(self) -> set[Hashable]:
+        """The memory of each tensor that this call, or the optimizer after it, changes."""
+        written = {memory for memory, base in self.bases.items() if base.placeholder in self.writes}
+        return written | {memory_of((self.job.parameters or ())[position]) for position in self.gradients}
+
+    def _inputs(self, examples: list[Any]) -> list[Any]:
+        names, inputs = iter(self.job.signature.input_names), []
+        self.inputs: list[Node] = []
+        for x in examples:
+            if isinstance(x, torch.Tensor):
+                element_of(x, name := next(names))
+                fake = self._recorder.placeholder(f"input {name}", x, Dependence.DATA)
+                self.inputs.append(self._recorder.node_of(fake))
+                x = fake.requires_grad_(x.requires_grad and x.is_leaf)
+            inputs.append(x)
+        return inputs
+
+    def _inherit(self, legacy: Legacy) -> None:
+        """A tensor that an earlier call left is computed again if it would be the same now. Others are unknown."""
+        for tensor, node in legacy.traced.values():
+            if dataflow.follows_from(node, legacy.fixed):
+                fake = dataflow.evaluate(node, lambda placeholder: self._fakes.base_of(legacy.fixed[placeholder]).fake)
+            else:
+                fake = self._recorder.placeholder("left by an earlier call", tensor, Dependence.DATA)
+            self._fakes.pair(tensor, fake.detach().requires_grad_(tensor.requires_grad))
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = self.job.forward(self.origins, args, kwargs)
+        if self.job.parameters is not None:
+            output = gradients.loss_in(output)
+            # Writes through views are applied when a value is next needed, which must not be left to the gradient.
+            for x in (output, *(base.fake for base in self.bases.values())):
+                self._node_of(x)
+            self.origins.begin_backward()
+            gradients.backward(output)
+        return output
+
+    def _read_results(self, output: Any, inputs: list[Any]) -> None:
+        leaves, self.output_structure = pytree.tree_flatten(output)
+        self.output_leaves = [self._node_of(x) if is_traced(x) else x for x in leaves]
+        for placeholder, fake in zip(self.inputs, filter(is_traced, inputs), strict=True):
+            self._write(placeholder, fake, placeholder.meta[LABEL].removeprefix("input "))
+        if self.job.parameters is not None:
+            found = gradients.gradients_of(self.job.parameters, self._fakes, self.job.held)
+            self.gradients = {position: self._node_of(x) for position, x in found.items()}
+
+    def _read_state(self, before: Snapshot) -> None:
+        """A tensor that is written in place, or replaced by one of its type, is a state of the plan."""
+        held, used = self.job.held, set(self._fakes.pairs)
+        nexts: dict[Hashable, dict[str, Any]] = defaultdict(dict)  # the next value under each name of one memory
+        for name, old in before.tensors().items():
+            new, place = self.after.values.get(name), self.after.places.get(name)
+            if not is_real(old) or (id(old) not in used and (new is old or name not in held.registered)):
+                continue
+            is_like_old = isinstance(new, torch.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+            if new is old or (is_like_old and place and place.set):
+                nexts[memory_of(self._fakes.base_of(old).tensor)][name] = self._fake_of(new)
+                self.after.values[name] = old
+                if place and place.set and new is not old:
+                    place.set(old)
+            elif name in held.saved:
+                raise CompileError(_changes_type(name, old, new))
+        finals = {memory: self._final(base, nexts[memory]) for memory, base in list(self.bases.items())}
+        for memory, final in finals.items():
+            self._write(self.bases[memory].placeholder, final, held.name_of(self.bases[memory].tensor))
+        self._require_unshared(finals)
+        self.changed = differences(before.values, self.after.values)
+        left = (x for x in self.after.tensors().values() if not is_real(x))
+        self._traced = {id(x): (x, self._node_of(x)) for x in left}
+
+    def _final(self, base: Base, nexts: Mapping[str, Any]) -> Any:
+        replaced = {name: x for name, x in nexts.items() if not _is_on(x, base.fake)}
+        same = [name for name, x in nexts.items() if memory_of(self.after.values[name]) == memory_of(base.tensor)]
+        # A view of the same memory, such as the transpose, replaces a tensor too.
+        replaced |= {name: nexts[name] for name in same if self._node_of(nexts[name]) is not self._node_of(base.fake)}
+        if not replaced:
+            return base.fake
+        (name, new), *_ = replaced.items()
+        owners = (x for x, saved in self.job.held.saved.items() if memory_of(saved) == memory_of(base.tensor))
+        for other in (*nexts, *(x for x in owners if x in self.after.places)):
+            if other not in same or self._node_of(nexts[other]) is not self._node_of(new):
+                raise CompileError(
+                    f"forward replaces `{name}`, which then no longer shares its memory with `{other}`. "
+                    "Write to it in place, with copy_, or give it memory of its own, with clone."
+                )
+        return new
+
+    def _require_unshared(self, finals: Mapping[Hashable, Any]) -> None:
+        """Each state has memory of its own in the plan, so a write to one would not show through another."""
+        sharers: dict[int, list[Hashable]] = defaultdict(list)
+        for memory, final in finals.items():
+            sharers[storage_of(final.elem)].append(memory)
+        in_place = {x for x, base in self.bases.items() if self._node_of(base.fake) is not base.placeholder}
+        in_place |= {memory_of((self.job.parameters or ())[position]) for position in self.gradients}
+        for memories in sharers.values():
+            if len(memories) > 1 and not in_place.isdisjoint(memories):
+                first, second, *_ = (self.job.held.name_of(self.bases[x].tensor) for x in memories)
+                raise CompileError(
+                    f"forward leaves `{first}` and `{second}` sharing their memory, and one of them is written in "
+                    "place. Assign a clone."
+                )
+
+    def _write(self, placeholder: Node, value: Any, name: str) -> None:
+        if value.shape != (old := placeholder.meta["val"]).shape:
+            raise CompileError(_changes_type(name, old, value))
+        if (node := self._node_of(value)) is not placeholder:
+            self.writes[placeholder] = node
+
+    def legacy(self, changing: set[Hashable]) -> Legacy:
+        fixed = {base.placeholder: base.tensor for memory, base in self.bases.items() if memory not in changing}
+        pairs = self._fakes.pairs.values()
+        flags = {id(x): fake.requires_grad for x, fake in pairs if is_real(x) and x.is_leaf and fake.is_leaf}
+        return Legacy(self._traced, fixed, flags)
+
+    def toggled(self) -> list[str]:
+        """The tensors that the call left with another `requires_grad`, if that matters."""
+        if self.job.parameters is None:
+            return []
+        pairs = [(x, fake) for x, fake in self._fakes.pairs.values() if is_real(x) and x.is_leaf and fake.is_leaf]
+        for x, fake in pairs:
+            if len(fake._backward_hooks or ()) > len(x._backward_hooks or ()):
+                raise CompileError(
+                    f"each call of forward adds a hook to `{self.job.held.name_of(x)}`. Register it once, beforehand."
+                )
+        return [self.job.held.name_of(x) for x, fake in pairs if x.requires_grad != fake.requires_grad]
+
+    def fingerprint(self) -> tuple[Any, dict[str, Any]]:
+        """Of the results, and of all that the model holds afterwards."""
+        prints = dataflow.fingerprints(self.graph)
+        outputs = [prints[x] if isinstance(x, Node) else repr(x) for x in self.output_leaves]
+        writes = {x.meta[LABEL]: prints[new] for x, new in self.writes.items()}
+        checks = {prints[x] for x in self.graph.nodes if x.op == "call_function" and dataflow.has_effect(x)}
+        results = outputs, self.output_structure, writes, {n: prints[x] for n, x in self.gradients.items()}, checks
+        values = self.after.values.items()
+        return results, {name: prints[self._traced[id(x)][1]] if id(x) in self._traced else x for name, x in values}
+
+    def _require_fresh_draws(self, generator: GeneratorModel) -> None:
+        draws = [node for node in self.graph.nodes if DRAW in node.meta]
+        if draws and (generator.is_reseeded or self._recorder.draws <= max(x.meta[DRAW] for x in draws)):
+            raise SourceError(
+                node_location(draws[0]),
+                "forward draws random values and also sets the state of torch's generator, so its calls repeat them",
+                "Seed the plan with pc.load(seed=...), or keep the values in a buffer.",
+            )
+
+    def _fake_of(self, x: Any) -> Any:
+        return self._fakes.of(x) if self._fakes.is_replaced(x) else x
+
+    def _node_of(self, x: Any) -> Node:
+        return self._recorder.node_of(self._fake_of(x))
+
+    def _below_autograd(self, tensor: torch.Tensor) -> Any:
+        if tensor.requires_grad and torch.is_grad_enabled() and not self.origins.is_backward:
+            raise CompileError(
+                f"`{self.job.held.name_of(tensor)}` is passed straight to TorchScript or to compiled code, where its "
+                "gradient cannot be followed. Call the Python function instead."
+            )
+        return self._fakes.of(tensor)
+
+    def _real_value(self, placeholder: Node) -> torch.Tensor:
+        memory, base = next(item for item in self.bases.items() if item[1].placeholder is placeholder)
+        return self.assumed.setdefault(memory, base.tensor)
+
+
+def _is_on(x: Any, base: Any) -> bool:
+    return storage_of(x.elem) == storage_of(base.elem)
+
+
+def _changes_type(name: str, old: torch.Tensor, new: object) -> str:
+    before, after = (
+        f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" if isinstance(x, torch.Tensor) else "no tensor"
+        for x in (old, new)
+    )
+    return (
+        f"forward changes `{name}` from {before} to {after}, and a plan's tensors keep their type. "
+        "Create it with the shape and dtype that it will have."
+    )

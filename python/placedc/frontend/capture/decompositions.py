@@ -1,0 +1,40 @@
+"""Which ATen ops stay whole in a trace, and what becomes of the others."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from placedc.frontend.aten import lowered_ops, lowering_of
+
+# Their decompositions make tracing fail. The first brings in a constant, and the others are refused by name.
+_BROKEN = (torch.ops.aten.lift_fresh.default, torch.ops.aten.complex.default, torch.ops.aten.polar.default)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """For the ops that have no lowering. A composite op needs none: PyTorch defines it by other ops."""
+    return {
+        op: decomposition
+        for op, decomposition in decomposition_table.items()
+        if isinstance(op, OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+        if lowering_of(op) is None and op not in _BROKEN and not _is_composite(op)
+    }
+
+
+@functools.cache
+def whole_composites() -> frozenset[OpOverload]:
+    """Composite ops that have a lowering, such as `linear`. One that may return its operand cannot stay whole."""
+    return frozenset(op for op in lowered_ops() if _is_composite(op) and not _may_alias(op))
+
+
+def _is_composite(op: OpOverload) -> bool:
+    is_registered = torch._C._dispatch_has_kernel(op.name())
+    return is_registered and op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+def _may_alias(op: OpOverload) -> bool:
+    return torch.Tag.maybe_aliasing_or_mutating in op.tags or any(x.alias_info for x in op._schema.arguments)

@@ -1,0 +1,170 @@
+"""From what the user gives to a functional graph for each entry, of the ATen ops that have lowerings."""
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph
+from torch.utils import _pytree as pytree
+
+from placedc.errors import CompileError
+from placedc.frontend.capture import dataflow
+from placedc.frontend.capture.call import Call, Job, Legacy
+from placedc.frontend.capture.exported import load_program, program_inputs, run_program
+from placedc.frontend.capture.failures import explained
+from placedc.frontend.capture.fakes import Held
+from placedc.frontend.capture.gradients import refuse_accumulator_hooks
+from placedc.frontend.capture.repeat import require_independent, require_repeatable
+from placedc.frontend.capture.snapshot import Snapshot
+from placedc.frontend.capture.structure import module_signature, program_signature, with_output
+from placedc.frontend.rotary import traceable_rotary
+from placedc.frontend.weights import WeightTable
+from placedc.plan.signature import Signature
+
+Model: TypeAlias = torch.nn.Module | ExportedProgram
+Example: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
+# Much of what PyTorch traces with is global to the process.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The graph returns the outputs, the new value of each placeholder in `written`, and the `gradients`."""
+
+    name: str
+    graph: Graph
+    calls: Graph  # the model's calls of torch functions, which are the origins of the graph's nodes
+    signature: Signature
+    inputs: list[str]  # the placeholder of each of the signature's
+    keys: dict[str, str]  # of the weight behind each other placeholder
+    written: list[str]
+    gradients: list[int]  # positions among the parameters
+
+
+@dataclass(frozen=True)
+class Captured:
+    entries: list[Entry]
+    weights: WeightTable
+    modules: list[str]  # the path of each
+
+    @property
+    def written(self) -> set[str]:
+        """The keys of the weights that forward writes."""
+        return {entry.keys[name] for entry in self.entries for name in entry.written if name in entry.keys}
+
+
+def capture(
+    model: object, examples: Mapping[str, Example], parameters: Sequence[torch.Tensor] | None = None
+) -> Captured:
+    """Given `parameters`, the model returns a loss, and each entry has their gradients too. The model is unchanged."""
+    with _ONE_AT_A_TIME, traceable_rotary(model):
+        model = _as_model(model, is_trained=parameters is not None)
+        start, kind, calls = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__, {}
+        held = _held_by(model, start)
+        refuse_accumulator_hooks(parameters or (), held)
+        try:
+            for name, (args, kwargs) in examples.items():
+                with explained(kind, name if len(examples) > 1 else None):
+                    calls[name] = Call(_job(model, args, kwargs, held, parameters), start, Legacy())
+                    require_repeatable(calls[name], start)
+                start.restore()
+            with explained(kind, None):
+                require_independent(list(calls.values()), start)
+        finally:
+            start.restore()
+    _require_constant_assumptions(list(calls.values()), held)
+    weights = WeightTable(held.registered, held.saved)
+    return Captured([_entry(name, call, weights) for name, call in calls.items()], weights, _module_paths(model))
+
+
+def _as_model(model: object, is_trained: bool) -> Model:
+    if is_trained and isinstance(model, str | os.PathLike | ExportedProgram):
+        raise CompileError(
+            "an exported program cannot be trained: exporting can lose detach, no_grad and custom backward functions "
+            "without a trace, and the gradients would be wrong. Pass the nn.Module that it was exported from."
+        )
+    if isinstance(model, str | os.PathLike):
+        return load_program(model)
+    if not isinstance(model, Model):
+        raise CompileError(
+            f"a model is an nn.Module, an ExportedProgram or the path of a .pt2 file, not a {type(model).__name__}"
+        )
+    for name, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CompileError(f"`{name or 'the model'}` is TorchScript: use the nn.Module that it was made from")
+    return model
+
+
+def _held_by(model: Model, start: Snapshot) -> Held:
+    if isinstance(model, ExportedProgram):
+        specs = [spec for spec in model.graph_signature.input_specs if spec.target is not None]
+        held = {**model.state_dict, **model.constants}
+        for spec in (spec for spec in specs if not isinstance(held[spec.target], torch.Tensor)):
+            raise CompileError(f"the model holds a {type(held[spec.target]).__name__}, and a plan holds only tensors")
+        unsaved = {spec.target for spec in specs if spec.kind == InputKind.BUFFER and not spec.persistent}
+        return Held(held, unsaved | set(model.constants), {})
+    modules = model.named_modules(remove_duplicate=False)
+    unsaved = {f"{path}.{name}".lstrip(".") for path, module in modules for name in module._non_persistent_buffers_set}
+    members = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return Held(dict(members), unsaved, start.tensors())
+
+
+def _job(model: Model, args: Any, kwargs: Any, held: Held, parameters: Sequence[torch.Tensor] | None) -> Job:
+    if isinstance(model, ExportedProgram):
+        args, kwargs = program_inputs(model, args, kwargs)
+        signature = program_signature(model, pytree.tree_leaves((args, kwargs)))
+        return Job(None, functools.partial(run_program, model), args, kwargs, signature, held, parameters)
+    implied = _implied_arguments(model, args, kwargs)
+    kwargs = {**kwargs, **implied}
+    signature = module_signature(model, args, kwargs, implied)
+    return Job(model, lambda _, args, kwargs: model(*args, **kwargs), args, kwargs, signature, held, parameters)
+
+
+def _implied_arguments(model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a Hugging Face model needs besides: left alone, it returns a cache, which is no tensor."""
+    parameters = inspect.signature(model.forward).parameters
+    given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+    caches = [name for name in _CACHE_ARGUMENTS if name in parameters]
+    if "use_cache" in given or any(given.get(name) is not None for name in _CACHE_ARGUMENTS):
+        return {}
+    # Some of them take the flag only through **kwargs.
+    passes_it_on = caches and any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {"use_cache": False} if "use_cache" in parameters or passes_it_on else {}
+
+
+def _require_constant_assumptions(calls: Sequence[Call], held: Held) -> None:
+    changing: set[Hashable] = set().union(*(call.changing() for call in calls))
+    for memory, tensor in (item for call in calls for item in call.assumed.items()):
+        if memory in changing:
+            raise CompileError(
+                f"forward takes a decision or a size from the values of `{held.name_of(tensor)}`, which calls change. "
+                "A plan runs the same ops on every call: compute both ways, and choose with torch.where or a mask."
+            )
+
+
+def _entry(name: str, call: Call, weights: WeightTable) -> Entry:
+    states = (call.bases[memory].placeholder for memory in call.changing() & call.bases.keys())
+    dataflow.remove_unused(call.graph, {*call.inputs, *states})
+    tensors = {base.placeholder: base.tensor for base in call.bases.values()}
+    keys = {}
+    for node in call.graph.find_nodes(op="placeholder"):
+        if (tensor := tensors.get(node, node.meta.get(dataflow.CONSTANT))) is not None:
+            keys[node.name] = weights.add(call.job.held.name_of(tensor), tensor)
+    signature = with_output(call.job.signature, call.output_leaves, call.output_structure)
+    inputs, written = [node.name for node in call.inputs], [node.name for node in call.writes]
+    return Entry(name, call.graph, call.origins.calls, signature, inputs, keys, written, list(call.gradients))
+
+
+def _module_paths(model: Model) -> list[str]:
+    if isinstance(model, ExportedProgram):
+        return [call.fqn for call in model.module_call_graph]
+    return [path for path, _ in model.named_modules(remove_duplicate=False)]

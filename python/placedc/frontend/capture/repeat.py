@@ -1,0 +1,114 @@
+"""A plan makes the same call every time. This checks that the model would."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
+from typing import Any
+
+from placedc.errors import CompileError
+from placedc.frontend.capture.call import Call, Job, Legacy
+from placedc.frontend.capture.recorder import untraced
+from placedc.frontend.capture.snapshot import GENERATORS, Snapshot, differences, is_same, summary
+from placedc.frontend.frames import is_users
+from placedc.ir import source
+
+_KEEP_IT = (
+    "A plan cannot hold Python's objects. Keep it in a buffer of fixed shape and dtype, or do not keep it. "
+    "If it is a cache that only grows, call the model once on the largest input first."
+)
+_DRAW_IT = "A plan would repeat one draw for ever. Use torch.rand and the like, or pass the value in as a tensor."
+
+
+def require_repeatable(first: Call, start: Snapshot) -> None:
+    """If a call changed more than the plan's state, the next must compute the same, and leave the same behind.
+
+    That holds for a cache, and for a result that is kept only to be looked at. It does not for a counter.
+    """
+    names = [*first.changed, *first.toggled()]
+    if not names and not start.may_vary:
+        return
+    results, left = first.fingerprint()
+    if (second := _next_call(first.job, first, first.changing())) is not None:
+        results_again, left_again = second.fingerprint()
+        if not (moving := differences(left, left_again)) and results == results_again:
+            return
+        names = moving or names
+    raise _refusal(names, first.job, start, first.after)
+
+
+def require_independent(calls: Sequence[Call], start: Snapshot) -> None:
+    """What one entry leaves in Python's objects must not change what another computes."""
+    changers = [call for call in calls if call.changed or call.toggled()]
+    if len(calls) == 1 or not changers:
+        return
+    changing: set[Hashable] = set().union(*(call.changing() for call in calls))
+    for order in (calls, calls[::-1]):
+        start.restore()
+        previous = Call(order[0].job, start, Legacy())
+        for alone in order[1:]:
+            call = _next_call(alone.job, previous, changing)
+            if call is None or call.fingerprint()[0] != alone.fingerprint()[0]:
+                culprit = changers[0]
+                raise _refusal([*culprit.changed, *culprit.toggled()], culprit.job, start, culprit.after)
+            previous = call
+
+
+def _next_call(job: Job, previous: Call, changing: set[Hashable]) -> Call | None:
+    try:
+        return Call(job, previous.after, previous.legacy(changing))
+    except Exception:  # it did not fail before, so what the previous call left is the cause
+        return None
+
+
+def _refusal(names: Sequence[str], job: Job, start: Snapshot, after: Snapshot) -> CompileError:
+    if not names:
+        message = "forward computes something else on each call, from the clock or from a random generator"
+        return CompileError(f"{message}.\n{_DRAW_IT}")
+    name = next((name for name in names if name in GENERATORS), names[0])
+    start.restore()
+    place = after.places.get(name)
+    line = _line_that_changes(place.get, lambda: Call(job, start, Legacy())) if place else None
+    location = source.location(type(job.model).__name__, *line or (None,))
+    if name in GENERATORS:
+        return source.SourceError(location, f"forward draws from Python's `{name}`", _DRAW_IT)
+    name = name.rstrip("'")
+    return source.SourceError(location, f"forward changes `{name}`, so each call differs from the last", _KEEP_IT)
+
+
+def _line_that_changes(get: Callable[[], Any], run: Callable[[], object]) -> tuple[str, int] | None:
+    """Runs the model once more, and looks at a value after each of the user's lines."""
+
+    def look() -> Any:
+        with untraced():
+            try:
+                return summary(get())
+            except LookupError:
+                return None
+
+    first, lines, found = look(), list[tuple[str, int]](), list[tuple[str, int]]()
+
+    def step(frame: FrameType, event: str, argument: object) -> Any:
+        if found or not is_users(frame.f_code.co_filename):
+            return None
+        if lines and not is_same(first, look()):
+            found.append(lines[-1])
+        elif event == "line":
+            lines[:] = [(frame.f_code.co_filename, frame.f_lineno)]
+        elif event == "return" and (caller := _calling_user(frame)):
+            lines[:] = [(caller.f_code.co_filename, caller.f_lineno)]
+        return step
+
+    debugger = sys.gettrace()
+    sys.settrace(step)
+    try:
+        run()
+    finally:
+        sys.settrace(debugger)
+    return found[0] if found else None
+
+
+def _calling_user(frame: FrameType) -> FrameType | None:
+    caller = frame.f_back
+    while caller is not None and not is_users(caller.f_code.co_filename):
+        caller = caller.f_back
+    return caller

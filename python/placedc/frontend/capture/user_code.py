@@ -1,0 +1,125 @@
+"""Stands between the model's code and each torch function that it calls."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._ops import HigherOrderOperator
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree as pytree
+
+from placedc.errors import CompileError
+from placedc.frontend.capture.fakes import Fakes
+from placedc.frontend.capture.origins import next_autograd_number
+from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
+
+# These give Python a tensor's values. The first two can do without them, by giving symbols.
+_READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | dict.fromkeys(
+    [Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.numpy, Tensor.__array__],
+    Dependence.ATTRIBUTES,
+)
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
+_LOOKED_INTO = ("torch.nn.functional", "torch.autograd")
+
+
+class UserCode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, fakes: Fakes) -> None:
+        super().__init__()
+        self.recorder, self._fakes = recorder, fakes
+        self._indexing = _NonStrictTorchFunctionHandler()  # which knows how to index by a number from data
+
+    def __torch_function__(self, fn: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.recorder.origins.begin(fn, args)
+        args, kwargs = self._faked((args, kwargs or {}))
+        # All that inference mode changes for a caller is that no gradient is recorded.
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self._fakes.real_of(self._call(fn, types, args, kwargs))
+        return self._fakes.real_of(self._call(fn, types, args, kwargs))
+
+    def apply(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the `apply` of an autograd.Function, which torch function modes do not see."""
+        self.recorder.origins.begin(apply)
+        args, kwargs = self._faked((args, kwargs))
+        number = next_autograd_number()
+        results = apply(*args, **kwargs)
+        self.recorder.origins.begin(apply)
+        self.recorder.origins.claim(range(number, min(number + 1, next_autograd_number())))
+        return results
+
+    def _faked(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return self._fakes.of(x) if self._fakes.is_replaced(x) else x
+        if type(x) in (tuple, list):
+            return type(x)(map(self._faked, x))
+        if type(x) is dict:
+            return {key: self._faked(value) for key, value in x.items()}
+        if isinstance(x, slice):
+            return slice(*self._faked((x.start, x.stop, x.step)))
+        if isinstance(x, torch.ScriptObject) and "profiler" not in x._type().qualified_name():
+            raise CompileError(
+                f"this op takes a {x._type().name()}, an opaque object of the kind that torch.ao.quantization packs "
+                "weights into, and a plan can hold only tensors. Compile the model in floating point, with "
+                "precision='int8' if you like."
+            )
+        return pytree.tree_map_only(Tensor, self._faked, x) if isinstance(x, tuple | list) else x
+
+    def _call(self, fn: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        if fn in _READS and isinstance(args[0], FunctionalTensor):
+            return self._read(fn, *args, **kwargs)
+        if fn == Tensor.data.__set__:
+            return _set_data(*args)
+        if isinstance(fn, HigherOrderOperator) and fn.name() in _CONTROL_FLOW:
+            return self._control_flow(fn, *args)
+        # Placements choose the GPU. Without an index, PyTorch would ask a driver that this machine need not have.
+        if fn is Tensor.cuda:
+            return args[0].to("cuda:0")
+        if fn is Tensor.to:
+            args, kwargs = pytree.tree_map_only((str, torch.device), _device, (args, kwargs))
+        if fn is Tensor.backward or (inspect.isfunction(fn) and fn.__module__ in _LOOKED_INTO):
+            with self:
+                return redispatch_function(fn, types, args, kwargs)
+        fn, args, kwargs = self._indexing._override(fn, args, kwargs)
+        return fn(*args, **kwargs)
+
+    def _read(self, fn: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+        if (value := self.recorder.known_value(x, _READS[fn])) is not None:
+            with untraced():
+                return fn(value, *args, **kwargs)
+        if fn is Tensor.tolist:
+            return _listed(x)
+        if fn in (Tensor.numpy, Tensor.__array__):
+            raise CompileError("NumPy cannot be given a tensor that depends on the data: use torch's ops instead")
+        return fn(x, *args, **kwargs)
+
+    def _control_flow(self, op: HigherOrderOperator, *args: Any) -> Any:
+        if op.name() != "cond":
+            raise CompileError(f"torch.{op.name()}: control flow is not supported")
+        # Lowering refuses it. Meanwhile one branch gives the shapes, so that one error can list all that is refused.
+        self.recorder.create_node("call_function", op, (), {})
+        with self:
+            return args[1](*args[3])
+
+
+def _device(device: Any) -> Any:
+    return {"cuda": "cuda:0", "meta": "cpu"}.get(str(device), device)
+
+
+def _listed(x: Any) -> Any:
+    return [_listed(row) for row in x.unbind()] if x.ndim else x.item()
+
+
+def _set_data(x: Any, value: Any) -> None:
+    """`x` keeps its place in autograd's graph, and takes other memory."""
+    if (x.shape, x.dtype, x.device) != (value.shape, value.dtype, value.device):
+        old, new = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in (x, value))
+        raise CompileError(
+            f"`.data =` turns a tensor of {old} into one of {new}, and a plan's tensors keep their type. "
+            "Create it with the type that it will have."
+        )
+    value = value.detach()
+    x.elem = (value if value.stride() == x.stride() else torch.empty_like(x).copy_(value)).elem
