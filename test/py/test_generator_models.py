@@ -1,5 +1,7 @@
 """Which models a generator takes, and what one text leaves behind for the next."""
 
+from pathlib import Path
+
 import msgspec
 import numpy as np
 import pytest
@@ -40,6 +42,13 @@ def test_the_nan_of_one_text_never_reaches_another(model, plan, forgets):
             if forgets:
                 generator.forget()
             np.testing.assert_allclose(generator.logits(text), last_logits(model, text), atol=1e-4)
+
+
+def test_a_plan_holds_no_absolute_path(plan, tmp_path):
+    plan.save(tmp_path / "model.plan")
+    held = (tmp_path / "model.plan").read_bytes() + msgspec.json.encode(plan.manifest.attachments)
+    assert b"modeling_llama.py" in held
+    assert not [x for x in (transformers, torch, pc) if str(Path(x.__file__).parents[1]).encode() in held]
 
 
 def test_a_description_of_format_1_loads(model, plan, monkeypatch):

@@ -5,6 +5,7 @@ import enum
 import random
 import types
 
+import jinja2
 import numpy as np
 import pytest
 import tokenizers
@@ -144,6 +145,7 @@ CHATS = [
 TEMPLATES = [
     "{{ bos_token }}{% for m in messages %}{{ m }}{{ m | tojson(false, 1) }}{{ eos_token }}{% endfor %}<tool>",
     "{% for m in messages %}{% set x = 1 %}{% generation %}{% set x = 2 %}{% endgeneration %}{{ x }}"
+    "{% set n = namespace(self=dict(a=1)) %}{% set n.b = dict.fromkeys('c') %}{{ n.self }}{{ n.b }}"
     "{{ (m.content | string).split('/') | join('/') }}{{ (m.content | string)[:-1] }} {% endfor %}",
 ]
 
@@ -185,6 +187,15 @@ def test_prompts_that_cannot_get_transformers_tokens_are_refused():
     assert ours(theirs).encode("a a") == theirs.encode("a a")
     with pytest.raises(pc.InputError, match="<FILL_ME>"):
         ours(theirs).encode("a<FILL_ME>a")
+
+
+@pytest.mark.parametrize("template", ["{{ dict.clear(messages[0]) }}", "{% set n = namespace() %}{% set n._a = 1 %}"])
+def test_what_transformers_forbids_a_template_is_forbidden(template):
+    theirs, chat = word_tokenizer(chat_template=template), [{"role": "user"}]
+    with pytest.raises(jinja2.TemplateError):
+        theirs.apply_chat_template(chat)
+    with pytest.raises(pc.InputError, match="the chat template failed"):
+        ours(theirs).encode_chat(chat)
 
 
 def test_a_tokenizer_with_python_code_of_its_own_is_refused():

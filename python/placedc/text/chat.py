@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -86,6 +86,30 @@ class _GenerationBlock(jinja2.ext.Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _DictMaker:
+    """Stands in for the class `dict`, whose unbound methods would get round the sandbox's checks on a dict's."""
+
+    def __call__(self, /, *items: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*items, **named)
+
+    def fromkeys(self, keys: Iterable[Any], value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Has no private attributes, since Python itself looks some of those up, and calls them."""
+
+    def __init__(self, /, *items: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*items, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"the attribute {name!r} of a namespace is unsafe")
+        super().__setitem__(name, value)
+
+
 def _sandbox() -> jinja2.Environment:
     """With the settings and the names that chat templates are written against."""
 
@@ -102,4 +126,5 @@ def _sandbox() -> jinja2.Environment:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = to_json
     sandbox.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
+    sandbox.globals.update(dict=_DictMaker(), namespace=_Namespace)
     return sandbox
