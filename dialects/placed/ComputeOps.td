@@ -92,27 +92,41 @@ def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
-def Placed_AttentionOp : Placed_ValueOp<"attention"> {
+// What attention and its gradient share: the mask.
+class Placed_MaskedOp<string mnemonic, dag tensors, string syntax>
+    : Placed_ValueOp<mnemonic, [AttrSizedOperandSegments, IsolatedFromAbove]> {
+  let arguments = !con(tensors, (ins Variadic<Placed_Tensor>:$terms, Optional<Placed_Indices>:$key_ranges,
+                                     F64Attr:$scale));
+  let regions = (region MaxSizedRegion<1>:$mask);
+  let assemblyFormat = syntax # [{
+    (`,` $terms^)? (`within` $key_ranges^)? attr-dict `:` type(operands) `->` type(results) (`mask` $mask^)?
+  }];
+}
+
+def Placed_AttentionOp : Placed_MaskedOp<"attention",
+    (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value), "$query `,` $key `,` $value"> {
   let summary = "softmax(scale * query . key + mask) . value";
   let description = [{
     `query` is [b, t, h, d], `key` [b, s, g, d], `value` [b, s, g, e] and the result [b, t, h, e], where g divides h.
-    `mask` is [b, h, t, s]: floats to add, or `i1` with true where a query may look. A query that may look
-    nowhere gives zeros.
+
+    The mask is never stored. Each of `terms` broadcasts to [b, h, t, s], and the region `mask` computes one element of
+    the mask from one element of each. With a single term, the region may be left out. The mask is a float to add, or
+    an `i1` that is true where the query may look. A key whose mask is false or minus infinity has no effect on that
+    query, even if it holds a NaN. A query that may look nowhere gives zeros.
+
+    `key_ranges` broadcasts to [b, h, ceil(t / 64), 2]. It gives each band of 64 queries a start and a stop, and
+    promises that all keys outside them are masked.
   }];
-  let arguments = (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value,
-                       Optional<Placed_Tensor>:$mask, F64Attr:$scale);
-  let assemblyFormat = "operands attr-dict `:` type(operands) `->` type($result)";
 }
 
-def Placed_AttentionGradientOp : Placed_ValueOp<"attention_gradient"> {
+def Placed_AttentionGradientOp : Placed_MaskedOp<"attention_gradient",
+    (ins Placed_Tensor:$gradient, Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value),
+    "$gradient `,` $query `,` $key `,` $value"> {
   let summary = "The gradients of an attention's query, key and value, from that of its result";
   let description = [{
-    `gradient` and `query` are [b, t, h, d], `key` and `value` [b, s, h, d], and `mask` is as for `attention`. The
+    `gradient` and `query` are [b, t, h, d], `key` and `value` [b, s, h, d], and the mask is as for `attention`. The
     result is [b, t + 2s, h, d]: the three gradients, one after another. Only CPUs have a kernel for it.
   }];
-  let arguments = (ins Placed_Tensor:$gradient, Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value,
-                       Optional<Placed_Tensor>:$mask, F64Attr:$scale);
-  let assemblyFormat = "operands attr-dict `:` type(operands) `->` type($result)";
 }
 
 def Placed_GatherOp : Placed_ValueOp<"gather"> {

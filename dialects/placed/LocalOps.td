@@ -70,28 +70,29 @@ def Placed_RepairProductOp : Placed_ValueOp<"repair_product", [AllTypesMatch<["e
   let hasVerifier = 0;
 }
 
-def Placed_KernelOp : Placed_ValueOp<"kernel", [IsolatedFromAbove, SingleBlock]> {
+def Placed_KernelOp : Placed_Op<"kernel", [Pure, IsolatedFromAbove, SingleBlock]> {
   let summary = "Ops that run as one piece of code";
   let description = [{
-    The operands and the result are dense arrays in memory; nothing inside is. `kind` names the generator:
+    The operands and the results are dense arrays in memory; nothing inside is. `kind` names the generator:
     `rows`, or the one op in the body that needs a loop nest of its own. A `scatter` kernel works in the memory
     of its first operand.
   }];
   let arguments = (ins Placed_Keyword<["rows", "matmul", "attention", "attention_gradient", "scan", "sort",
                                        "scatter"]>:$kind,
                        Variadic<Placed_Tensor>:$inputs);
+  let results = (outs Variadic<Placed_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = [{
-    custom<Keyword>($kind) `(` $inputs `)` attr-dict `:` functional-type($inputs, $result) $body
+    custom<Keyword>($kind) `(` $inputs `)` attr-dict `:` functional-type($inputs, $outputs) $body
   }];
-  let hasVerifier = 0;
   let hasRegionVerifier = 1;
 }
 
-def Placed_YieldOp : Placed_Op<"yield", [Pure, Terminator, HasParent<"KernelOp">]> {
-  let summary = "The value that a kernel stores";
-  let arguments = (ins Placed_Tensor:$value);
-  let assemblyFormat = "$value attr-dict `:` type($value)";
+def Placed_YieldOp
+    : Placed_Op<"yield", [Pure, Terminator, ParentOneOf<["KernelOp", "AttentionOp", "AttentionGradientOp"]>]> {
+  let summary = "The values that a kernel stores, or the element of a mask";
+  let arguments = (ins Variadic<Placed_Tensor>:$values);
+  let assemblyFormat = "$values attr-dict `:` type($values)";
 }
 
 def Placed_AliasOp : Placed_ValueOp<"alias"> {

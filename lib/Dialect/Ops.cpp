@@ -126,6 +126,33 @@ LogicalResult MatmulOp::verify() {
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
 }
 
+static LogicalResult expectBroadcasts(Operation *op, StringRef role, Value value, ArrayRef<int64_t> shape) {
+  if (llvm::all_of_zip(shapeOf(value), shape, [](int64_t own, int64_t size) { return own == size || own == 1; }))
+    return success();
+  return op->emitOpError() << "needs " << role << " that broadcast to [" << shape << "]";
+}
+
+static LogicalResult expectMask(Operation *op, ValueRange terms, Region &function) {
+  ValueRange masks = terms;
+  if (!function.empty()) {
+    Block &block = function.front();
+    auto isElementOf = [](Value argument, Value term) {
+      return argument.getType() == RankedTensorType::get({}, elementOf(term));
+    };
+    if (terms.empty() || !llvm::all_of_zip(block.getArguments(), terms, isElementOf) || block.empty() ||
+        !isa<YieldOp>(block.back()) ||
+        !llvm::all_of(block.without_terminator(), [](Operation &step) { return isa<ElementwiseOp, ConstantOp>(step); }))
+      return op->emitOpError("needs a mask region that takes an element of each term, and has only elementwise ops");
+    masks = block.back().getOperands();
+  }
+  auto isMask = [](Type type) {
+    auto tensor = dyn_cast<RankedTensorType>(type);
+    return tensor && (tensor.getElementType().isInteger(1) || isa<FloatType>(tensor.getElementType()));
+  };
+  return require(op, terms.empty() || (masks.size() == 1 && isMask(masks[0].getType())),
+                 "needs one mask, of floats or of i1");
+}
+
 /// Checks the operands that attention and its gradient share.
 template <typename Op> static LogicalResult expectAttended(Op op) {
   Type element = elementOf(op.getQuery());
@@ -134,11 +161,15 @@ template <typename Op> static LogicalResult expectAttended(Op op) {
   ArrayRef<int64_t> q = shapeOf(op.getQuery()), v = shapeOf(op.getValue());
   if (v[2] ? q[2] % v[2] : q[2])
     return op.emitOpError("needs a number of key heads that divides the number of query heads");
-  Value mask = op.getMask();
+  for (Value term : op.getTerms())
+    if (failed(expectBroadcasts(op, "terms", term, {q[0], q[2], q[1], v[1]})))
+      return failure();
+  Value ranges = op.getKeyRanges();
+  if (ranges && failed(expectBroadcasts(op, "key ranges", ranges, {q[0], q[2], llvm::divideCeilSigned(q[1], 64), 2})))
+    return failure();
   return failure(failed(expect(op, "a key", op.getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
                  failed(expect(op, "a value", op.getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
-                 (mask && failed(expect(op, "a mask", mask, {q[0], q[2], q[1], v[1]},
-                                        elementOf(mask).isInteger(1) ? elementOf(mask) : element))));
+                 failed(expectMask(op, op.getTerms(), op.getMask())));
 }
 
 LogicalResult AttentionOp::verify() {
@@ -290,8 +321,8 @@ LogicalResult KernelOp::verifyRegions() {
   auto yield = dyn_cast<YieldOp>(block.back());
   return require(*this,
                  llvm::equal(block.getArgumentTypes(), getInputs().getTypes()) && yield &&
-                     yield.getValue().getType() == getType(),
-                 "needs a body that takes its operands and yields its result");
+                     getNumResults() && llvm::equal(yield.getValues().getTypes(), getResultTypes()),
+                 "needs a body that takes its operands and yields its results");
 }
 
 LogicalResult AliasOp::verify() {

@@ -227,10 +227,40 @@ func.func @f(%a: tensor<1x2x4x8xf32>, %b: tensor<1x5x2x8xf32>, %c: tensor<3x5x2x
 
 // -----
 
-func.func @f(%a: tensor<1x2x4x8xf32>, %b: tensor<1x5x2x8xf32>, %c: tensor<1x5x2x8xf32>, %d: tensor<1x1x2x5xi1>) {
-  // expected-error@below {{needs a mask of shape [1, 4, 2, 5]}}
+func.func @f(%a: tensor<1x2x4x8xf32>, %b: tensor<1x5x2x8xf32>, %c: tensor<1x5x2x8xf32>, %d: tensor<1x2x2x5xi1>) {
+  // expected-error@below {{needs terms that broadcast to [1, 4, 2, 5]}}
   %0 = placed.attention %a, %b, %c, %d {scale = 1.0}
-    : tensor<1x2x4x8xf32>, tensor<1x5x2x8xf32>, tensor<1x5x2x8xf32>, tensor<1x1x2x5xi1> -> tensor<1x2x4x8xf32>
+    : tensor<1x2x4x8xf32>, tensor<1x5x2x8xf32>, tensor<1x5x2x8xf32>, tensor<1x2x2x5xi1> -> tensor<1x2x4x8xf32>
+  return
+}
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+func.func @f(%a: !t) {
+  // expected-error@below {{needs one mask, of floats or of i1}}
+  %0 = placed.attention %a, %a, %a, %a, %a {scale = 1.0} : !t, !t, !t, !t, !t -> !t
+  return
+}
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+func.func @f(%a: !t) {
+  // expected-error@below {{needs a mask region that takes an element of each term}}
+  %0 = placed.attention %a, %a, %a, %a {scale = 1.0} : !t, !t, !t, !t -> !t mask {
+  ^bb0(%x: tensor<i1>):
+    placed.yield %x : tensor<i1>
+  }
+  return
+}
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+func.func @f(%a: !t, %ranges: tensor<1x1x2x2xi64>) {
+  // expected-error@below {{needs key ranges that broadcast to [1, 1, 1, 2]}}
+  %0 = placed.attention %a, %a, %a, %a within %ranges {scale = 1.0} : !t, !t, !t, !t, tensor<1x1x2x2xi64> -> !t
   return
 }
 

@@ -44,8 +44,8 @@ def scaled(fn, number, dtype=FLOAT64):
     return [build.elementwise(fn, *pair) for pair in itertools.permutations([x(4, 3, dtype=dtype), constant])]
 
 
-def attention(heads, groups, mask):
-    return build.attention(x(2, 3, heads, 2), x(2, 4, groups, 2), x(2, 4, groups, 4), mask, 0.01)
+def attention(heads, groups, *terms):
+    return build.attention(x(2, 3, heads, 2), x(2, 4, groups, 2), x(2, 4, groups, 4), terms, 0.01).result
 
 
 # For each op class, a function that builds examples of it.
@@ -70,13 +70,15 @@ EXAMPLES = {
     placed.SortOp: lambda: [build.sort(x(2, 3, 5), descending) for descending in (False, True)],
     placed.MatmulOp: lambda: [build.matmul(x(5, 4), x(4, 3)), build.matmul(x(2, 3, 4, 5), x(2, 5, 6))],
     placed.AttentionOp: lambda: [
-        attention(3, 3, None),
+        attention(3, 3),
+        attention(4, 2, x(2, 1, 1, 4)),
+        attention(4, 2, x(1, 4, 3, 1)),
         attention(12, 3, x(2, 12, 3, 4)),
         attention(4, 1, x(2, 4, 3, 4, dtype=BOOL)),
     ],
     placed.AttentionGradientOp: lambda: [
-        build.attention_gradient(x(2, 3, 4, 2), x(2, 3, 4, 2), x(2, 5, 4, 2), x(2, 5, 4, 2), mask, 0.01)
-        for mask in (None, x(2, 4, 3, 5, dtype=BOOL))
+        build.attention_gradient(x(2, 3, 4, 2), x(2, 3, 4, 2), x(2, 5, 4, 2), x(2, 5, 4, 2), terms, 0.01).result
+        for terms in ([], [x(2, 4, 3, 5, dtype=BOOL)], [x(1, 4, 1, 5)])
     ],
     placed.GatherOp: lambda: [
         build.gather(x(6, 4), [ids(3, 5)]),
@@ -100,8 +102,10 @@ EXAMPLES = {
     placed.ReshapeOp: lambda: [build.reshape(x(*before), after) for before, after in RESHAPES],
 }
 # These have no rule: a weight's layout is given, the others state theirs, and the rest come after `partition`.
-WITHOUT_RULE = "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
+WITHOUT_RULE = (
+    "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
     " repair_product"
+)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 from placedc import dtypes
 from placedc.ir.dialect import placed
-from placedc.ir.kernels import body_of
+from placedc.ir.kernels import body_of, stored_value
 from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
 from placedc.plan.program import Demand
 
@@ -20,7 +20,7 @@ def demand_of(kernel: placed.KernelOp) -> Demand:
         looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
     sizes = [bytes_of(value) for value in (*kernel.inputs, kernel.result)]
     if looks_up:  # of a table, only as much is touched as there is to pick or to write
-        last = body_of(kernel).operations[-1].value.owner.opview
+        last = stored_value(kernel).owner.opview
         touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.result)
         sizes = sizes if flops else [min(size, touched) for size in sizes]
     return Demand(int(flops), sizes)

@@ -133,16 +133,19 @@ def matmul(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
     return placed.MatmulOp(_like(lhs, (*shape_of(lhs)[:-1], shape_of(rhs)[-1])), lhs, rhs).result
 
 
-def attention(query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, scale: float) -> ir.Value:
+def attention(
+    query: ir.Value, key: ir.Value, value: ir.Value, terms: Sequence[ir.Value], scale: float
+) -> placed.AttentionOp:
+    """With more than one term, the caller writes the mask region."""
     result = _like(query, (*shape_of(query)[:-1], shape_of(value)[-1]))
-    return placed.AttentionOp(result, query, key, value, scale, mask=mask).result
+    return placed.AttentionOp(result, query, key, value, terms, scale)
 
 
 def attention_gradient(
-    gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None, scale: float
-) -> ir.Value:
+    gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, terms: Sequence[ir.Value], scale: float
+) -> placed.AttentionGradientOp:
     result = _like(query, resized(shape_of(query), 1, shape_of(query)[1] + 2 * shape_of(key)[1]))
-    return placed.AttentionGradientOp(result, gradient, query, key, value, scale, mask=mask).result
+    return placed.AttentionGradientOp(result, gradient, query, key, value, terms, scale)
 
 
 def gather(x: ir.Value, indices: Sequence[ir.Value], batch: int = 0) -> ir.Value:

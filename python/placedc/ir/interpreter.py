@@ -12,6 +12,7 @@ from placedc import dtypes
 from placedc.errors import InputError
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, terminator
+from placedc.ir.masks import Masked, evaluate_mask
 from placedc.ir.types import dtype_of, layout_from, shape_of
 from placedc.layout import Shape
 from placedc.layout.shards import COMBINE, join_shards, take_shard
@@ -119,29 +120,40 @@ def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array) -> Array:
     return (_wide(rows) @ _wide(rhs)).reshape(shape)
 
 
-def _attention(
-    op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, mask: Array | None = None
-) -> Array:
+def _attention(op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, *terms: Array) -> Array:
     group = query.shape[2] // max(key.shape[2], 1)
     query, key, value = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
-    return (_attention_weights(query, key, mask, op.scale.value) @ value).swapaxes(1, 2)
+    weights, is_open = _attention_weights(op, query, key, terms)
+    return _over_open_keys(weights, value, is_open).swapaxes(1, 2)
 
 
 def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands: Array) -> Array:
     gradient, query, key, value = (_wide(x).swapaxes(1, 2) for x in operands[:4])
-    weights = _attention_weights(query, key, None if op.mask is None else operands[4], op.scale.value)
-    of_weights = gradient @ value.mT
+    weights, is_open = _attention_weights(op, query, key, operands[4:])
+    of_weights = np.where(is_open, gradient @ value.mT, 0)
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * op.scale.value
-    return np.concatenate([of_scores @ key, of_scores.mT @ query, weights.mT @ gradient], 2).swapaxes(1, 2)
+    results = _over_open_keys(of_scores, key, is_open), of_scores.mT @ query, weights.mT @ gradient
+    return np.concatenate(results, 2).swapaxes(1, 2)
 
 
-def _attention_weights(query: Array, key: Array, mask: Array | None, scale: float) -> Array:
-    scores = query @ key.swapaxes(2, 3) * scale
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == dtypes.BOOL else scores + _wide(mask)
+def _attention_weights(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
+    """With where the mask is open."""
+    mask = np.array(True)
+    if terms:
+        mask = evaluate_mask(op, terms[: len(op.terms)], lambda step, operands: evaluate(step, operands, ()))
+    bias = (np.where(mask, 0, -np.inf) if mask.dtype == dtypes.BOOL else mask).astype(query.dtype)
+    is_open = bias != -np.inf
+    scores = np.where(is_open, query @ key.mT * op.scale.value + bias, -np.inf)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
-    return np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True))
+    return np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True)), is_open
+
+
+def _over_open_keys(weights: Array, rows: Array, is_open: Array) -> Array:
+    """weights @ rows, to which a masked row adds nothing, whatever it holds."""
+    if np.isfinite(rows).all():
+        return weights @ rows
+    return np.where(is_open[..., None], weights[..., None] * rows[:, :, None], 0).sum(-2)
 
 
 def _picks(x: Array, indices: Sequence[Array], batch: int) -> tuple[Array, tuple[Array, ...]]:

@@ -32,7 +32,7 @@ def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
     kernel, block = _empty_kernel(kind, inputs, ops[-1].result.type)
     with ir.InsertionPoint(block):
         copies = copy_ops(ops, dict(zip(inputs, block.arguments, strict=True)))
-        placed.YieldOp(copies[ops[-1].result])
+        placed.YieldOp([copies[ops[-1].result]])
     for op in block.operations:
         for argument, position in zip(block.arguments, _DIRECT.get(type(op), ()), strict=False):
             op.operands[position] = argument
@@ -42,7 +42,7 @@ def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
 def copy_kernel(value: ir.Value) -> ir.Value:
     kernel, block = _empty_kernel("rows", [value], value.type)
     with ir.InsertionPoint(block):
-        placed.YieldOp(block.arguments[0])
+        placed.YieldOp([block.arguments[0]])
     return kernel.result
 
 
@@ -51,7 +51,7 @@ def body_of(kernel: placed.KernelOp) -> ir.Block:
 
 
 def stored_value(kernel: placed.KernelOp) -> ir.Value:
-    return downcast(body_of(kernel).operations[-1], placed.YieldOp).value
+    return downcast(body_of(kernel).operations[-1], placed.YieldOp).values[0]
 
 
 def stored_op(kernel: placed.KernelOp, kind: type[Op]) -> Op:
@@ -64,5 +64,5 @@ def find_op(kernel: placed.KernelOp, *classes: type[Op]) -> Op:
 
 
 def _empty_kernel(kind: str, inputs: Sequence[ir.Value], result: ir.Type) -> tuple[placed.KernelOp, ir.Block]:
-    kernel = placed.KernelOp(result, ir.StringAttr.get(kind), inputs)
+    kernel = placed.KernelOp([result], ir.StringAttr.get(kind), inputs)
     return kernel, ir.Block.create_at_start(kernel.body, [value.type for value in inputs])

@@ -1,6 +1,6 @@
 """Small edits of the IR that passes share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mlir import ir
@@ -32,6 +32,23 @@ def copy_ops(ops: Sequence[ir.OpView], known: Mapping[ir.Value, ir.Value]) -> di
         copy = copy_op(op, [values[operand] for operand in op.operands])
         values.update(zip(op.results, copy.results, strict=True))
     return values
+
+
+def recipe_of(op: ir.OpView) -> Hashable:
+    """Equal for ops that do the same to their operands, wherever they are in the user's source."""
+    attributes = tuple((name, op.attributes[name]) for name in op.attributes)
+    blocks = tuple(block_recipe(block) for region in op.regions for block in region.blocks)
+    return op.name, attributes, tuple(op.results.types), blocks
+
+
+def block_recipe(block: ir.Block) -> Hashable:
+    numbers = {argument: number for number, argument in enumerate(block.arguments)}
+    ops = []
+    for op in block.operations:
+        ops.append((recipe_of(op), tuple(numbers[operand] for operand in op.operands)))
+        for result in op.results:
+            numbers[result] = len(numbers)
+    return tuple(block.arguments.types), tuple(ops)
 
 
 def replace(op: ir.OpView, value: ir.Value) -> None:

@@ -11,6 +11,7 @@ from placedc import dtypes
 from placedc.ir.build import constant_value, producer, widens
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
+from placedc.ir.masks import Masked, mask_shape
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Broadcast, Sbp, Shape, Split
@@ -111,8 +112,8 @@ def attention(op: placed.AttentionOp) -> Factors:
     _, _, groups, width = shape_of(op.value)
     b, t, g, r, e = each("d", (batch, queries, groups, heads // max(groups, 1), width))
     s = d = UNSPLITTABLE
-    operands = (b, t, g + r, d), (b, s, g, d), (b, s, g, e), (b, g + r, t, s)
-    return Factors(operands[: len(op.operands)], (b, t, g + r, e))
+    operands = (b, t, g + r, d), (b, s, g, d), (b, s, g, e), *_mask_terms(op, (b, g + r, t, s))
+    return Factors(operands, (b, t, g + r, e))
 
 
 @rule(placed.AttentionGradientOp)
@@ -120,8 +121,18 @@ def attention_gradient(op: placed.AttentionGradientOp) -> Factors:
     batch, _, heads, _ = shape_of(op.query)
     b, h = each("d", (batch, heads))
     t = d = UNSPLITTABLE
-    operands = *[(b, t, h, d)] * 4, (b, h, t, t)
-    return Factors(operands[: len(op.operands)], (b, t, h, d))
+    operands = *[(b, t, h, d)] * 4, *_mask_terms(op, (b, h, t, t))
+    return Factors(operands, (b, t, h, d))
+
+
+def _mask_terms(op: Masked, dims: Dims) -> list[Dims]:
+    """A term has no factors along the dimensions that it is repeated in."""
+    return [
+        tuple(
+            dim if size == full else UNSPLITTABLE for dim, size, full in zip(dims, shape, mask_shape(op), strict=True)
+        )
+        for shape in map(shape_of, op.terms)
+    ]
 
 
 def _indexed(op: ir.OpView, combiner: str | None) -> tuple[Dims, Dims, Dims, Dims]:

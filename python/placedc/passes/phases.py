@@ -7,6 +7,7 @@ from mlir import ir
 from placedc.passes.link.bufferize import bufferize
 from placedc.passes.link.plan_memory import plan_memory
 from placedc.passes.link.verify_schedule import verify_schedule
+from placedc.passes.local.bound_keys import bound_keys
 from placedc.passes.local.fold_constants import fold_constants
 from placedc.passes.local.fuse import fuse
 from placedc.passes.local.hoist_slices import hoist_slices
@@ -66,6 +67,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     partition,
     simplify,
     hoist_slices,
+    bound_keys,
     scatter_in_place,
     merge_writes,
     winograd,

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from placedc import dtypes
 from placedc.frontend.aten.normalization import softmax_of
 from placedc.frontend.aten.random import dropped_out
 from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.mask import Mask
 from placedc.frontend.value import Value, positions, where
 from placedc.ir import build
 from placedc.ir.dialect import placed
@@ -79,8 +79,10 @@ def attention(
         weights = _attention_weights(query.wide() @ key.wide().move(2, 3) * scale, mask)
         return (dropped_out(call, weights, dropout)[0] @ value.wide()).reshape(call.shape)
     query, key, value = (x.move(1, 2) for x in (query, key, value))
-    result = Value(build.attention(query.ir, key.ir, value.ir, None if mask is None else mask.ir, scale))
-    return result.move(1, 2).reshape(call.shape)
+    formula = Mask(mask)
+    op = build.attention(query.ir, key.ir, value.ir, formula.terms, scale)
+    formula.define_in(op)
+    return Value(op.result).move(1, 2).reshape(call.shape)
 
 
 def attention_gradients(
@@ -92,15 +94,20 @@ def attention_gradients(
     mask = _whole_mask(mask, batch, query, key)
     if fused and query.shape[-1] == value.shape[-1] and query.size and key.size:
         g, q, k, v = (x.move(1, 2).ir for x in operands)
-        joined = Value(build.attention_gradient(g, q, k, v, None if mask is None else mask.ir, scale))
+        formula = Mask(mask)
+        op = build.attention_gradient(g, q, k, v, formula.terms, scale)
+        formula.define_in(op)
+        joined = Value(op.result)
         ends = itertools.accumulate((x.shape[2] for x in (query, key, value)), initial=0)
         results = [joined.slice(1, start, stop).move(1, 2) for start, stop in itertools.pairwise(ends)]
     else:
         weights = _attention_weights((query @ key.move(2, 3)).wide() * scale, mask)
-        of_weights = (gradient @ value.move(2, 3)).wide()
+        of_weights = _where_open(mask, (gradient @ value.move(2, 3)).wide(), 0)
         mean = (weights * of_weights).reduce("sum", [-1]).spread(weights, [-1])
         of_scores, weights = (x.cast(query.dtype) for x in (weights * (of_weights - mean) * scale, weights))
-        results = [of_scores @ key, of_scores.move(2, 3) @ query, weights.move(2, 3) @ gradient]
+        # An open key that is not finite has spoilt `of_scores` already. A masked one must not spoil the product.
+        finite_key = key if mask is None else where((key - key).is_nan(), 0, key)
+        results = [of_scores @ finite_key, of_scores.move(2, 3) @ query, weights.move(2, 3) @ gradient]
     return [x.reshape(shape) for x, (shape, _) in zip(results, call.types, strict=True)]
 
 
@@ -109,7 +116,7 @@ def _whole_mask(mask: Value | None, batch: list[int], query: Value, key: Value) 
     if mask is None:
         return None
     shape = (*query.shape[:3], key.shape[2])
-    return (mask.cast(query.dtype) if mask.is_float else mask).expand((*batch, *shape[1:])).reshape(shape)
+    return mask.expand((*batch, *shape[1:])).reshape(shape)
 
 
 def _unrepeated(x: Value) -> Value:
@@ -131,9 +138,14 @@ def _heads(x: Value, batch: list[int], heads: int) -> Value:
     return x.reshape((math.prod(batch), heads, length, depth))
 
 
+def _where_open(mask: Value | None, x: Value, otherwise: float) -> Value:
+    return x if mask is None else where(mask.ne(-math.inf) if mask.is_float else mask, x, otherwise)
+
+
 def _attention_weights(scores: Value, mask: Value | None) -> Value:
-    if mask is not None:
-        scores = where(mask, scores, -math.inf) if mask.dtype == dtypes.BOOL else scores + mask.wide()
+    if mask is not None and mask.is_float:
+        scores += mask.cast(scores.dtype)
+    scores = _where_open(mask, scores, -math.inf)
     sees_nothing = scores.reduce("max", [-1]).eq(-math.inf)
     return where(sees_nothing.spread(scores, [-1]), 0, softmax_of(scores, -1))
 

@@ -27,7 +27,7 @@ from placedc.ir.functions import (
     terminator,
 )
 from placedc.ir.memory import MAX_GROWTH
-from placedc.ir.rewrite import before, clean_up, copy_ops
+from placedc.ir.rewrite import before, clean_up, copy_ops, recipe_of
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
 from placedc.targets.cuda.gemm import as_matrices, suits_library
@@ -77,9 +77,8 @@ def _digests(ops: list[ir.OpView], workers: list[int]) -> dict[ir.Value, str]:
     """Names that tell how values are computed. Entries share the folded results that have the same name."""
     digests: dict[ir.Value, str] = {}
     for op in ops:
-        attributes = [f"{op.attributes[n].name}={op.attributes[n].attr}" for n in range(len(op.attributes))]
-        for result in op.results:
-            recipe = [op.name, result.type, *attributes, *(digests[operand] for operand in op.operands)]
+        for number, result in enumerate(op.results):
+            recipe = [recipe_of(op), number, *(digests[operand] for operand in op.operands)]
             recipe += workers if isinstance(op, placed.PerWorkerOp) else ()
             digests[result] = xxhash.xxh3_128_hexdigest(" ".join(map(str, recipe)).encode())
     return digests

@@ -70,7 +70,7 @@ def _without_empties(op: ir.OpView) -> ir.Value:
             return build.full(shape, dtypes.identity(op.combiner.value, dtype), dtype)
         if isinstance(op, placed.AttentionOp) and size_of(op.value):  # no depth: every score is zero
             query, key = (build.full((*shape_of(x)[:-1], 1), 0, dtype) for x in (op.query, op.key))
-            return build.attention(query, key, op.value, op.mask, 1.0)
+            return copy_op(op, [query, key]).result
     return build.full(shape, 0, dtype)
 
 

@@ -4,7 +4,7 @@ Before:  %y = attention %q, %keys, %values          (the attention op cannot be 
 After:   %s = %q . %keys;  %p = exp(%s - max %s);  %y = (%p . %values) / sum %p
 
 Inference then splits the scores as the keys are, and only maxima, sums and results cross between ranks. Unlike the
-attention kernels, this form reads masked positions too.
+attention kernels, this form reads masked positions too, though they have no effect.
 """
 
 import math
@@ -15,6 +15,7 @@ from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
+from placedc.ir.masks import whole_mask
 from placedc.ir.rewrite import before, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
@@ -50,17 +51,14 @@ def _expanded(op: placed.AttentionOp) -> ir.Value:
     dtype, shape = dtypes.accumulator(dtype_of(op.result)), (batch, heads, queries, keys)
     query, key, value = (build.cast(x, dtype) for x in (op.query, op.key, op.value))
 
-    def product(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
-        """Of [batch, heads, queries, k] and [batch, groups, k, n]."""
-        inner, columns = shape_of(rhs)[2:]
-        lhs = build.reshape(lhs, (batch, groups, heads // groups * queries, inner))
-        if queries > FEW_QUERIES:
-            result = build.matmul(lhs, rhs)
-        else:
-            terms = (*shape_of(lhs), columns)
-            factors = build.broadcast(lhs, terms, (0, 1, 2, 3)), build.broadcast(rhs, terms, (0, 1, 3, 4))
-            result = build.reduce("sum", build.elementwise("mul", *factors), [3])
-        return build.reshape(result, (batch, heads, queries, columns))
+    def by_group(x: ir.Value) -> ir.Value:
+        return build.reshape(x, (batch, groups, heads // groups * queries, shape_of(x)[3]))
+
+    def product(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None = None) -> ir.Value:
+        """Of [batch, heads, queries, k] and [batch, groups, k, n], over the k that `is_open` picks for each query."""
+        multiply = _by_matmul if queries > FEW_QUERIES else _by_elements
+        result = multiply(by_group(lhs), rhs, None if is_open is None else by_group(is_open))
+        return build.reshape(result, (batch, heads, queries, shape_of(rhs)[3]))
 
     def for_each_query(combiner: str, x: ir.Value, blind: float, instead: float, columns: int) -> ir.Value:
         """A reduction over the keys. It is `blind` for a query that may look nowhere, which must give zeros."""
@@ -71,13 +69,46 @@ def _expanded(op: placed.AttentionOp) -> ir.Value:
 
     query = build.elementwise("mul", query, build.full((batch, queries, heads, depth), op.scale.value, dtype))
     scores = product(build.transpose(query, (0, 2, 1, 3)), build.transpose(key, (0, 2, 3, 1)))
-    if op.mask is not None and dtype_of(op.mask) == dtypes.BOOL:
-        scores = build.elementwise("select", op.mask, scores, build.full(shape, -math.inf, dtype))
-    elif op.mask is not None:
-        scores = build.elementwise("add", scores, build.cast(op.mask, dtype))
+    is_open = None
+    if len(op.terms):
+        is_open = mask = whole_mask(op)
+        masked = build.full(shape, -math.inf, dtype)
+        if dtype_of(mask) != dtypes.BOOL:
+            bias = build.cast(mask, dtype)
+            scores, is_open = build.elementwise("add", scores, bias), build.elementwise("ne", bias, masked)
+        scores = build.elementwise("select", is_open, scores, masked)
     weights = build.elementwise(
         "exp", build.elementwise("sub", scores, for_each_query("max", scores, -math.inf, 0, keys))
     )
-    weighted = product(weights, build.transpose(value, (0, 2, 1, 3)))
+    weighted = product(weights, build.transpose(value, (0, 2, 1, 3)), is_open)
     result = build.elementwise("div", weighted, for_each_query("sum", weights, 0, 1, width))
     return build.cast(build.transpose(result, (0, 2, 1, 3)), dtype_of(op.result))
+
+
+def _zeros_unless(condition: ir.Value, x: ir.Value) -> ir.Value:
+    return build.elementwise("select", condition, x, build.full(shape_of(x), 0, dtype_of(x)))
+
+
+def _by_elements(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.Value:
+    shape = (*shape_of(lhs), shape_of(rhs)[3])
+    terms = build.elementwise(
+        "mul", build.broadcast(lhs, shape, (0, 1, 2, 3)), build.broadcast(rhs, shape, (0, 1, 3, 4))
+    )
+    if is_open is not None:
+        terms = _zeros_unless(build.broadcast(is_open, shape, (0, 1, 2, 3)), terms)
+    return build.reduce("sum", terms, [3])
+
+
+def _by_matmul(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.Value:
+    """A weight of zero does not stop a NaN. So what is not finite goes round the matmul, to the rows that see any."""
+    if is_open is None:
+        return build.matmul(lhs, rhs)
+    difference = build.elementwise("sub", rhs, rhs)
+    is_finite, is_stray = (build.elementwise(fn, difference, difference) for fn in ("eq", "ne"))
+    result = build.matmul(lhs, _zeros_unless(is_finite, rhs))
+    has_stray = build.broadcast(build.reduce("max", is_stray, [3]), shape_of(lhs), (0, 1, 3))
+    sees_stray = build.reduce("max", build.elementwise("and", is_open, has_stray), [3])
+    strays = build.broadcast(build.reduce("sum", _zeros_unless(is_stray, rhs), [2]), shape_of(result), (0, 1, 3))
+    return build.elementwise(
+        "add", result, _zeros_unless(build.broadcast(sees_stray, shape_of(result), (0, 1, 2)), strays)
+    )

@@ -20,7 +20,7 @@ from placedc.ir.access import is_view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
-from placedc.ir.rewrite import before, replace
+from placedc.ir.rewrite import before, recipe_of, replace
 from placedc.ir.stages import take_stage
 from placedc.ir.training import Part, part_of, settings_of, take_part
 from placedc.ir.types import dtype_of, shape_of
@@ -93,8 +93,7 @@ def _hoist_guards(function: func.FuncOp) -> ir.Value | None:
     for op in [op for op in body_ops(function) if op in needed]:  # an op's hash changes with its operands
         take_stage(op)
         take_part(op)
-        attributes = tuple(op.attributes[n].attr for n in range(len(op.attributes)))
-        twin = distinct.setdefault((op.name, attributes, *op.operands, *(x.type for x in op.results)), op)
+        twin = distinct.setdefault((recipe_of(op), *op.operands), op)
         if twin == op:
             op.move_before(front)
         elif op.results:

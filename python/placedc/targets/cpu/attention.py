@@ -1,12 +1,14 @@
 """The attention kernel: blocks of keys against tiles of queries, with an online softmax.
 
 A task is one block of one head's queries. Operands are read through their views into scratch memory, the keys
-transposed, so the products see small dense arrays whatever the strides and the element type were. A tile stops at
-the last key that its mask leaves open, and a block of keys is not even read until some tile looks at it.
+transposed, so the products see small dense arrays whatever the strides and the element type were. A task visits only
+its range of keys, and a tile only those from the first to the last that its mask leaves open. A block of keys is not
+even read until some tile looks at it.
 
 The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -14,10 +16,12 @@ from placedc import dtypes
 from placedc.arrays import round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
+from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, long
 from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.kernels import stored_value
+from placedc.ir.masks import BAND
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.frame import Frame, Work
 from placedc.targets.cpu.tiles import lane_sums, multiply_tile, transpose
@@ -58,6 +62,8 @@ class _Attention:
         self.total = scratch(self.block_queries, self.lanes)
         self.output = scratch(self.block_queries, self.padded_width)
         self.is_loaded = frame.scratch(1, dtypes.BOOL)
+        self.is_finite = frame.scratch(1, dtypes.BOOL)  # all of the loaded values
+        self.is_masked = bool(len(op.terms))
 
     def generate(self) -> Work:
         nest, grid = self.nest, (self.batches, self.heads, -(-self.queries // self.block_queries))
@@ -68,11 +74,14 @@ class _Attention:
             self.height = nest.compute(self.top * -1 + self.queries).at_most(self.block_queries)
             self._start()
             full, rest = divmod(self.keys, self.block_keys)
+            start, stop = self._key_range()
             if full:
-                with nest.loop(full) as number:
+                end = ((stop + (self.block_keys - 1)) / self.block_keys).at_most(full)
+                with nest.loop(full, start / self.block_keys, end) as number:
                     self._key_block(number * self.block_keys, self.block_keys)
             if rest:
-                self._key_block(Index(full * self.block_keys), rest)
+                with nest.only_if(stop > full * self.block_keys):
+                    self._key_block(Index(full * self.block_keys), rest)
             self._finish()
         products = self.batches * self.heads * self.queries * self.keys * (self.depth + self.width)
         return Work(math.prod(grid), products / self.lanes)
@@ -86,6 +95,17 @@ class _Attention:
     def _query_at(self, row: Index) -> Index:
         """The rows that pad the last tile repeat the last query."""
         return self.nest.bind(self.nest.compute(self.top + row).at_most(self.queries - 1), self.queries)
+
+    def _key_range(self) -> tuple[Register, Register]:
+        """That of all the task's bands of queries."""
+        queries = (self._query_at(Index(row)) for row in range(0, self.block_queries, BAND))
+        starts, stops = zip(
+            *(key_range(self.frame.emitter, self.op, self.batch, self.head, x) for x in queries), strict=True
+        )
+        return functools.reduce(Register.at_most, starts), functools.reduce(Register.at_least, stops)
+
+    def _bias(self, query: Index, key: Index) -> Register:
+        return bias_at(self.frame.emitter, self.op, (self.batch, self.head, query, key))
 
     def _start(self) -> None:
         tiles = (self.height + (self.tile_rows - 1)) / self.tile_rows
@@ -107,11 +127,11 @@ class _Attention:
         nest = self.nest
         self.is_loaded[Index()] = elements.number(0, dtypes.BOOL)
         with nest.loop(self.block_queries, stop=self.height, step=self.tile_rows) as top:
-            reach = self._read_mask(top, start, count)
-            with nest.only_if(reach > 0):
-                (self._attend_directly if self.is_direct else self._attend)(top, start, count, reach)
+            span = self._read_mask(top, start, count)
+            with nest.only_if(span.stop > 0):
+                (self._attend_directly if self.is_direct else self._attend)(top, start, count, span)
 
-    def _attend(self, top: Index, start: Index, count: int, reach: Register) -> None:
+    def _attend(self, top: Index, start: Index, count: int, span: KeyRange) -> None:
         with self.nest.only_if(~self.is_loaded[Index()]):
             self._load_keys(start, count)
             self._load_values(start, count)
@@ -121,19 +141,49 @@ class _Attention:
         step = self.frame.target.registers // 8
 
         def score(first: Index, size: int) -> None:
-            with self.nest.only_if(self.nest.compute(first) < reach):
+            with self.nest.only_if(self._overlaps(span, first * self.lanes, size * self.lanes)):
                 query, key = (self.query, top, self.depth), (self.key, self.block_keys)
-                self._add_product(scores, query, key, self.depth, first, size)
+                add = masked_score if self.is_masked else Register.__add__
+                self._add_product(scores, query, key, self.depth, first, size, add)
 
-        def weigh(first: Index, size: int) -> None:
-            stop = (reach * self.lanes).at_most(count)
-            self._add_product(output, scores, (self.value, self.padded_width), count, first, size, stop)
+        def add_values(first: Index, size: int) -> None:
+            values = self.value, self.padded_width
+            self._add_product(output, scores, values, count, first, size, Register.__add__, span)
+
+        def add_open_values(line: Index, columns: Index) -> None:
+            def value(key: Index) -> Register:
+                return self.value[key * self.padded_width + columns]
+
+            place = (top + line) * self.padded_width + columns
+            self.output[place] = self.output[place] + self._sum_open(top, line, start, count, value, columns.lanes)
 
         self._in_runs(vectors, step, score)
         with self.nest.loop(self.tile_rows) as line:
             self._prefetch(top + line, start)
-            self._soften(line, top + line, vectors)
-        self._in_runs(self.padded_width // self.lanes, step, weigh)
+            self._softmax(line, top + line, vectors)
+        if not self.is_masked:
+            self._in_runs(self.padded_width // self.lanes, step, add_values)
+            return
+        is_finite = self.is_finite[Index()]
+        with self.nest.only_if(is_finite):
+            self._in_runs(self.padded_width // self.lanes, step, add_values)
+        with self.nest.only_if(~is_finite), self.nest.loop(self.tile_rows) as line:
+            self.nest.sweep(self.padded_width, self.lanes, functools.partial(add_open_values, line))
+
+    def _overlaps(self, span: KeyRange, first: Index, keys: int) -> Register:
+        return (self.nest.compute(first) < span.stop) & (self.nest.compute(first + keys) > span.start)
+
+    def _sum_open(
+        self, top: Index, line: Index, start: Index, count: int, value: Callable[[Index], Register], lanes: int
+    ) -> Register:
+        """One query's weights x values, the slow way: a masked key's weight is zero, but zero times NaN is not."""
+        query = self._query_at(top + line)
+
+        def add(key: Index, total: Registers) -> Registers:
+            more = self.scores[line * self.block_keys + key].multiply_add(value(key), total[0])
+            return [is_open(self._bias(query, start + key)).select(more, total[0])]
+
+        return self.nest.fold(count, [self._number(0, lanes)], add)[0]
 
     def _prefetch(self, row: Index, start: Index) -> None:
         """A row of each operand for the next task, whose copies would otherwise wait for one line after another."""
@@ -142,11 +192,11 @@ class _Attention:
         for operand in (self.op.key, self.op.value):
             prefetch_row(operand, (batch, start + row, head // (self.heads // self.groups)))
 
-    def _attend_directly(self, row: Index, start: Index, count: int, reach: Register) -> None:
+    def _attend_directly(self, row: Index, start: Index, count: int, span: KeyRange) -> None:
         nest, zero = self.nest, self._number(0, self.lanes)
 
         def score(first: Index, keys: int) -> None:
-            with nest.only_if(nest.compute(first) < reach * self.lanes):
+            with nest.only_if(self._overlaps(span, first, keys)):
                 score_vector(first, keys)
 
         def score_vector(first: Index, keys: int) -> None:
@@ -168,43 +218,49 @@ class _Attention:
             sums = nest.fold(full, sums, lambda k, sums: add(k * self.lanes, self.lanes, sums)) if full else sums
             sums = add(Index(full * self.lanes), rest, sums) if rest else sums
             place = first + self._vector(0)
-            self.scores[place] = self.scores[place] + lane_sums([*sums, *[zero] * (self.lanes - keys)])
+            self.scores[place] = masked_score(lane_sums([*sums, *[zero] * (self.lanes - keys)]), self.scores[place])
 
-        def weigh(first: Index, lanes: int) -> None:
+        def add_values(first: Index, lanes: int) -> None:
             columns = first + nest.lanes(lanes)
 
-            def add(key: Index, total: Registers) -> Registers:
-                value = self.at(self.op.value, (self.batch, start + key, self.group, columns))
-                return [self.scores[key].multiply_add(value, total[0])]
+            def value(key: Index) -> Register:
+                return self.at(self.op.value, (self.batch, start + key, self.group, columns))
 
+            def add(key: Index, total: Registers) -> Registers:
+                return [self.scores[key].multiply_add(value(key), total[0])]
+
+            (quick,) = nest.fold(count, [self._number(0, lanes)], add, span.start, span.stop)
+            total = quick
+            if self.is_masked:
+                has_nan = scalars.any_lane(quick.compare("ne", quick))
+                slow = functools.partial(self._sum_open, row, Index(), start, count, value, lanes)
+                total = nest.either(has_nan, quick.element, lanes, slow, lambda: quick)
             place = row * self.padded_width + columns
-            (total,) = nest.fold(count, [self._number(0, lanes)], add, stop=(reach * self.lanes).at_most(count))
             self.output[place] = self.output[place] + total
 
         self._in_runs(count, self.lanes, score)
-        self._soften(Index(), row, -(-count // self.lanes))
-        self._in_runs(self.width, 4 * self.lanes, weigh)
+        self._softmax(Index(), row, -(-count // self.lanes))
+        self._in_runs(self.width, 4 * self.lanes, add_values)
 
-    def _read_mask(self, top: Index, start: Index, count: int) -> Register:
-        """Starts a tile's scores from its mask, and says how many vectors it takes to reach the last open one."""
-        shut = self._number(-math.inf)
+    def _read_mask(self, top: Index, start: Index, count: int) -> KeyRange:
+        """Starts a tile's scores from its mask. Gives the vectors from the first open key to the last, if any."""
+        firsts = range(0, count, self.lanes)
 
         def read_row(line: Index, carried: Registers) -> Registers:
-            query, is_open = self._query_at(top + line), list(carried)
-            for first in range(0, count, self.lanes):
-                lanes, bias = min(self.lanes, count - first), self._number(0)
-                if self.op.mask is not None:
-                    bias = self.at(self.op.mask, (self.batch, self.head, query, start + first + self.nest.lanes(lanes)))
-                    bias = bias if bias.is_float else bias.select(self._number(0), shut)
-                bias = self._padded(bias, lanes, shut)
+            query, seen = self._query_at(top + line), []
+            for first, seen_before in zip(firsts, carried, strict=True):
+                lanes = min(self.lanes, count - first)
+                bias = self._bias(query, start + first + self.nest.lanes(lanes))
+                bias = self._padded(bias, lanes, self._number(-math.inf))
                 self.scores[line * self.block_keys + self._vector(first // self.lanes)] = bias
-                is_open[first // self.lanes] |= bias.compare("ne", shut)
-            return is_open
+                seen.append(seen_before | is_open(bias))
+            return seen
 
-        none, reach = [elements.number(0, dtypes.BOOL, self.lanes)] * -(-count // self.lanes), long(0)
-        for number, is_open in enumerate(self.nest.fold(self.tile_rows, none, read_row), 1):
-            reach = scalars.any_lane(is_open).select(long(number), reach)
-        return reach
+        none, span = [elements.number(0, dtypes.BOOL, self.lanes)] * len(firsts), KeyRange(long(count), long(0))
+        for first, seen in zip(firsts, self.nest.fold(self.tile_rows, none, read_row), strict=True):
+            is_needed, stop = scalars.any_lane(seen), long(min(first + self.lanes, count))
+            span = KeyRange(is_needed.select(span.start.at_most(first), span.start), is_needed.select(stop, span.stop))
+        return span
 
     def _padded(self, x: Register, lanes: int, filler: Register) -> Register:
         """`x` in its first `lanes` lanes, as a whole vector."""
@@ -236,15 +292,21 @@ class _Attention:
         self._in_runs(count, self.lanes, strip)
 
     def _load_values(self, start: Index, count: int) -> None:
-        with self.nest.loop(count) as key:
+        zero = self._number(0, self.lanes)
 
-            def copy(first: Index, lanes: int) -> None:
-                value = self.at(self.op.value, (self.batch, start + key, self.group, first + self.nest.lanes(lanes)))
-                self.value[key * self.padded_width + first + self._vector(0)] = self._padded(
-                    value, lanes, self._number(0)
-                )
+        def copy_row(key: Index, carried: Registers) -> Registers:
+            checks = []
+            for first in range(0, self.width, self.lanes):
+                lanes = min(self.lanes, self.width - first)
+                value = self.at(self.op.value, (self.batch, start + key, self.group, self.nest.lanes(lanes) + first))
+                value = self._padded(value, lanes, self._number(0))
+                self.value[key * self.padded_width + first + self._vector(0)] = value
+                checks.append(value - value)  # NaN unless the value is finite
+            return [carried[0] + functools.reduce(Register.__add__, checks)]
 
-            self._in_runs(self.width, self.lanes, copy)
+        (check,) = self.nest.fold(count, [zero], copy_row)
+        if self.is_masked:
+            self.is_finite[Index()] = ~scalars.any_lane(check.compare("ne", 0))
 
     def _add_product(
         self,
@@ -254,33 +316,35 @@ class _Attention:
         depth: int,
         first: Index,
         count: int,
-        stop: Register | None = None,
+        add: Callable[[Register, Register], Register],
+        span: KeyRange | None = None,
     ) -> None:
         """Adds left x right to `count` vectors of each row of a tile of `sums`, from the vector `first` on.
 
-        Each is a buffer, its first row if it has one, and its stride.
+        Each is a buffer, its first row if it has one, and its stride. `span` is the part of the depth that counts.
         """
         (target, target_top, target_stride), (lhs, lhs_top, lhs_stride), (rhs, rhs_stride) = sums, left, right
+        skipped = self.nest.bind(span.start, depth) if span else Index()
 
         def rows(top: Index, height: int) -> None:
             tile = multiply_tile(
                 self.nest,
                 [[self._number(0, self.lanes)] * count] * height,
                 depth,
-                lambda row, k: lhs[(lhs_top + top + row) * lhs_stride + k],
-                lambda k, v: rhs[k * rhs_stride + self._vector(first + v)],
-                stop,
+                lambda row, k: lhs[(lhs_top + top + row) * lhs_stride + skipped + k],
+                lambda k, v: rhs[(skipped + k) * rhs_stride + self._vector(first + v)],
+                span.stop - span.start if span else None,
             )
             for row, registers in enumerate(tile):
                 for v, register in enumerate(registers):
                     place = (target_top + top + row) * target_stride + self._vector(first + v)
                     # Added last: a large mask or total would swallow the low bits of every term.
-                    target[place] = target[place] + register
+                    target[place] = add(register, target[place])
 
         passes = -(-self.tile_rows // self.frame.target.tile_rows(count))
         self._in_runs(self.tile_rows, -(-self.tile_rows // passes), rows)
 
-    def _soften(self, line: Index, row: Index, vectors: int) -> None:
+    def _softmax(self, line: Index, row: Index, vectors: int) -> None:
         """Turns a row of scores into weights, and scales what the query has so far to the new peak."""
         places = [line * self.block_keys + self._vector(vector) for vector in range(vectors)]
         scores, old_peak = [self.scores[place] for place in places], self.peak[row]

@@ -5,9 +5,10 @@ A task is one head. Its keys and values are copied to scratch memory once, and t
     weights = softmax(query . key + mask)       slopes = weights * (gradient . value - their mean under the weights)
     of the query = slopes . key                 of the key += slopes' . query        of the value += weights' . gradient
 
-So memory is linear in the length. A block stops at the last key that its mask leaves open.
+So memory is linear in the length. A block works from the first key that its mask leaves open to the last.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,8 +19,9 @@ from placedc import dtypes
 from placedc.arrays import round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
+from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
 from placedc.codegen.nest import Bound, Registers
-from placedc.codegen.register import Register, constant, integer_type
+from placedc.codegen.register import Register, long
 from placedc.ir.index import Index, flatten
 from placedc.ir.kernels import stored_value
 from placedc.ir.types import dtype_of, shape_of
@@ -60,7 +62,8 @@ class _Gradient:
         self.keys, self.dtype = shape_of(op.key)[1], dtypes.accumulator(dtype_of(op.result))
         self.lanes = lanes = frame.target.lanes(self.dtype)
         self.block = min(BLOCK_QUERIES, round_up(self.queries, TILE_ROWS))
-        keys, depth = round_up(self.keys, max(lanes, TILE_ROWS)), round_up(self.depth, lanes)
+        self.key_step, self.is_masked = max(lanes, TILE_ROWS), bool(len(op.terms))
+        keys, depth = round_up(self.keys, self.key_step), round_up(self.depth, lanes)
 
         def matrices(count: int, rows: int, columns: int) -> list[_Matrix]:
             # Long rows are a vector further apart, so that a column does not fall into one set of the cache.
@@ -70,7 +73,7 @@ class _Gradient:
         self.key, self.of_key, self.of_value = matrices(3, keys, depth)
         self.key_columns, self.value_columns = matrices(2, depth, keys)
         self.query, self.gradient, self.of_query = matrices(3, self.block, depth)
-        self.weights, self.slopes = matrices(2, self.block, keys)
+        self.bias, self.weights, self.slopes = matrices(3, self.block, keys)
 
     def generate(self) -> Work:
         nest, op, tasks = self.nest, self.op, self.batches * self.heads
@@ -83,6 +86,8 @@ class _Gradient:
             ):
                 self._load(rows, source, Index())
                 self._transpose(columns, rows)
+            if self.is_masked:
+                self._keep_finite(self.key)
             for total in (self.of_key, self.of_value):
                 self._fill(total, 0)
             with nest.loop(-(-self.queries // self.block)) as number:
@@ -96,17 +101,15 @@ class _Gradient:
         self._load(query, self.op.query, top)
         self._load(gradient, self.op.gradient, top)
         height = nest.compute(top * -1 + self.queries).at_most(self.block)
-        reach = self._read_mask(top, height)
-        # The scores wait in the place of the slopes until they have been added to the mask.
-        self._multiply(slopes, query.read, self.key_columns, columns=reach)
+        span = self._read_mask(top, height)
+        self._multiply(weights, query.read, self.key_columns, columns=span)
+        self._multiply(slopes, gradient.read, self.value_columns, columns=span)
         with nest.loop(self.block) as row:
-            self._soften(row, reach)
-        self._multiply(slopes, gradient.read, self.value_columns, columns=reach)
-        with nest.loop(self.block) as row:
-            self._through_softmax(row, reach)
-        self._multiply(self.of_query, slopes.read, self.key, depth=reach)
-        self._multiply(self.of_key, slopes.read_transposed, query, rows=reach, adds=True)
-        self._multiply(self.of_value, weights.read_transposed, gradient, rows=reach, adds=True)
+            self._softmax(row, span)
+            self._through_softmax(row, span)
+        self._multiply(self.of_query, slopes.read, self.key, depth=span)
+        self._multiply(self.of_key, slopes.read_transposed, query, rows=span, adds=True)
+        self._multiply(self.of_value, weights.read_transposed, gradient, rows=span, adds=True)
         self._store(self.of_query, top, height, self.op.scale.value)
 
     def _number(self, value: float, lanes: int = 0) -> Register:
@@ -141,44 +144,63 @@ class _Gradient:
             for row, vector in enumerate(transpose(square)):
                 target.write(j * side + row, i * side + nest.lanes(side), vector)
 
-    def _read_mask(self, top: Index, height: Register) -> Register:
-        """Puts it where the weights will be. Gives the keys, in whole tiles, up to the last that any query sees."""
-        nest, weights, shut = self.nest, self.weights, self._number(-math.inf)
-        if self.queries % self.block or self.keys < weights.columns:
-            self._fill(weights, -math.inf)
-        with nest.loop(self.block, stop=height) as row:
-            outer = self.batch, self.head, nest.bind(nest.compute(top + row), self.queries)
+    def _keep_finite(self, matrix: _Matrix) -> None:
+        """An open key that is not finite spoils the slopes anyway. A masked one must not spoil slopes x key."""
 
-            def read(key: Index) -> None:
-                bias = self._number(0) if self.op.mask is None else self.at(self.op.mask, (*outer, key))
-                weights.write(row, key, bias if bias.is_float else bias.select(self._number(0), shut))
+        def clean(row: Index, column: Index) -> None:
+            x = matrix.read(row, column)
+            matrix.write(row, column, (x - x).compare("eq", 0).select(x, 0))
 
-            nest.sweep(self.keys, self.lanes, read)
-        step = max(self.lanes, TILE_ROWS)
+        with self.nest.loop(matrix.rows) as row:
+            self.nest.sweep(matrix.columns, self.lanes, functools.partial(clean, row))
 
-        def look(number: Index, reach: Registers) -> Registers:
+    def _read_mask(self, top: Index, height: Register) -> KeyRange:
+        """Fills `bias`, and gives the keys from the first to the last that any of the queries sees."""
+        nest, step, emitter = self.nest, self.key_step, self.frame.emitter
+        full, rest = divmod(self.keys, step)
+
+        def read(first: Index, count: int, span: Registers) -> Registers:
             def in_row(row: Index, seen: Registers) -> Registers:
-                return [seen[0] | weights.read(row, number * step + nest.lanes(step)).compare("ne", shut)]
+                query = nest.bind(nest.compute(top + row).at_most(self.queries - 1), self.queries)
+                bias = bias_at(emitter, self.op, (self.batch, self.head, query, first + nest.lanes(count))).splat(count)
+                bias = bias.shuffle(bias.like(-math.inf), [min(lane, count) for lane in range(step)])
+                if self.queries % self.block:
+                    bias = (nest.compute(row) < height).select(bias, -math.inf)
+                self.bias.write(row, first + nest.lanes(step), bias)
+                return [seen[0] | is_open(bias)]
 
             (seen,) = nest.fold(self.block, [elements.number(0, dtypes.BOOL, step)], in_row)
-            return [scalars.any_lane(seen).select(nest.compute((number + 1) * step), reach[0])]
+            is_needed, (start, stop) = scalars.any_lane(seen), span
+            return [
+                is_needed.select(start.at_most(nest.compute(first)), start),
+                is_needed.select(nest.compute(first + step), stop),
+            ]
 
-        return nest.fold(weights.columns // step, [constant(0, integer_type())], look)[0]
+        start, stop = key_range(emitter, self.op, self.batch, self.head, top)
+        span: Registers = [long(self.bias.columns), long(0)]
+        if full:
+            end = ((stop + (step - 1)) / step).at_most(full)
+            span = nest.fold(full, span, lambda number, span: read(number * step, step, span), start / step, end)
+        if rest:
+            rounds = (stop > full * step).select(long(1), 0)
+            span = nest.fold(1, span, lambda _, span: read(Index(full * step), rest, span), stop=rounds)
+        return KeyRange(span[0].at_most(span[1]), span[1])
 
-    def _along_row(self, reach: Register, start: float, step: Callable[[Index, Register], Register]) -> Register:
+    def _along_row(self, span: KeyRange, initial: float, step: Callable[[Index, Register], Register]) -> Register:
         """Carries a vector through the open part of a row."""
         nest, lanes = self.nest, self.lanes
 
         def body(number: Index, carried: Registers) -> Registers:
             return [step(number * lanes + nest.lanes(lanes), carried[0])]
 
-        return nest.fold(self.weights.columns // lanes, [self._number(start, lanes)], body, stop=reach / lanes)[0]
+        vectors = self.weights.columns // lanes
+        return nest.fold(vectors, [self._number(initial, lanes)], body, span.start / lanes, span.stop / lanes)[0]
 
-    def _soften(self, row: Index, reach: Register) -> None:
+    def _softmax(self, row: Index, span: KeyRange) -> None:
         weights = self.weights
 
         def add_mask(key: Index, peak: Register) -> Register:
-            score = self.slopes.read(row, key) * self.op.scale.value + weights.read(row, key)
+            score = masked_score(weights.read(row, key) * self.op.scale.value, self.bias.read(row, key))
             weights.write(row, key, score)
             return peak.at_least(score)  # a NaN is ignored here, and spreads through the weights
 
@@ -191,55 +213,66 @@ class _Gradient:
             weights.write(row, key, weights.read(row, key) * scale)
             return unused
 
-        peak = scalars.combine_lanes(self._along_row(reach, -math.inf, add_mask), Register.at_least)
+        peak = scalars.combine_lanes(self._along_row(span, -math.inf, add_mask), Register.at_least)
         shift = peak.compare("eq", -math.inf).select(0, peak)
-        total = scalars.combine_lanes(self._along_row(reach, 0, exponentiate), Register.__add__)
+        total = scalars.combine_lanes(self._along_row(span, 0, exponentiate), Register.__add__)
         scale = total.compare("eq", 0).select(0, self._number(1) / total)
-        self._along_row(reach, 0, normalise)
+        self._along_row(span, 0, normalise)
 
-    def _through_softmax(self, row: Index, reach: Register) -> None:
+    def _through_softmax(self, row: Index, span: KeyRange) -> None:
         """From the gradient of the weights to that of the scores."""
         weights, slopes = self.weights, self.slopes
 
-        def weigh(key: Index, total: Register) -> Register:
-            return weights.read(row, key).multiply_add(slopes.read(row, key), total)
+        def slope(key: Index) -> Register:
+            return is_open(self.bias.read(row, key)).select(slopes.read(row, key), 0)
+
+        def add_weighted(key: Index, total: Register) -> Register:
+            return weights.read(row, key).multiply_add(slope(key), total)
 
         def centre(key: Index, unused: Register) -> Register:
-            slopes.write(row, key, weights.read(row, key) * (slopes.read(row, key) - mean))
+            slopes.write(row, key, weights.read(row, key) * (slope(key) - mean))
             return unused
 
-        mean = scalars.combine_lanes(self._along_row(reach, 0, weigh), Register.__add__)
-        self._along_row(reach, 0, centre)
+        mean = scalars.combine_lanes(self._along_row(span, 0, add_weighted), Register.__add__)
+        self._along_row(span, 0, centre)
 
     def _multiply(
         self,
         target: _Matrix,
         left: Callable[[Index, Index], Register],
         right: _Matrix,
-        rows: Register | None = None,
-        depth: Register | None = None,
-        columns: Register | None = None,
+        rows: KeyRange | None = None,
+        depth: KeyRange | None = None,
+        columns: KeyRange | None = None,
         adds: bool = False,
     ) -> None:
-        """Sets `target` to left x right, or adds that to it. `rows`, `depth` and `columns` end the product early."""
+        """Sets `target` to left x right, or adds that to it. `rows`, `depth` and `columns` limit the product."""
         nest = self.nest
+        skipped = nest.bind(depth.start, right.rows + 1) if depth else Index()
 
         def tile(top: Index, panel: Index) -> None:
             sums = multiply_tile(
                 nest,
                 [[self._number(0, panel.lanes)]] * TILE_ROWS,
                 right.rows,
-                lambda row, k: left(top + row, k),
-                lambda k, _: right.read(k, panel),
-                depth,
+                lambda row, k: left(top + row, skipped + k),
+                lambda k, _: right.read(skipped + k, panel),
+                depth.stop - depth.start if depth else None,
             )
             for row, (total,) in enumerate(sums):
                 target.write(top + row, panel, target.read(top + row, panel) + total if adds else total)
 
         def column_of_tiles(panel: Index) -> None:
-            start = Index(panel.constant, {x: n for x, n in panel.terms.items() if not Index.of(x).lanes})
-            is_needed = nest.compute(start) < (columns or target.columns)
-            with nest.only_if(is_needed), nest.loop(target.rows, stop=rows, step=TILE_ROWS) as top:
+            first, last = rows or (0, target.rows)
+            with nest.loop(target.rows, first, last, TILE_ROWS) as top:
                 tile(top, panel)
 
-        nest.sweep(target.columns, self.lanes * (self.frame.target.registers // 8), column_of_tiles)
+        width = self.lanes * (self.frame.target.registers // 8)
+        full, rest = divmod(target.columns, width)
+        start, stop = columns or (long(0), long(target.columns))
+        if full:
+            with nest.loop(full, start / width, ((stop + (width - 1)) / width).at_most(full)) as number:
+                column_of_tiles(number * width + nest.lanes(width))
+        if rest:
+            with nest.only_if(stop > full * width):
+                column_of_tiles(nest.lanes(rest) + full * width)

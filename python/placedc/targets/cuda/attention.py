@@ -9,6 +9,7 @@ import math
 
 from mlir import ir
 
+from placedc.codegen.masks import is_open, key_range
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
 from placedc.codegen.scalars import combine_lanes
@@ -32,7 +33,7 @@ class ScalarAttention(Attention):
         self.held = self._read(self.op.query, (self.batch, self.query, self.head), self.depths)
 
         start = [self.number(-math.inf), self.number(0), *(self.number(0, x.lanes) for x, _ in self.columns)]
-        peak, *sums = self.nest.fold(-(-self.keys // team.size), start, self._add_key)
+        peak, *sums = self.nest.fold(-(-self.keys // team.size), start, self._add_key, *self._steps())
         scale = weight(peak, team.combine(peak, Register.at_least, self.dtype))
         total, *outputs = (team.combine(x * scale, Register.__add__, self.dtype) for x in sums)
         for (column, exists), output in zip(self.columns, outputs, strict=True):
@@ -42,6 +43,13 @@ class ScalarAttention(Attention):
         """How many sets of threads share a query's keys."""
         most = MAX_THREADS // self.parts
         return min(power_of_two(-(-self.keys // 2)), power_of_two(-(-BUSY_THREADS // tasks)), most)
+
+    def _steps(self) -> tuple[Register, Register]:
+        """The rounds of keys that the mask can leave open. A warp's threads shuffle, so they all take the same."""
+        start, stop = key_range(self.emitter, self.op, self.batch, self.head, self.query)
+        if self.op.key_ranges is not None:
+            start, stop = butterfly(start, Register.at_most, WARP), butterfly(stop, Register.at_least, WARP)
+        return start / self.team.size, (stop + (self.team.size - 1)) / self.team.size
 
     def _vectors(self, size: int) -> list[tuple[Index, Register]]:
         """This thread's vectors of a row, each with whether it exists."""
@@ -61,10 +69,9 @@ class ScalarAttention(Attention):
         own = functools.reduce(lambda dot, pair: pair[0].multiply_add(pair[1], dot), pairs, self.number(0))
         dot = butterfly(combine_lanes(own, Register.__add__), Register.__add__, self.parts)
         bias = self.bias(self.batch, self.head, self.query, key, exists)
-        is_open = bias.compare("ne", -math.inf)
-        score = is_open.select(dot.multiply_add(self.op.scale.value, bias), bias)
+        score = is_open(bias).select(dot.multiply_add(self.op.scale.value, bias), bias)
         peak = old_peak.at_least(score)  # a NaN is ignored here, and spreads through the weights
         scale, share = weight(old_peak, peak), weight(score, peak)
-        values = self._read(self.op.value, row, [(x, is_open) for x, _ in self.columns])
+        values = self._read(self.op.value, row, [(x, is_open(bias)) for x, _ in self.columns])
         sums = [value.multiply_add(share, output * scale) for value, output in zip(values, outputs, strict=True)]
         return [peak, total.multiply_add(scale, share), *sums]

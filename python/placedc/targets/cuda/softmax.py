@@ -6,6 +6,7 @@ from mlir.dialects import math as functions
 
 from placedc import dtypes
 from placedc.codegen import elements
+from placedc.codegen.masks import bias_at
 from placedc.codegen.register import Register
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.kernels import stored_value
@@ -16,7 +17,8 @@ from placedc.targets.cuda.frame import Frame
 
 class Attention:
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.nest, self.at = frame, frame.nest, DeviceEmitter(frame).at
+        self.frame, self.nest, self.emitter = frame, frame.nest, DeviceEmitter(frame)
+        self.at = self.emitter.at
         self.op = op = stored_value(frame.kernel).owner.opview
         self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         _, self.keys, self.groups, self.width = shape_of(op.value)
@@ -30,11 +32,7 @@ class Attention:
 
     def bias(self, batch: Index, head: Index, query: Index, key: Index, exists: Register) -> Register:
         """What is added to a score: minus infinity where the query may not look, or there is no such key."""
-        shut, bias = self.number(-math.inf), self.number(0)
-        if self.op.mask is not None:
-            mask = self.at(self.op.mask, (batch, head, query, key))
-            bias = mask if mask.is_float else mask.select(bias, shut)
-        return exists.select(bias, shut)
+        return exists.select(bias_at(self.emitter, self.op, (batch, head, query, key)), -math.inf)
 
     def store(self, position: Position, weighted: Register, total: Register, is_wanted: Register) -> None:
         """A query that may look nowhere has no weight at all, and gives zeros."""

@@ -1,0 +1,58 @@
+"""Emits an attention's mask, and the range of keys that it can leave open."""
+
+import math
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.codegen import elements
+from placedc.codegen.emitter import Emitter
+from placedc.codegen.register import Register, long
+from placedc.ir.index import Index, Position
+from placedc.ir.masks import BAND, Masked, evaluate_mask
+from placedc.ir.types import dtype_of, shape_of
+
+
+class KeyRange(NamedTuple):
+    start: Register
+    stop: Register
+
+
+def bias_at(emitter: Emitter, op: Masked, position: Position) -> Register:
+    """What is added to the score at (batch, head, query, key): minus infinity where the query may not look."""
+    dtype = dtypes.accumulator(dtype_of(op.query))
+    if not len(op.terms):
+        return elements.number(0, dtype)
+
+    def apply(step: ir.OpView, operands: list[Register]) -> Register:
+        if not operands:
+            return elements.number(step.value.value, dtype_of(step.result))
+        return emitter.apply(step.fn.value, operands, dtype_of(step.operands[-1]), dtype_of(step.result))
+
+    mask = evaluate_mask(op, [_broadcast_at(emitter, term, position) for term in op.terms], apply)
+    if mask.is_float:
+        return mask.resize(elements.register_type(dtype))
+    return mask.select(elements.number(0, dtype), -math.inf)
+
+
+def is_open(bias: Register) -> Register:
+    return bias.compare("ne", -math.inf)
+
+
+def masked_score(dot: Register, bias: Register) -> Register:
+    """Adding alone would let a NaN through the mask."""
+    return is_open(bias).select(dot + bias, bias)
+
+
+def key_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: Index) -> KeyRange:
+    """Outside it, all keys are masked for the whole band of queries that `query` is in."""
+    if op.key_ranges is None:
+        return KeyRange(long(0), long(shape_of(op.key)[1]))
+    start, stop = (_broadcast_at(emitter, op.key_ranges, (batch, head, query // BAND, Index(end))) for end in (0, 1))
+    return KeyRange(start, stop)
+
+
+def _broadcast_at(emitter: Emitter, value: ir.Value, position: Position) -> Register:
+    pairs = zip(position, shape_of(value), strict=True)
+    return emitter.at(value, tuple(Index() if size == 1 else index for index, size in pairs))

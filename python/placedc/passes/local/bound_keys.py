@@ -1,0 +1,99 @@
+"""Tell each attention which keys its mask can leave open, so that its kernel visits no others.
+
+Before:  %y = attention %q, %k, %v, %query_at, %key_at mask { le %key_at, %query_at }
+After:   %ranges = ...;  %y = attention %q, %k, %v, %query_at, %key_at within %ranges mask { ... }
+
+The mask is cut into blocks. Each term's least and greatest value in a block go through the mask's function by interval
+arithmetic, which shows the blocks that are masked throughout, whether by position, by padding or by document. The ops
+that do so are ordinary ones: all layers share them, and they fold if the terms are constant.
+"""
+
+import functools
+import math
+from collections.abc import Hashable
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.arrays import round_up
+from placedc.ir import build
+from placedc.ir.functions import body_ops, functions
+from placedc.ir.intervals import Interval, Intervals
+from placedc.ir.masks import BAND, Masked, evaluate_mask, mask_shape
+from placedc.ir.rewrite import before, clean_up, recipe_of
+from placedc.ir.types import dtype_of, shape_of
+from placedc.passes.options import Options
+
+KEY_BLOCK = 64
+# With more keys the blocks grow, so that their table stays linear in the length.
+MAX_KEY_BLOCKS = 256
+# Up to this many keys, a kernel is as quick to look at the mask itself.
+FEW_KEYS = 128
+
+
+def bound_keys(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        known: dict[Hashable, ir.Value] = {}
+        for op in body_ops(function):
+            if isinstance(op, Masked) and op.key_ranges is None and _is_worth_bounding(op):
+                with before(op):
+                    mask = mask_shape(op), *op.terms, recipe_of(op)
+                    if mask not in known:
+                        known[mask] = _key_ranges(op)
+                    _replace_with_ranges(op, known[mask])
+    clean_up(module)
+
+
+def _is_stored_whole(term: ir.Value) -> bool:
+    return 1 not in shape_of(term)[2:]
+
+
+def _is_worth_bounding(op: Masked) -> bool:
+    return mask_shape(op)[3] > FEW_KEYS and any(shape_of(x)[3] > 1 and not _is_stored_whole(x) for x in op.terms)
+
+
+def _key_ranges(op: Masked) -> ir.Value:
+    keys = mask_shape(op)[3]
+    block = round_up(math.ceil(keys / MAX_KEY_BLOCKS), KEY_BLOCK)
+    batch, heads, queries, _ = map(max, zip(*map(shape_of, op.terms), strict=True))
+    shape = batch, heads, math.ceil(queries / BAND), math.ceil(keys / block)
+    intervals = Intervals(shape)
+
+    def in_blocks(term: ir.Value) -> Interval:
+        if _is_stored_whole(term):  # reading it here would cost what skipping it saves
+            return intervals.anything(dtype_of(term))
+        ends = (_per_block(combiner, _per_block(combiner, term, 2, BAND), 3, block) for combiner in ("min", "max"))
+        return intervals.between(*ends)
+
+    mask = evaluate_mask(op, [in_blocks(term) for term in op.terms], intervals.apply)
+    masked = 0 if mask.dtype == dtypes.BOOL else -math.inf
+    may_be_open = build.elementwise("ne", mask.high, intervals.number(masked))
+
+    number = functools.partial(build.full, shape, dtype=dtypes.INT64)
+    start = build.elementwise("mul", build.expand(build.iota(shape[3]), shape), number(block))
+    stop = build.elementwise("min", build.elementwise("add", start, number(block)), number(keys))
+    first = build.reduce("min", build.elementwise("select", may_be_open, start, number(keys)), [3])
+    last = build.reduce("max", build.elementwise("select", may_be_open, stop, number(0)), [3])
+    return build.concat([build.reshape(x, (*shape[:3], 1)) for x in (first, last)], 3)
+
+
+def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
+    """The least or the greatest element of each block along `dim`."""
+    size = shape_of(term)[dim]
+    if size == 1:
+        return term
+    block = min(block, size)
+    padding = dtypes.identity(combiner, dtype_of(term))
+    padded = build.pad(term, dim, 0, round_up(size, block) - size, padding)
+    blocks = build.reshape(padded, build.resized(shape_of(term), dim, math.ceil(size / block), block))
+    return build.reduce(combiner, blocks, [dim + 1])
+
+
+def _replace_with_ranges(op: Masked, ranges: ir.Value) -> None:
+    tensors = list(op.operands)[: -len(op.terms)]
+    new = type(op)(*op.results.types, *tensors, list(op.terms), op.scale, key_ranges=ranges)
+    for block in list(op.mask.blocks):
+        block.append_to(new.mask)
+    for old, result in zip(op.results, new.results, strict=True):
+        old.replace_all_uses_with(result)
+    op.operation.erase()
