@@ -9,7 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
 
 from placedc.errors import CompileError
-from placedc.frontend.capture.recorder import Dependence, Recorder, is_real
+from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, untraced
 from placedc.frontend.tensors import element_of, memory_of, overlap, storage_of
 
 
@@ -37,7 +37,8 @@ class Held:
         weights = self._saved_by_storage.get(storage_of(tensor), {})
         if (same := weights.get(memory_of(tensor))) is not None:
             return same
-        viewed = [weight for weight in weights.values() if overlap(weight, tensor)]
+        with untraced():
+            viewed = [weight for weight in weights.values() if overlap(weight, tensor)]
         for weight in viewed:
             start, end = _extent(weight)
             if weight.dtype == tensor.dtype and start <= _extent(tensor)[0] and _extent(tensor)[1] <= end:
