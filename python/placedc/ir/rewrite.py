@@ -7,6 +7,8 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.passmanager import PassManager
 
+from placedc.ir.dialect import placed
+
 
 @contextmanager
 def before(op: ir.OpView) -> Iterator[None]:
@@ -62,9 +64,9 @@ def users(value: ir.Value) -> list[tuple[ir.OpView, int]]:
 
 
 def drop_dead_ops(function: func.FuncOp) -> None:
-    """Unlike `clean_up`, this leaves equal ops apart."""
+    """Unlike `clean_up`, this leaves equal ops apart. An exchange also sends, so it is never dead."""
     for op in reversed(list(function.entry_block.operations)):
-        if op.results and not any(map(users, op.results)):
+        if op.results and not any(map(users, op.results)) and not isinstance(op, placed.ExchangeOp):
             op.operation.erase()
 
 
