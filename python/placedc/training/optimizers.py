@@ -126,7 +126,7 @@ def trained_parameters(
 
 def _first_value(slot: str, parameter: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
     if slot == STEP:
-        return torch.tensor(int(state.get(STEP, state.get("momentum_buffer") is not None)))
+        return torch.tensor(int(state.get(STEP, state.get("momentum_buffer") is not None)), device="cpu")
     if state.get(slot) is None:
-        return torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        return torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape)
     return state[slot]

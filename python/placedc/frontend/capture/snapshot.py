@@ -7,6 +7,7 @@ import enum
 import functools
 import numbers
 import operator
+import pickle
 import random
 import sys
 import types
@@ -210,8 +211,7 @@ def _attribute(holder: object, name: str) -> Place:
 
 
 def _digest(state: object) -> str:
-    with np.printoptions(threshold=sys.maxsize, formatter={"all": str}):
-        return xxhash.xxh3_64_hexdigest(repr(state).encode())
+    return xxhash.xxh3_64_hexdigest(pickle.dumps(state))
 
 
 def _key_text(key: object) -> str:
