@@ -1,12 +1,13 @@
-"""A slice of PyTorch's op tests, compiled whole and split. `scripts/opinfo.py` runs them all."""
+"""A slice of PyTorch's tests of ops and modules, in inference and in training. `scripts/opinfo.py` runs them all."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "opinfo.py"
 # One of each kind of lowering.
-OPS = [
+NAMES = [
     "addmv",
     "argmax",
     "constant_pad_nd",
@@ -15,6 +16,7 @@ OPS = [
     "gather",
     "index_add",
     "matmul",
+    "nn.BatchNorm1d",
     "nn.functional.conv2d",
     "nn.functional.cross_entropy",
     "nn.functional.layer_norm",
@@ -23,7 +25,12 @@ OPS = [
 ]
 
 
-def test_a_slice_of_the_database_passes():
-    done = subprocess.run([sys.executable, SCRIPT, "--samples", "2", *OPS], capture_output=True, text=True)
-    passed = [line.split()[0] for line in done.stdout.splitlines() if line.split()[-1:] == ["passed"]]
-    assert passed == OPS and done.returncode == 0, done.stdout + done.stderr
+def test_a_slice_of_the_databases_passes(tmp_path):
+    record, page = tmp_path / "verdicts.jsonl", tmp_path / "ops.md"
+    options = ["--samples", "2", "--splits", "1", "--record", record, "--write", page]
+    done = subprocess.run([sys.executable, SCRIPT, *options, *NAMES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    verdicts = list(map(json.loads, record.read_text().splitlines()))
+    assert [x["name"] for x in verdicts if x["inference"]["status"] == "passed"] == NAMES
+    assert [x["name"] for x in verdicts if x["training"]["status"] != "passed"] == ["argmax"]
+    assert all(f"`{name}`" in page.read_text() for name in NAMES)

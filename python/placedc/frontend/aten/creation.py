@@ -14,7 +14,7 @@ def filled(call: Call, *arguments: Operand) -> Value:
     return full(call.shape, arguments[-1], call.dtype)
 
 
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
 @lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
 def zeros(call: Call, *_: object) -> Value:
     return full(call.shape, 0, call.dtype)

@@ -164,6 +164,11 @@ def index(call: Call, x: Value, indices: list[Value | None]) -> Value:
     return x.transpose(order).gather(*picks).transpose(arrangement)
 
 
+@lowers(aten.take)
+def take(call: Call, x: Value, places: Value) -> Value:
+    return index(call, x.flatten(), [places])
+
+
 def _with_rank(x: Value, rank: int) -> Value:
     """Adds or drops leading dimensions of size 1."""
     return x.reshape(((1,) * rank + x.shape)[x.ndim :])

@@ -14,10 +14,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export._trace import _ignore_backend_decomps
 from torch.utils import _pytree as pytree
 
+import placedc.frontend.stand_ins  # noqa: F401 (adds to STAND_INS)
 from placedc.frontend.capture.decompositions import whole_composites
 from placedc.frontend.capture.recorder import Recorder, untraced
 from placedc.frontend.capture.user_code import UserCode
 from placedc.frontend.differentiable import STAND_INS
+from placedc.frontend.recurrent import RECURRENT
 
 _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
 
@@ -78,7 +80,7 @@ def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]
             # To find out whether a mask is causal, it reads it. Applying the mask gives the same result.
             replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
             *(replaced(FunctionalTensor, x, getattr(torch.Tensor, x)) for x in ("__bool__", "tolist", "cuda")),
-            *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS}),
+            *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *RECURRENT}),
         ):
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)
@@ -96,6 +98,8 @@ def _autograd_kernel(op: OpOverload) -> Iterator[None]:
     is_running = threading.local()
 
     def kernel(key: Any, *args: Any, **kwargs: Any) -> Any:
+        if op in RECURRENT:
+            return RECURRENT[op](*args, **kwargs)
         tensors = (x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, torch.Tensor))
         is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if not is_differentiated and (op in whole_composites() or not op._can_decompose()):
@@ -106,7 +110,10 @@ def _autograd_kernel(op: OpOverload) -> Iterator[None]:
                 return STAND_INS[op](*args, **kwargs)
         if key in before:
             return before[key](*args, **kwargs)
-        return op.decompose(*args, **kwargs) if op._can_decompose() else op._op_dk(key, *args, **kwargs)
+        if op._can_decompose():
+            return op.decompose(*args, **kwargs)
+        # Formulas are registered for all devices at once. Under `key` is only a fallback, which has no gradient.
+        return op._op_dk(torch._C.DispatchKey.Autograd, *args, **kwargs)
 
     op.py_kernels.update({key: functools.partial(kernel, key) for key in _AUTOGRAD_KEYS})
     op._dispatch_cache.clear()
