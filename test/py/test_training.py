@@ -84,6 +84,24 @@ def test_optimizer_groups_state_and_learning_rates(kind, groups, steps_before):
                 run.set_learning_rate(bad)
 
 
+def test_a_checkpoints_learning_rates_follow_their_parameters(tmp_path):
+    model, batches = regression(), rows(2)
+
+    def optimizer(*groups):
+        return torch.optim.Adam([{"params": [model.get_parameter(f"layer.{x}") for x in group]} for group in groups])
+
+    def loaded(*groups):
+        return pc.load(pc.compile_training(model, batches[0], optimizer=optimizer(*groups)))
+
+    with loaded(["weight"], ["bias"]) as first, loaded(["bias"], ["weight"]) as swapped:
+        first.set_learning_rate([0.5, 0.001])
+        first.save_state(tmp_path)
+        swapped.load_state(tmp_path)
+        assert [first(*batch) for batch in batches] == [swapped(*batch) for batch in batches]
+    with loaded(["weight", "bias"]) as merged, pytest.raises(pc.PlanError, match=r"0\.5 for layer\.weight and 0\.001"):
+        merged.load_state(tmp_path)
+
+
 def test_convolutions_and_pools():
     def loss(m, x):
         y = functional.avg_pool2d(m.strided(x), 3, 2, 1, ceil_mode=True, count_include_pad=False)
@@ -208,6 +226,8 @@ def of_layer(function):
         (regression, {"optimizer": lambda m: torch.optim.SGD(m.parameters(), differentiable=True)}, "differentiable"),
         (regression, {"schedule": "zigzag"}, "`schedule` must be one of"),
         (regression, {"schedule": "interleaved", "stages": ["cpu:0", "cpu:1"]}, "several stages on each placement"),
+        (regression, {"cpu": ["native", "x86-64-v3"]}, "`cpu` is one name"),
+        (regression, {"dump_ir": 3}, "path of a folder"),
         (regression, {"zero": 4}, "`zero` must be"),
         (regression, {"zero": 1, "placement": PAIR}, "no input is split"),
         (regression, {"clip_grad_norm": 0}, "`clip_grad_norm` must be"),

@@ -32,7 +32,7 @@ def pass_options(
         raise CompileError(f"`stages` must be a list with a placement for each stage, not {stages!r}")
     if not isinstance(microbatches, Integral) or not 1 <= microbatches <= MAX_MICROBATCHES:
         raise CompileError(f"`microbatches` must be a whole number from 1 to {MAX_MICROBATCHES}, not {microbatches!r}")
-    if precision not in _PRECISIONS:
+    if not isinstance(precision, str | None) or precision not in _PRECISIONS:
         raise CompileError(f"`precision` must be 'bf16' or 'int8', or None for the model's own, not {precision!r}")
     meshes = tuple(map(layout.placement, stages or ()))
     default = layout.placement(placement if placement is not None else meshes[0] if meshes else "cpu:0")

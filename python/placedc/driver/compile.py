@@ -148,6 +148,7 @@ def _build(
                 encodings=encodings,
                 shards=shards.complete(weights, options.placement),
                 boxings=boxings,
+                attachments=dict(imported.attachments),
                 layout=request.record(options, chosen),
             )
             _require_fit(manifest, None if options.search else options.memory_limit)

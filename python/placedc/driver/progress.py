@@ -4,12 +4,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from mlir import ir
 from tqdm import tqdm
 
 from placedc.errors import CompileError
+from placedc.plan.paths import as_path, explained
 
 QUIET_SECONDS = 2  # a compile that is over by then shows nothing
 
@@ -24,7 +24,7 @@ class Progress:
             disable=None if show is None else not show,
             bar_format="compiling: {desc:18} |{bar:20}| {n}/{total} {elapsed}",
         )
-        self._folder = None if folder is None else Path(folder)
+        self._folder = None if folder is None else as_path(folder, "a folder for the IR", CompileError)
         self._name, self._dumps = "", 0
         self._done = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
@@ -39,7 +39,7 @@ class Progress:
         self._bar.close()
 
     def _tick(self) -> None:
-        """The longest step, torch's export, reports nothing on its way."""
+        """The longest step, tracing, reports nothing on its way."""
         while not self._done.wait(0.5):
             self._bar.update(0)
 
@@ -53,10 +53,8 @@ class Progress:
     def dump(self, module: ir.Module) -> None:
         if self._folder is None:
             return
-        try:
+        with explained(f"write the IR to {self._folder}", CompileError):
             self._folder.mkdir(parents=True, exist_ok=True)
             path = self._folder / f"{self._dumps:02}-{self._name}.mlir"
             path.write_text(module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
-        except OSError as error:
-            raise CompileError(f"cannot write the IR to {self._folder}: {error.strerror}") from error
         self._dumps += 1

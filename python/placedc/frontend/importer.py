@@ -1,7 +1,7 @@
 """Imports a model as a module of the placed dialect, with one function for each entry."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Imported:
     module: ir.Module
     weights: dict[str, Weight]  # by key, with the first value of every state
     signatures: dict[str, Signature]  # by entry
+    attachments: dict[str, str] = field(default_factory=dict)  # for the manifest
 
 
 def import_model(

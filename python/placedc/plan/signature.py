@@ -9,7 +9,8 @@ from placedc.errors import InputError, suggestion
 
 # The key of the state from which random ops draw. It counts calls, and the runtime seeds it.
 RANDOM_STATE = "placedc.random"
-# The key of the state of a training plan that has a learning rate for each of the optimizer's groups.
+# The key of the state of a training plan that has a learning rate for each of the optimizer's groups, and of the
+# attachment that lists the keys of each group's parameters.
 LEARNING_RATES = "placedc.learning_rates"
 
 

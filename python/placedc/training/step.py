@@ -1,8 +1,9 @@
 """Imports a model and its optimizer as a module with one training step for each entry."""
 
 import functools
+import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -89,7 +90,10 @@ class _Step:
             set_settings(function, self.recipe.settings)
             if self.recipe.zero and options.search:
                 function.attributes[SHARED_OUT] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, self._shared_out())))
-        return imported
+        groups: list[list[str]] = [[] for _ in self.recipe.optimizer.param_groups]
+        for key, trained in self.trained.items():
+            groups[trained.group_number].append(key)
+        return replace(imported, attachments={LEARNING_RATES: json.dumps(groups)})
 
     def _shared_out(self) -> Iterator[str]:
         """The states that ZeRO splits."""

@@ -68,20 +68,21 @@ def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]
         original = getattr(owner, name)
         return patch.object(owner, name, lambda *a, **k: (replacement if is_tracing() else original)(*a, **k))
 
+    contexts: list[Any] = [
+        # Libraries look at this, and take the paths that do not read data.
+        _compiling_state_context(),
+        _ignore_backend_decomps(),
+        torch.compiler.set_stance("force_eager"),
+        torch.autograd.set_multithreading_enabled(False),
+        patch.object(function, "apply", classmethod(apply), create=True),
+        patch.object(torch.random, "default_generator", generator),
+        # To find out whether a mask is causal, it reads it. Applying the mask gives the same result.
+        replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
+        *(replaced(FunctionalTensor, x, getattr(torch.Tensor, x)) for x in ("__bool__", "tolist", "cuda")),
+        *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *RECURRENT}),
+    ]
     with contextlib.ExitStack() as stack:
-        for context in (
-            # Libraries look at this, and take the paths that do not read data.
-            _compiling_state_context(),
-            _ignore_backend_decomps(),
-            torch.compiler.set_stance("force_eager"),
-            torch.autograd.set_multithreading_enabled(False),
-            patch.object(function, "apply", classmethod(apply), create=True),
-            patch.object(torch.random, "default_generator", generator),
-            # To find out whether a mask is causal, it reads it. Applying the mask gives the same result.
-            replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
-            *(replaced(FunctionalTensor, x, getattr(torch.Tensor, x)) for x in ("__bool__", "tolist", "cuda")),
-            *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *RECURRENT}),
-        ):
+        for context in contexts:
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)
         yield

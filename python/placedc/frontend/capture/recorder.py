@@ -42,7 +42,7 @@ class Recorder(proxy_tensor.PythonKeyTracer):
     ) -> None:
         super().__init__()
         self._real_of = real_of
-        self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), {}
+        self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), dict[object, str]()
         self.origins, self.draws = origins, 0
         self._first_op = self.graph.placeholder("start")
         self._shapes = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)

@@ -83,8 +83,8 @@ class Snapshot:
         elif isinstance(x, list | collections.deque):
             self._restorers.append(functools.partial(_restore_list, x, list(x)))
             for position, item in enumerate(list(x)):
-                get, set_ = (functools.partial(f, x, position) for f in (operator.getitem, operator.setitem))
-                self._add(f"{name}[{position}]", item, Place(get, set_))
+                place = Place(functools.partial(x.__getitem__, position), functools.partial(x.__setitem__, position))
+                self._add(f"{name}[{position}]", item, place)
         elif isinstance(x, tuple):
             self._pending += ((f"{name}[{position}]", item) for position, item in enumerate(x))
         elif isinstance(x, set):

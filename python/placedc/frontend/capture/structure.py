@@ -35,7 +35,8 @@ def module_signature(model: torch.nn.Module, args: Any, kwargs: Any, implied: Co
     for name, parameter in parameters.items():
         is_variadic = parameter.kind == parameter.VAR_POSITIONAL
         names += [f"{name}_{position}" for position in range(len(args))] if is_variadic else [name]
-    signature = _signature(*pytree.tree_flatten((args, kwargs)), names)
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    signature = _signature(leaves, structure, names)
     arguments, order = dict(signature.arguments), names[: len(args)]
     order += [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD and name not in order]
     optional = [x for x in signature.optional if x in implied or _is_default(arguments[x], parameters.get(x))]

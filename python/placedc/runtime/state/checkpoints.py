@@ -16,6 +16,8 @@ from placedc.layout import Layout, placement
 from placedc.layout.shards import take_shard
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.paths import PathLike
+from placedc.plan.signature import LEARNING_RATES
+from placedc.runtime.state import learning_rates
 from placedc.runtime.state.checkpoint_file import VERSION, Folder, Index, writers
 from placedc.runtime.world import World
 
@@ -45,11 +47,13 @@ def save_checkpoint(
 
         folder, tensors = world.together("saves", prepare, lambda found: f"{len(found[1])} tensors to {path}")
         aliases = {name: key for key in tensors for name in manifest.weights[key] if name != key}
+        rates = learning_rates.by_parameter(manifest, whole_value(LEARNING_RATES)) if LEARNING_RATES in tensors else {}
+        tensors |= {name: PlacedTensor.of(name, (), dtypes.FLOAT64, _on_first_rank(manifest)) for name in rates}
         identity = f"{world.first(secrets.randbits(63)):016x}"
         index = Index(VERSION, identity, list(tensors.values()), aliases, bool(has_weights))
         shards: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
         for key, tensor in tensors.items():
-            whole = whole_value(key)
+            whole = rates[key] if key in rates else whole_value(key)
             for rank in filter(world.holds, writers(tensor)):
                 shards[rank][key] = np.array(take_shard(whole, tensor.layout, rank), order="C")
         world.together("writes its shards", lambda: folder.write_ranks(index, shards))
@@ -74,11 +78,12 @@ def read_checkpoint(path: PathLike, manifest: Manifest, keys: Collection[str]) -
                 raise PlanError(f"the checkpoint {path} lacks {key}")
             return names
 
-        states = {
-            key: without_loss(read(tensor, names_of(key)[0]), tensor.dtype, f"the saved {key}", PlanError)
-            for key, tensor in manifest.states.items()
-            if key in keys
-        }
+        def read_state(key: str, tensor: PlacedTensor) -> np.ndarray:
+            if key == LEARNING_RATES and learning_rates.are_by_parameter(manifest, saved):
+                return learning_rates.by_group(manifest, lambda name: folder.read_tensor(index, saved[name]))
+            return without_loss(read(tensor, names_of(key)[0]), tensor.dtype, f"the saved {key}", PlanError)
+
+        states = {key: read_state(key, tensor) for key, tensor in manifest.states.items() if key in keys}
         if not index.has_weights:
             return Checkpoint(index.id, states, None)
         weights: dict[str, np.ndarray] = {}
@@ -92,10 +97,13 @@ def read_checkpoint(path: PathLike, manifest: Manifest, keys: Collection[str]) -
 def _fixed_weights(manifest: Manifest) -> dict[str, PlacedTensor]:
     """As a checkpoint has them: in the model's dtypes, and laid out on ranks that run."""
     ranks = {worker.rank for worker in manifest.workers}
-    first = Layout.replicated(placement(manifest.worker_names[0]))
     tensors = {}
     for key, tensor in manifest.fixed_weights.items():
         dtype = dtypes.named(manifest.encodings[key].dtype_name) if key in manifest.encodings else tensor.dtype
-        layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else first
+        layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else _on_first_rank(manifest)
         tensors[key] = PlacedTensor.of(key, tensor.shape, dtype, layout)
     return tensors
+
+
+def _on_first_rank(manifest: Manifest) -> Layout:
+    return Layout.replicated(placement(manifest.worker_names[0]))

@@ -24,6 +24,8 @@ class CpuTarget:
     @staticmethod
     def named(name: str) -> "CpuTarget":
         """`native`, or LLVM's name for a CPU, such as `x86-64-v3` or `neoverse-n1`."""
+        if not isinstance(name, str):
+            raise CompileError(f"`cpu` is one name, such as 'native' or 'x86-64-v3', not {name!r}")
         if name == "native":
             return CpuTarget(host_architecture(), host_features(), _host_l2_bytes())
         for architecture in sorted(FEATURES, key=lambda architecture: architecture != host_architecture()):
