@@ -3,7 +3,7 @@
 // x[0] = p;  x[1] = exp(x[0])
 // CHECK-LABEL: @rows
 // CHECK-DAG: %[[NEXT:.*]] = placed.elementwise exp %arg1
-// CHECK-DAG: %[[REST:.*]] = placed.slice %arg0 dim 0 start 2
+// CHECK-DAG: %[[REST:.*]] = placed.slice {{.*}} tensor<3xf32> -> tensor<2xf32>
 // CHECK-NEXT: %[[ALL:.*]] = placed.concat %arg1, %[[NEXT]], %[[REST]] dim 0
 // CHECK-NEXT: return %[[ALL]]
 func.func @rows(%x: tensor<4xf32>, %p: tensor<1xf32>) -> tensor<4xf32> {

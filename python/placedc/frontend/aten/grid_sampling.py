@@ -42,19 +42,21 @@ def _padded(position: Value, size: int, padding: int, align_corners: bool) -> tu
 def _cubic(offset: Value, is_near: Value) -> tuple[Value, Value]:
     """Keys' kernel at an offset from its centre, and its derivative."""
     a, d = _CUBIC_A, apply("abs", offset)
-    weight = where(is_near, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+    weight = where(is_near, ((a + 2) * d - (a + 3)) * d * d + 1, ((a * d - 5 * a) * d + 8 * a) * d - 4 * a)
     slope = where(is_near, (3 * (a + 2) * d - 2 * (a + 3)) * d, ((3 * d - 10) * d + 8) * a)
     return weight, where(offset < 0, -slope, slope)
 
 
 def _taps_along(coordinate: Value, tap: Value, size: int, mode: int, padding: int, align_corners: bool) -> _Taps:
     scale = (size - 1) / 2 if align_corners else size / 2
+    # As in PyTorch, a point is found in the grid's own type, although 16 bits place it only roughly.
     point = (coordinate + 1) * scale if align_corners else (coordinate + 1) * scale - 0.5
     if mode == _CUBIC:  # pads each tap, where the other modes pad the point
-        below = apply("floor", point)
-        weight, slope = _cubic(point - below - (tap - 1), tap.eq(1) | tap.eq(2))
-        return _Taps(_padded(below + (tap - 1), size, padding, align_corners)[0], weight, slope * scale)
-    point, slope = _padded(point, size, padding, align_corners)
+        below, step = apply("floor", point), (tap - 1).cast(point.dtype)
+        weight, slope = _cubic(point - below - step, tap.eq(1) | tap.eq(2))
+        position = _padded(below + step, size, padding, align_corners)[0]
+        return _Taps(position.wide(), weight.wide(), slope.wide() * scale)
+    point, slope = (x.wide() for x in _padded(point, size, padding, align_corners))
     if mode == _NEAREST:
         return _Taps(apply("round", point), full((), 1, point.dtype), full((), 0, point.dtype))
     below = apply("floor", point)
@@ -70,7 +72,7 @@ class _Samples:
     """The taps of every point of a grid, and what they read."""
 
     def __init__(self, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> None:
-        self.image, grid, sizes = x.wide().move(1, -1), grid.wide(), x.shape[2:]
+        self.image, sizes = x.wide().move(1, -1), x.shape[2:]
         if mode == _CUBIC and len(sizes) != 2:
             raise Unsupported("bicubic sampling of a volume")
         tap_shape = (_TAPS[mode],) * len(sizes)
@@ -80,7 +82,7 @@ class _Samples:
         for axis, size in enumerate(sizes):
             # A grid lists its coordinates from the last axis on.
             coordinate = grid.select(-1, -1 - axis).reshape((*grid.shape[:-1], *[1] * len(sizes)))
-            tap = positions(tap_shape, axis).cast(grid.dtype)
+            tap = positions(tap_shape, axis).cast(self.image.dtype)
             self.axes.append(_taps_along(coordinate, tap, size, mode, padding, align_corners))
         within = [(taps.position >= 0) & (taps.position < size) for taps, size in zip(self.axes, sizes, strict=True)]
         self.is_inside = functools.reduce(operator.and_, within)

@@ -16,7 +16,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import view
+from placedc.ir.access import is_view, view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
@@ -88,7 +88,7 @@ def _pays(found: Convolution, options: "Options") -> bool:
 def _padding(x: ir.Value) -> ir.Value:
     """Where a view shows the zeros around an image. PyTorch does not multiply those by an infinite weight."""
     op, shape = producer(x), shape_of(x)
-    if isinstance(op, placed.ConcatOp) or op in view:
+    if op is not None and is_view(op):
         return copy_op(op, [_padding(operand) for operand in op.operands], [tensor_type(shape, dtypes.BOOL)]).result
     return build.full(shape, isinstance(op, placed.ConstantOp) and op.value.value == 0, dtypes.BOOL)
 
