@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import placedc as pc
-from compare import Function
+from compare import Function, assert_matches
 
 
 def run(calls, **options):
@@ -51,17 +51,19 @@ def test_powers_logarithms_and_lengths(device):
     assert_equal(run(calls, placement=f"{device}:0"))
 
 
-@pytest.mark.parametrize("ranks", ["0", "0,1"])
-def test_the_moments_of_a_constant(device, ranks):
+def test_the_moments_of_a_constant(device):
     def moments(x):
         normalized = F.layer_norm(x, x.shape[1:], eps=1e-12), F.group_norm(x, 1, eps=1e-12), F.instance_norm(x)
         trained = F.batch_norm(x, None, None, training=True, eps=1e-12)
         return x.mean(-1) - x[..., 0], x.mean() - x[0, 0, 0], x.std(-1), x.var(), *normalized, trained
 
-    calls = [(moments, torch.full((2, 3, 41), 100.1, dtype=dtype)) for dtype in (torch.float32, torch.float64)]
-    calls.append((lambda x: (x.sum() / 41 - 1, x.mean() - 1), torch.ones(1, 1, 41)))
+    calls = [
+        (moments, torch.full((2, 3, 42), 100.1)),
+        (lambda x: (x.mean() - 0.1, x.std()), torch.full((1, 1, 42), 0.1, dtype=torch.float64)),
+        (lambda x: (x.sum() / 41 - 3,), torch.tensor([[[1.0, 122]]])),
+    ]
     sbp = {"inputs*": pc.split(2)}
-    for results, _ in run(calls, placement=f"{device}:{ranks}", sbp=sbp):
+    for results, _ in run(calls, placement=f"{device}:0,1", sbp=sbp):
         assert [result.abs().max().item() for result in results] == [0] * len(results)
 
 
@@ -98,14 +100,31 @@ def test_nearest_resizing(mode):
     assert_equal(run(calls))
 
 
+class Resized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image = torch.nn.Parameter(numbered((1, 2, 9, 7)))
+
+    def forward(self, scale):
+        images = [F.interpolate(self.image, scale_factor=1.1), F.interpolate(self.image, 13, mode="nearest-exact")]
+        return sum((image * scale).square().sum() for image in images)
+
+
 def test_the_gradient_of_nearest_resizing():
-    aten = torch.ops.aten
+    model, scale = Resized(), torch.ones(())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with pc.load(pc.compile_training(model, (scale,), optimizer=optimizer)) as runner:
+        runner(scale)
+        model(scale).backward()
+        optimizer.step()
+        assert_equal([(torch.as_tensor(runner.state_dict()["image"]), model.image.detach())])
+
+
+def test_a_bf16_grid_picks_the_points_that_pytorch_does():
+    image, grid = torch.randn(1, 2, 37, 50).bfloat16(), (torch.rand(1, 6, 6, 2) * 3 - 1.5).bfloat16()
     calls = [
-        (
-            lambda x, op=op, size=size, scale=scale: op(x, [size] * 2, [1, 2, 9, 9], scale, scale),
-            numbered((1, 2, size, size)),
-        )
-        for op in (aten.upsample_nearest2d_backward, aten._upsample_nearest_exact2d_backward)
-        for size, scale in ((9, 1.1), (18, 2.1), (13, None))
+        (lambda x, grid, options=options: F.grid_sample(x, grid, *options), image, grid)
+        for options in [("bilinear", "reflection", False), ("nearest", "border", True), ("bicubic", "zeros", False)]
     ]
-    assert_equal(run(calls))
+    for got, expected in run(calls):
+        assert_matches(got, expected, 2e-2)

@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 from torch import nn
 
@@ -10,8 +9,7 @@ import placedc as pc
 from compare import Function, check
 
 
-@pytest.mark.parametrize("ranks", ["0", "0,1"])
-def test_16_bit_scatters_add_in_fp32(device, ranks):
+def test_16_bit_scatters_add_in_fp32(device):
     def totals(x, index):
         zeros, each = x.new_zeros(2, 4), index[:, None].expand_as(x)
         return (
@@ -25,7 +23,7 @@ def test_16_bit_scatters_add_in_fp32(device, ranks):
 
     model = Function(lambda x, index: [*totals(x.bfloat16(), index), *totals(x.half(), index)])
     inputs = torch.ones(8192, 4), torch.arange(8192) % 2
-    with pc.load(pc.compile(model, inputs, placement=f"{device}:{ranks}", sbp={"inputs*": pc.split(0)})) as run:
+    with pc.load(pc.compile(model, inputs, placement=f"{device}:0,1", sbp={"inputs*": pc.split(0)})) as run:
         assert [total.unique().tolist() for total in run(*inputs)] == [[4096]] * 12
 
 

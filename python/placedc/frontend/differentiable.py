@@ -4,6 +4,7 @@ Under autograd, attention and batched products would decompose into ops that mer
 only one of the two could be split. Cross entropy would keep a second copy of the logits.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -140,6 +141,20 @@ def _linear_resizing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return resize
 
 
+class _NearestResizing(torch.autograd.Function):
+    """At some scales, PyTorch's decomposition picks other pixels than its kernels do."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, image: Tensor, sizes: list[int] | None, scales: list[float] | None) -> Tensor:
+        ctx.arguments = name, image.shape, scales or ()
+        return getattr(aten, name).vec(image, sizes, scales)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        name, shape, scales = ctx.arguments
+        return None, getattr(aten, f"{name}_backward")(gradient, gradient.shape[2:], shape, *scales), None, None
+
+
 class _ToGlobal(torch.autograd.Function):
     """A layout changes no value. The gradient goes back to wherever the ops that made `x` are."""
 
@@ -204,6 +219,11 @@ STAND_INS: dict[object, Callable[..., Tensor]] = {
     **{
         op: _linear_resizing(op)
         for op in (aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
+    },
+    **{
+        getattr(aten, name).vec: functools.partial(_NearestResizing.apply, name)
+        for axes in (1, 2, 3)
+        for name in (f"upsample_nearest{axes}d", f"_upsample_nearest_exact{axes}d")
     },
     ours.to_global.default: _ToGlobal.apply,
     ours.to_local.default: _ToLocal.apply,

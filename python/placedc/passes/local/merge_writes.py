@@ -129,8 +129,10 @@ class _Merger:
 
     def _sum(self, total: ir.Value, term: ir.Value) -> Pieces | None:
         """If `term` is mostly zeros."""
-        if not self._is_sparse(term):
+        if self._density(term) > SPARSE:
             return None
+        if term not in self.known:  # a reshape, as in the gradient of `x[0, t]`
+            return Pieces.whole(self._add(total, term), 0)
         dim = self.known[term].dim
         terms, totals, parts = self._read(term, dim), self._read(total, dim), []
         for piece, (start, stop) in zip(terms.pieces, itertools.pairwise(terms.starts()), strict=True):
@@ -144,17 +146,22 @@ class _Merger:
         """Of one piece. In the gradient of `x[i, j]`, it is itself mostly zeros."""
         if _is_zero(total):
             return term
-        inner = step.input if isinstance(step := producer(term), placed.ReshapeOp) else term
-        inner = inner if self._is_sparse(inner) else term
+        inner = _unshaped(term) if self._density(term) <= SPARSE else term
         result = build.elementwise("add", build.reshape(total, shape_of(inner)), inner)
         self._visit(result.owner.opview)
         return build.reshape(self.replaced.get(result, result), shape_of(term))
 
-    def _is_sparse(self, value: ir.Value) -> bool:
-        pieces = self.known.get(value)
+    def _density(self, value: ir.Value) -> float:
+        """The share of its elements that may not be zero."""
+        pieces = self.known.get(_unshaped(value))
         if pieces is None or len(pieces.sizes) > FEW_PIECES:
-            return False
-        return sum(len(span) for source, span in pieces.pieces if not _is_zero(source)) <= SPARSE * sum(pieces.sizes)
+            return 1
+        shares = (
+            len(span) * (self._density(source) if len(span) == shape_of(source)[pieces.dim] else 1)
+            for source, span in pieces.pieces
+            if not _is_zero(source)
+        )
+        return sum(shares) / sum(pieces.sizes)
 
     def _settle(self, value: ir.Value) -> None:
         """Gives the users of `value` its pieces, joined."""
@@ -192,6 +199,10 @@ def _is_piecewise(op: ir.OpView) -> bool:
 
 def _is_read_whole(value: ir.Value) -> bool:
     return not all(_is_piecewise(user) or isinstance(user, placed.ReshapeOp) for user, _ in users(value))
+
+
+def _unshaped(value: ir.Value) -> ir.Value:
+    return op.input if isinstance(op := producer(value), placed.ReshapeOp) else value
 
 
 def _is_zero(value: ir.Value) -> bool:

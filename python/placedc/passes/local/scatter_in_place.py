@@ -20,7 +20,8 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.index import Index, Position, Variable, flatten
-from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
+from placedc.ir.training import pin
 from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
 from placedc.passes.options import Options
 
@@ -31,6 +32,19 @@ def scatter_in_place(module: ir.Module, options: Options) -> None:
     changes = [_Rewriter(function).run() for function in functions(module)]
     if any(changes):
         clean_up(module)
+    for function in functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.ScatterOp) and isinstance(producer(op.input), placed.ScatterOp):
+                _read_before(op)
+
+
+def _read_before(op: placed.ScatterOp) -> None:
+    """In a chain of scatters, stores what is read of the places that `op` overwrites. Read later, it needs a copy."""
+    for reader, _ in users(op.input):
+        is_read_of_same = isinstance(reader, placed.GatherOp) and list(reader.indices) == list(op.indices)
+        if is_read_of_same and op.operation.is_before_in_block(reader.operation):
+            reader.operation.move_before(op.operation)
+            pin(reader.result)
 
 
 class _Rewriter:
