@@ -4,9 +4,9 @@
 // CHECK-LABEL: @cache_and_counter
 // CHECK: placed.check %[[FITS:[0-9]+]]
 // CHECK-NEXT: %[[OK:.*]] = placed.reduce min %[[FITS]]
+// CHECK: %[[LENGTH:.*]] = placed.elementwise select %{{.*}}, %arg2, %arg1
 // CHECK: %[[AT:.*]] = placed.elementwise select %{{.*}}, %arg2,
 // CHECK-NEXT: %[[CACHE:.*]] = placed.scatter set %arg0[%[[AT]]]
-// CHECK: %[[LENGTH:.*]] = placed.elementwise select %{{.*}}, %arg2, %arg1
 // CHECK-NEXT: return %[[CACHE]], %[[LENGTH]]
 !index = tensor<2xi64>
 func.func @cache_and_counter(%cache: tensor<6xf32> {placed.state = "cache"}, %length: !index {placed.state = "length"},

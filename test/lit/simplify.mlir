@@ -9,14 +9,3 @@ func.func @transposes_cancel(%x: tensor<2x3x4xf32>) -> tensor<2x3x4xf32> {
   %2 = placed.transpose %1 [1, 2, 0] : tensor<4x2x3xf32> -> tensor<2x3x4xf32>
   return %2 : tensor<2x3x4xf32>
 }
-
-// The maximum of nothing is minus infinity, and a check of nothing passes.
-// CHECK-LABEL: @empty
-// CHECK-NEXT: placed.constant 0xFFF0000000000000
-// CHECK-NEXT: placed.broadcast {{.*}} -> tensor<3xf32>
-// CHECK-NEXT: return
-func.func @empty(%x: tensor<0x3xf32>, %ok: tensor<0xi1>) -> tensor<3xf32> {
-  placed.check %ok, "never" : tensor<0xi1>
-  %0 = placed.reduce max %x over [0] : tensor<0x3xf32> -> tensor<3xf32>
-  return %0 : tensor<3xf32>
-}

@@ -32,11 +32,3 @@ func.func @no_rest(%x: tensor<196800xf32>) -> tensor<f32> {
   %0 = placed.reduce sum %x over [0] : tensor<196800xf32> -> tensor<f32>
   return %0 : tensor<f32>
 }
-
-// CHECK-LABEL: @check
-// CHECK-NEXT: %[[ALL:.*]] = placed.reduce min %arg0 over [0, 1]
-// CHECK-NEXT: placed.check %[[ALL]]
-func.func @check(%x: tensor<3x4xi1>) {
-  placed.check %x, "in range" : tensor<3x4xi1>
-  return
-}

@@ -13,7 +13,7 @@ from placedc.dtypes import DType
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.types import dtype_of, integer, sbp_from, shape_of, tensor_type, tensor_type_of, where_of
-from placedc.layout import Sbp
+from placedc.layout import Layout, Sbp
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The scalar function of each combiner.
@@ -112,6 +112,10 @@ def retyped(like: ir.Value, dtype: DType) -> ir.Type:
 def placed_cast(x: ir.Value, dtype: DType) -> ir.Value:
     """A cast that keeps the layout, for use once layouts are settled."""
     return placed.ElementwiseOp(retyped(x, dtype), ir.StringAttr.get("cast"), [x]).result
+
+
+def boxing(x: ir.Value, layout: Layout) -> ir.Value:
+    return x if where_of(x) == layout else placed.BoxingOp(tensor_type(shape_of(x), dtype_of(x), layout), x).result
 
 
 def reduce(combiner: str, x: ir.Value, dims: Sequence[int]) -> ir.Value:

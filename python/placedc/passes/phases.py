@@ -11,12 +11,14 @@ from placedc.passes.local.bound_keys import bound_keys
 from placedc.passes.local.fold_constants import fold_constants
 from placedc.passes.local.fuse import fuse
 from placedc.passes.local.hoist_slices import hoist_slices
+from placedc.passes.local.legalize import legalize
 from placedc.passes.local.merge_writes import merge_writes
 from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
 from placedc.passes.local.scatter_in_place import scatter_in_place
 from placedc.passes.local.simplify import simplify
 from placedc.passes.local.split_reductions import split_reductions
+from placedc.passes.local.undo_scatters import undo_scatters
 from placedc.passes.options import Options
 from placedc.passes.pipeline.pin_terms import pin_terms
 from placedc.passes.pipeline.repeat_collectives import repeat_collectives
@@ -31,6 +33,7 @@ from placedc.passes.prepare.guard_state import guard_state
 from placedc.passes.prepare.narrow_weights import narrow_weights
 from placedc.passes.prepare.recompute import recompute
 from placedc.passes.shard.bucket_boxings import bucket_boxings
+from placedc.passes.shard.commit_state import commit_state
 from placedc.passes.shard.infer_sbp import infer_sbp
 from placedc.passes.shard.insert_boxing import insert_boxing
 from placedc.passes.shard.narrow_matmuls import narrow_matmuls
@@ -58,6 +61,7 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
     search_sbp,
     infer_sbp,
     insert_boxing,
+    commit_state,
     widen_partials,
     bucket_boxings,
     narrow_matmuls,
@@ -65,11 +69,13 @@ GLOBAL_PASSES: tuple[Pass, ...] = (
 # On what each worker runs, with the shapes of its shards.
 LOCAL_PASSES: tuple[Pass, ...] = (
     partition,
+    legalize,
     simplify,
     hoist_slices,
     bound_keys,
     scatter_in_place,
     merge_writes,
+    undo_scatters,
     winograd,
     pack_weights,
     fold_constants,

@@ -1,42 +1,35 @@
-"""Remove empty tensors, and move transposes out of the way of elementwise ops.
+"""Move transposes out of the way of elementwise ops.
 
 Before:  %a = transpose %x [0, 3, 1, 2];  %b = exp %a;  %c = transpose %b [0, 2, 3, 1]
 After:   %c = exp %x
 
-The first spares the code generators every question about sizes of zero. The second keeps the activations of a
-convolutional network channels-last from end to end, although PyTorch describes them as channels-first.
+That keeps the activations of a convolutional network channels-last from end to end, although PyTorch describes them
+as channels-first.
 """
 
 from mlir import ir
 
-from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.kernels import SORTED
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
-from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
+from placedc.ir.types import dtype_of, integer, shape_of, tensor_type
 from placedc.passes.options import Options
 
 
 def simplify(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         for op in body_ops(function):
-            if isinstance(op, placed.CheckOp):
-                if not size_of(op.condition):
-                    op.operation.erase()
-            elif not isinstance(op, placed.ExchangeOp):
-                with before(op):
-                    simpler = _simpler(op)
-                if simpler is not None:
-                    replace(op, simpler)
+            with before(op):
+                simpler = _simpler(op)
+            if simpler is not None:
+                replace(op, simpler)
     clean_up(module)
 
 
 def _simpler(op: ir.OpView) -> ir.Value | None:
-    if not all(map(size_of, [op.result, *op.operands])):
-        return _without_empties(op)
     if isinstance(op, placed.SortOp):
         _note_needed(op)
     if isinstance(op, placed.TransposeOp):
@@ -57,21 +50,6 @@ def _note_needed(op: placed.SortOp) -> None:
     ]
     if 0 < max(ends, default=0) < size:
         op.attributes[SORTED] = integer(max(ends))
-
-
-def _without_empties(op: ir.OpView) -> ir.Value:
-    shape, dtype = shape_of(op.result), dtype_of(op.result)
-    if size_of(op.result):
-        if isinstance(op, placed.ConcatOp):
-            return build.concat(list(op.inputs), op.dim.value)
-        if isinstance(op, placed.ScatterOp):
-            return op.input
-        if isinstance(op, placed.ReduceOp):
-            return build.full(shape, dtypes.identity(op.combiner.value, dtype), dtype)
-        if isinstance(op, placed.AttentionOp) and size_of(op.value):  # no depth: every score is zero
-            query, key = (build.full((*shape_of(x)[:-1], 1), 0, dtype) for x in (op.query, op.key))
-            return copy_op(op, [query, key]).result
-    return build.full(shape, 0, dtype)
 
 
 def _sink_transposes(op: placed.ElementwiseOp) -> ir.Value | None:

@@ -2,8 +2,6 @@
 
 Before:  %s = reduce sum %x over [0, 1] : tensor<1000x1000> -> tensor<>
 After:   %r = reduce sum %x over [1] -> tensor<1000>;  %s = reduce sum %r over [0]
-
-A check becomes such a reduction here, of its condition to one byte.
 """
 
 import math
@@ -26,10 +24,6 @@ BLOCK = 2**12
 
 def split_reductions(module: ir.Module, options: Options) -> None:
     for function in functions(module):
-        for op in body_ops(function):
-            if isinstance(op, placed.CheckOp):
-                with before(op):
-                    op.operands[0] = build.reduce("min", op.condition, range(len(shape_of(op.condition))))
         for op in body_ops(function):
             # A 16-bit result between the steps would be rounded.
             if is_lopsided(op, op) and dtypes.accumulator(dtype_of(op.result)) == dtype_of(op.result):

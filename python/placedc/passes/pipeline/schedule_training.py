@@ -16,6 +16,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.build import anchor_of, changes_placement, producer
+from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
 from placedc.ir.training import settings_of, take_part
@@ -86,6 +87,8 @@ class _Scheduler:
             elif timed:
                 ends[number] = max(ends[source] for source in timed)
                 keys[number] = (ends[number], -1) if is_move else max(keys[source] for source in timed)
+            elif isinstance(op, placed.CheckOp):  # the update waits for its verdict
+                keys[number] = (math.inf, -1)
             elif is_move and self.microbatches[number] is None:  # a weight that two stages use
                 keys[number], ends[number] = (0, -1), 0
         return keys

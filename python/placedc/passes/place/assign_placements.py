@@ -20,7 +20,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, copy_op, users
 from placedc.ir.source import SourceError, source_of
-from placedc.ir.stages import take_stage
+from placedc.ir.stages import Stage, stage_of, take_stage
 from placedc.ir.types import layout_from, placement_from, set_where, to_attribute, where_of
 from placedc.layout import Placement
 from placedc.passes.options import Options
@@ -41,6 +41,7 @@ class Home(NamedTuple):
 def assign_placements(module: ir.Module, options: Options) -> None:
     states: dict[str, Placement] = {}
     for function in functions(module):
+        first_stages = _first_stages(function)
         _place_forwards(function, options.placement)
         wanted_by = _wishes(function, options.placement)
         _place_backwards(function, options.placement, wanted_by)
@@ -48,10 +49,22 @@ def assign_placements(module: ir.Module, options: Options) -> None:
         for argument, port in arguments_of(function):
             if where_of(argument) is None:
                 uses = sorted(users(argument), key=lambda use: order.get(use[0], len(order)))
-                first = next(filter(None, (wanted_by(*use) for use in uses)), options.placement)
-                set_where(argument, states.setdefault(port.name, first) if port.role == "state" else first)
+                wanted = list(filter(None, (wanted_by(*use) for use in uses))) or [options.placement]
+                home = first_stages[argument] if first_stages.get(argument) in wanted else wanted[0]
+                set_where(argument, states.setdefault(port.name, home) if port.role == "state" else home)
         _move_strays(function)
         update_type(function)
+
+
+def _first_stages(function: func.FuncOp) -> dict[ir.Value, Placement]:
+    """For each value, where the earliest stage that needs it is. Copies of a mask or a guard have no say in that."""
+    first: dict[ir.Value, Stage] = {}
+    for op in reversed(body_ops(function)):
+        if stage := stage_of(op) or next((first[result] for result in op.results if result in first), None):
+            for operand in op.operands:
+                if operand not in first or stage.number <= first[operand].number:
+                    first[operand] = stage
+    return {value: stage.placement for value, stage in first.items()}
 
 
 def _place_forwards(function: func.FuncOp, default: Placement) -> None:

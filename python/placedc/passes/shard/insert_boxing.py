@@ -9,7 +9,7 @@ so that chains of `to_global` collapse.
 
 from mlir import ir
 
-from placedc.ir.build import producer
+from placedc.ir.build import boxing, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
@@ -40,7 +40,7 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
             elif isinstance(op, placed.ToLocalOp) and layout_from(op.layout).combiner:
                 # A mapped function can tell one set of terms from another, so it gets those that it gets eagerly.
                 with before(op):
-                    op.operands[0] = _boxing(op.input, layout_from(op.layout))
+                    op.operands[0] = boxing(op.input, layout_from(op.layout))
         update_type(function)
     clean_up(module)
 
@@ -69,8 +69,4 @@ class _Boxer:
             smaller = Layout(layout.placement, tuple(before_broadcast(op, sbp) for sbp in layout.sbp))
             return copy_op(op, [self.box(op.input, smaller)], [tensor_type(shape, dtype_of(value), layout)]).result
         source = min(versions, key=lambda known: moved_elements(shape, known, layout))
-        return _boxing(versions[source], layout)
-
-
-def _boxing(value: ir.Value, layout: Layout) -> ir.Value:
-    return placed.BoxingOp(tensor_type(shape_of(value), dtype_of(value), layout), value).result
+        return boxing(versions[source], layout)
