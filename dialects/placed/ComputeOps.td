@@ -120,12 +120,13 @@ def Placed_AttentionOp : Placed_MaskedOp<"attention",
 }
 
 def Placed_AttentionGradientOp : Placed_MaskedOp<"attention_gradient",
-    (ins Placed_Tensor:$gradient, Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value),
-    "$gradient `,` $query `,` $key `,` $value"> {
-  let summary = "The gradients of an attention's query, key and value, from that of its result";
+    (ins Placed_Keyword<["query", "key", "value"]>:$of, Placed_Tensor:$gradient, Placed_Tensor:$query,
+         Placed_Tensor:$key, Placed_Tensor:$value),
+    "custom<Keyword>($of) $gradient `,` $query `,` $key `,` $value"> {
+  let summary = "The gradient of an attention's query, key or value, from that of its result";
   let description = [{
-    `gradient` and `query` are [b, t, h, d], `key` and `value` [b, s, h, d], and the mask is as for `attention`. The
-    result is [b, t + 2s, h, d]: the three gradients, one after another. Only CPUs have a kernel for it.
+    The operands are as for `attention`, with as many key heads as query heads, and `gradient` is [b, t, h, e]. The
+    result has the shape of the operand that `of` names. The gradients of one attention run as one kernel.
   }];
 }
 

@@ -182,10 +182,11 @@ LogicalResult AttentionGradientOp::verify() {
   if (failed(expectAttended(*this)))
     return failure();
   ArrayRef<int64_t> q = shapeOf(getQuery());
-  int64_t keys = shapeOf(getKey())[1];
-  return failure(failed(expect(*this, "a value", getValue(), {q[0], keys, q[2], q[3]}, elementOf(getQuery()))) ||
-                 failed(expect(*this, "a gradient", getGradient(), q, elementOf(getQuery()))) ||
-                 failed(expectResult(*this, {q[0], q[1] + 2 * keys, q[2], q[3]})));
+  ArrayRef<int64_t> v = shapeOf(getValue());
+  Value operand = getOf() == "query" ? getQuery() : getOf() == "key" ? getKey() : getValue();
+  return failure(failed(expect(*this, "a value", getValue(), {q[0], v[1], q[2], v[3]}, elementOf(getQuery()))) ||
+                 failed(expect(*this, "a gradient", getGradient(), join(q.drop_back(), v[3]), elementOf(getQuery()))) ||
+                 failed(expectResult(*this, shapeOf(operand))));
 }
 
 /// Checks that `picked` is what `indices` pick from `input`.

@@ -12,7 +12,7 @@ func.func @state_in_place(%cache: !t {placed.state = "cache"}, %i: tensor<8xi64>
 }
 
 // CHECK-LABEL: @update_in_place
-// CHECK-NEXT: placed.kernel rows(%arg0) {placed.in_place, placed.result = 0 : i64}
+// CHECK-NEXT: placed.kernel rows(%arg0) {placed.in_place, placed.result = array<i64: 0>}
 // CHECK-NOT: placed.kernel
 func.func @update_in_place(%s: !t {placed.state = "s"}) -> (!t {placed.state = "s"}) {
   %0 = placed.elementwise exp %s : !t -> !t
@@ -20,7 +20,7 @@ func.func @update_in_place(%s: !t {placed.state = "s"}) -> (!t {placed.state = "
 }
 
 // CHECK-LABEL: @input_is_copied
-// CHECK-NEXT: %[[COPY:.*]] = placed.kernel rows(%arg0) {placed.result = 0 : i64}
+// CHECK-NEXT: %[[COPY:.*]] = placed.kernel rows(%arg0) {placed.result = array<i64: 0>}
 // CHECK: placed.kernel scatter(%[[COPY]],
 func.func @input_is_copied(%x: !t, %i: tensor<8xi64>, %new: !t) -> !t {
   %0 = placed.scatter set %x[%i], %new batch 0 : !t, !t, tensor<8xi64> -> !t
@@ -31,8 +31,8 @@ func.func @input_is_copied(%x: !t, %i: tensor<8xi64>, %new: !t) -> !t {
 // CHECK-LABEL: @swap
 // CHECK: %[[B:.*]] = placed.kernel rows(%arg1) :
 // CHECK: %[[A:.*]] = placed.kernel rows(%arg0) :
-// CHECK: placed.kernel rows(%[[B]]) {placed.result = 0 : i64}
-// CHECK: placed.kernel rows(%[[A]]) {placed.result = 1 : i64}
+// CHECK: placed.kernel rows(%[[B]]) {placed.result = array<i64: 0>}
+// CHECK: placed.kernel rows(%[[A]]) {placed.result = array<i64: 1>}
 func.func @swap(%a: !t {placed.state = "a"}, %b: !t {placed.state = "b"})
     -> (!t {placed.state = "a"}, !t {placed.state = "b"}) {
   return %b, %a : !t, !t

@@ -1,10 +1,10 @@
 // RUN: placedc-opt --fuse --bufferize --plan-memory --split-input-file %s | FileCheck %s
 
 // CHECK-LABEL: @reuse{{.*}}placed.arena = 2048
-// CHECK: placed.offset = 0
-// CHECK: placed.offset = 1024
-// CHECK: placed.offset = 0
-// CHECK: placed.result = 0
+// CHECK: placed.offset = array<i64: 0>
+// CHECK: placed.offset = array<i64: 1024>
+// CHECK: placed.offset = array<i64: 0>
+// CHECK: placed.result = array<i64: 0>
 !t = tensor<256xf32>
 func.func @reuse(%x: !t) -> !t {
   %0 = placed.scan sum %x : !t -> !t
@@ -18,11 +18,11 @@ func.func @reuse(%x: !t) -> !t {
 
 // The first piece stays until the second exchange has waited for its reader.
 // CHECK-LABEL: @sent
-// CHECK: placed.offset = 0
+// CHECK: placed.offset = array<i64: 0>
 // CHECK: placed.exchange 0
-// CHECK: placed.offset = 1024
+// CHECK: placed.offset = array<i64: 1024>
 // CHECK: placed.exchange 1{{.*}}{placed.reclaims = array<i64: 0>}
-// CHECK: placed.offset = 0
+// CHECK: placed.offset = array<i64: 0>
 !t = tensor<256xf32>
 #peer = array<i64: 1, 0>
 func.func @sent(%x: !t) -> !t {

@@ -50,9 +50,9 @@ func.func @compute(%x: tensor<2x3xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x
 
 // CHECK-LABEL: @gradients
 func.func @gradients(%g: tensor<1x2x4x8xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x4x8xf32>) {
-  // CHECK: placed.attention_gradient %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}
-  %0 = placed.attention_gradient %g, %q, %k, %k {scale = 0.25}
-    : tensor<1x2x4x8xf32>, tensor<1x2x4x8xf32>, tensor<1x5x4x8xf32>, tensor<1x5x4x8xf32> -> tensor<1x12x4x8xf32>
+  // CHECK: placed.attention_gradient key %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}
+  %0 = placed.attention_gradient key %g, %q, %k, %k {scale = 0.25}
+    : tensor<1x2x4x8xf32>, tensor<1x2x4x8xf32>, tensor<1x5x4x8xf32>, tensor<1x5x4x8xf32> -> tensor<1x5x4x8xf32>
   return
 }
 

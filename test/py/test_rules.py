@@ -77,8 +77,8 @@ EXAMPLES = {
         attention(4, 1, x(2, 4, 3, 4, dtype=BOOL)),
     ],
     placed.AttentionGradientOp: lambda: [
-        build.attention_gradient(x(2, 3, 4, 2), x(2, 3, 4, 2), x(2, 5, 4, 2), x(2, 5, 4, 2), terms, 0.01).result
-        for terms in ([], [x(2, 4, 3, 5, dtype=BOOL)], [x(1, 4, 1, 5)])
+        build.attention_gradient(of, x(2, 3, 4, 3), x(2, 3, 4, 2), x(2, 5, 4, 2), x(2, 5, 4, 3), terms, 0.01).result
+        for of, terms in {"query": [x(1, 4, 1, 5)], "key": [x(2, 4, 3, 5, dtype=BOOL)], "value": []}.items()
     ],
     placed.GatherOp: lambda: [
         build.gather(x(6, 4), [ids(3, 5)]),

@@ -2,7 +2,7 @@
 
 from placedc import dtypes
 from placedc.ir.dialect import placed
-from placedc.ir.kernels import body_of, stored_value
+from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
 from placedc.plan.program import Demand
 
@@ -16,11 +16,11 @@ def demand_of(kernel: placed.KernelOp) -> Demand:
         elif isinstance(op, placed.AttentionOp):
             flops += 2 * (size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1]
         elif isinstance(op, placed.AttentionGradientOp):
-            flops += 5 * 2 * size_of(op.query) * shape_of(op.key)[1]
+            flops = 2 * (3 * size_of(op.query) + 2 * size_of(op.gradient)) * shape_of(op.key)[1]  # of all three
         looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
-    sizes = [bytes_of(value) for value in (*kernel.inputs, kernel.result)]
+    sizes = [bytes_of(value) for value in (*kernel.inputs, *kernel.results)]
     if looks_up:  # of a table, only as much is touched as there is to pick or to write
-        last = stored_value(kernel).owner.opview
-        touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.result)
+        last = stored_values(kernel)[0].owner.opview
+        touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.results[0])
         sizes = sizes if flops else [min(size, touched) for size in sizes]
     return Demand(int(flops), sizes)

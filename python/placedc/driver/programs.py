@@ -19,7 +19,7 @@ from placedc.ir.functions import (
     terminator,
     workers_of,
 )
-from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, storage_of
+from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.types import bytes_of, dtype_of, layout_from
 from placedc.passes.local.fold_constants import INIT
@@ -72,11 +72,12 @@ class ProgramWriter:
                 homes[op.result] = Place("table", len(program.tables), 0)
                 program.tables.append(list(op.values))
             elif isinstance(op, placed.KernelOp):
-                if RESULT in op.attributes:
-                    homes[op.result] = Place("result", op.attributes[RESULT].value, 0)
-                elif OFFSET in op.attributes:
-                    homes[op.result] = Place("arena", 0, op.attributes[OFFSET].value)
-                operands = [place(value) for value in (*op.inputs, op.result)]
+                for value in op.results:
+                    if (slot := destination_of(value, RESULT)) is not None:
+                        homes[value] = Place("result", slot, 0)
+                    elif (offset := destination_of(value, OFFSET)) is not None:
+                        homes[value] = Place("arena", 0, offset)
+                operands = [place(value) for value in (*op.inputs, *op.results)]
                 number = self._kernel_number(op, device_of(function))
                 program.steps.append(Run(number, operands, portable_source(op.location), module_of(op.location)))
             elif isinstance(op, placed.CheckOp):

@@ -3,6 +3,7 @@
 They add to the current insertion point, at the current location. Dimensions are never negative.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TypeGuard
 
@@ -104,6 +105,10 @@ def cast(x: ir.Value, dtype: DType, fn: str = "cast") -> ir.Value:
     return placed.ElementwiseOp(tensor_type(shape_of(x), dtype), ir.StringAttr.get(fn), [x]).result
 
 
+def is_finite(x: ir.Value) -> ir.Value:
+    return elementwise("lt", elementwise("abs", x), full(shape_of(x), math.inf, dtype_of(x)))
+
+
 def retyped(like: ir.Value, dtype: DType) -> ir.Type:
     """With the shape and the layout of `like`."""
     return tensor_type(shape_of(like), dtype, where_of(like))
@@ -138,18 +143,31 @@ def matmul(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
 
 
 def attention(
-    query: ir.Value, key: ir.Value, value: ir.Value, terms: Sequence[ir.Value], scale: float
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    terms: Sequence[ir.Value],
+    scale: float,
+    ranges: ir.Value | None = None,
 ) -> placed.AttentionOp:
     """With more than one term, the caller writes the mask region."""
     result = _like(query, (*shape_of(query)[:-1], shape_of(value)[-1]))
-    return placed.AttentionOp(result, query, key, value, terms, scale)
+    return placed.AttentionOp(result, query, key, value, terms, scale, key_ranges=ranges)
 
 
 def attention_gradient(
-    gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, terms: Sequence[ir.Value], scale: float
+    of: str,
+    gradient: ir.Value,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    terms: Sequence[ir.Value],
+    scale: float,
+    ranges: ir.Value | None = None,
 ) -> placed.AttentionGradientOp:
-    result = _like(query, resized(shape_of(query), 1, shape_of(query)[1] + 2 * shape_of(key)[1]))
-    return placed.AttentionGradientOp(result, gradient, query, key, value, terms, scale)
+    result = _like(query, shape_of({"query": query, "key": key, "value": value}[of]))
+    operands = gradient, query, key, value
+    return placed.AttentionGradientOp(result, ir.StringAttr.get(of), *operands, terms, scale, key_ranges=ranges)
 
 
 def gather(x: ir.Value, indices: Sequence[ir.Value], batch: int = 0) -> ir.Value:

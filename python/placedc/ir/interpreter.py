@@ -11,7 +11,6 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.errors import InputError
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, terminator
 from placedc.ir.masks import Masked, evaluate_mask
 from placedc.ir.types import dtype_of, layout_from, shape_of
 from placedc.layout import Shape
@@ -21,18 +20,25 @@ Array = np.ndarray
 
 
 def interpret(function: func.FuncOp, arguments: Sequence[Array], weights: Mapping[str, Array]) -> list[Array]:
-    """The results of a function that is not yet partitioned. Layouts are ignored."""
-    values = dict(zip(function.arguments, map(np.asarray, arguments), strict=True))
-    for op in body_ops(function):
+    """The results of a function that is not yet partitioned, before or after `fuse`. Layouts are ignored."""
+    return [np.array(result) for result in _run(function.entry_block, arguments, weights)]
+
+
+def _run(block: ir.Block, arguments: Sequence[Array], weights: Mapping[str, Array]) -> list[Array]:
+    values: dict[ir.Value, Array] = dict(zip(block.arguments, map(np.asarray, arguments), strict=True))
+    *ops, end = block.operations
+    for op in ops:
         operands = [values[operand] for operand in op.operands]
         if isinstance(op, placed.CheckOp):
             if not operands[0].all():
                 raise InputError(op.message.value)
         elif isinstance(op, placed.ParameterOp):
             values[op.result] = weights[op.key.value]
+        elif isinstance(op, placed.KernelOp):
+            values.update(zip(op.results, _run(op.body.blocks[0], operands, weights), strict=True))
         else:
             values[op.result] = evaluate(op, operands, shape_of(op.result))
-    return [np.array(values[result]) for result in terminator(function).operands]
+    return [values[result] for result in end.operands]
 
 
 def evaluate(op: ir.OpView, operands: Sequence[Array], result_shape: Shape) -> Array:
@@ -132,8 +138,12 @@ def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands:
     weights, is_open = _attention_weights(op, query, key, operands[4:])
     of_weights = np.where(is_open, gradient @ value.mT, 0)
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * op.scale.value
-    results = _over_open_keys(of_scores, key, is_open), of_scores.mT @ query, weights.mT @ gradient
-    return np.concatenate(results, 2).swapaxes(1, 2)
+    results = {
+        "query": _over_open_keys(of_scores, key, is_open),
+        "key": of_scores.mT @ query,
+        "value": weights.mT @ gradient,
+    }
+    return results[op.of.value].swapaxes(1, 2)
 
 
 def _attention_weights(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
@@ -216,6 +226,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.SliceOp: _slice,
     placed.WindowsOp: _windows,
     placed.ConcatOp: lambda op, shape, *parts: np.concatenate(parts, op.dim.value),
+    placed.AliasOp: lambda op, shape, x: x.ravel()[op.start.value :][: math.prod(shape)].reshape(shape),
     placed.ToGlobalOp: lambda op, shape, x: x,
     placed.BoxingOp: lambda op, shape, x: x,
     placed.ToLocalOp: lambda op, shape, x: take_shard(x, layout_from(op.layout), op.rank.value),

@@ -17,8 +17,8 @@ _DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
 SORTED = "placed.sorted"  # on a sort: only this many of its first positions are read
 
 
-def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
-    """A kernel with copies of `ops`, which stores the result of the last."""
+def new_kernel(kind: str, ops: Sequence[ir.OpView], stored: Sequence[ir.Value]) -> placed.KernelOp:
+    """A kernel with copies of `ops`, which stores some of their results."""
     direct = [op.operands[position] for op in ops for position in _DIRECT.get(type(op), ())]
     inside = {op.result for op in ops}
     # A value that is also used in another way is passed twice: `bufferize` may replace a scatter's target by a copy.
@@ -29,18 +29,18 @@ def new_kernel(kind: str, ops: Sequence[ir.OpView]) -> ir.Value:
         if operand not in inside and position not in _DIRECT.get(type(op), ())
     }
     inputs = [*direct, *others]
-    kernel, block = _empty_kernel(kind, inputs, ops[-1].result.type)
+    kernel, block = empty_kernel(kind, inputs, stored)
     with ir.InsertionPoint(block):
         copies = copy_ops(ops, dict(zip(inputs, block.arguments, strict=True)))
-        placed.YieldOp([copies[ops[-1].result]])
+        placed.YieldOp([copies[value] for value in stored])
     for op in block.operations:
         for argument, position in zip(block.arguments, _DIRECT.get(type(op), ()), strict=False):
             op.operands[position] = argument
-    return kernel.result
+    return kernel
 
 
 def copy_kernel(value: ir.Value) -> ir.Value:
-    kernel, block = _empty_kernel("rows", [value], value.type)
+    kernel, block = empty_kernel("rows", [value], [value])
     with ir.InsertionPoint(block):
         placed.YieldOp([block.arguments[0]])
     return kernel.result
@@ -50,8 +50,14 @@ def body_of(kernel: placed.KernelOp) -> ir.Block:
     return kernel.body.blocks[0]
 
 
+def stored_values(kernel: placed.KernelOp) -> list[ir.Value]:
+    return list(body_of(kernel).operations[-1].operands)
+
+
 def stored_value(kernel: placed.KernelOp) -> ir.Value:
-    return downcast(body_of(kernel).operations[-1], placed.YieldOp).values[0]
+    """Of a kernel with one result."""
+    (value,) = stored_values(kernel)
+    return value
 
 
 def stored_op(kernel: placed.KernelOp, kind: type[Op]) -> Op:
@@ -63,6 +69,6 @@ def find_op(kernel: placed.KernelOp, *classes: type[Op]) -> Op:
     return next(op for op in body_of(kernel).operations if isinstance(op, classes))
 
 
-def _empty_kernel(kind: str, inputs: Sequence[ir.Value], result: ir.Type) -> tuple[placed.KernelOp, ir.Block]:
-    kernel = placed.KernelOp([result], ir.StringAttr.get(kind), inputs)
+def empty_kernel(kind: str, inputs: Sequence[ir.Value], stored: Sequence[ir.Value]) -> tuple[placed.KernelOp, ir.Block]:
+    kernel = placed.KernelOp([value.type for value in stored], ir.StringAttr.get(kind), inputs)
     return kernel, ir.Block.create_at_start(kernel.body, [value.type for value in inputs])

@@ -1,13 +1,15 @@
 """The mask of an attention op or of its gradient: a scalar function of a few small terms."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from mlir import ir
 
+from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.rewrite import copy_op
+from placedc.ir.rewrite import block_recipe, copy_op
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 
 Masked: TypeAlias = placed.AttentionOp | placed.AttentionGradientOp
@@ -35,13 +37,53 @@ def evaluate_mask(
     return values[end.operands[0]]
 
 
-def whole_mask(op: Masked) -> ir.Value:
-    """The mask as ordinary ops at the insertion point."""
-    shape = mask_shape(op)
+def mask_recipe(op: Masked) -> Hashable:
+    """Equal for ops that have the same mask."""
+    return mask_shape(op), tuple(op.terms), tuple(map(block_recipe, op.mask.blocks))
 
+
+def attention_key(op: placed.AttentionGradientOp) -> Hashable:
+    """Equal for the gradients of one attention."""
+    return tuple(op.operands), op.scale.value, mask_recipe(op)
+
+
+def zeros_unless(condition: ir.Value, x: ir.Value) -> ir.Value:
+    return build.elementwise("select", condition, x, build.full(shape_of(x), 0, dtype_of(x)))
+
+
+class Softmax(NamedTuple):
+    powers: ir.Value  # the weights, before they are divided by
+    total: ir.Value  # their sum for each query
+    is_open: ir.Value | None  # None without a mask
+
+
+def masked_softmax(op: Masked, scores: ir.Value, queries: range) -> Softmax:
+    """As ordinary ops, of the [batch, heads, queries, keys] scores of some of the op's queries."""
+    shape, dtype, is_open = shape_of(scores), dtype_of(scores), None
+
+    def over_keys(combiner: str, x: ir.Value, blind: float, instead: float) -> ir.Value:
+        """A reduction. It is `blind` for a query that may look nowhere, whose weights must be zeros."""
+        result = build.reduce(combiner, x, [3])
+        is_blind = build.elementwise("eq", result, build.full(shape[:3], blind, dtype))
+        return build.elementwise("select", is_blind, build.full(shape[:3], instead, dtype), result)
+
+    if len(op.terms):
+        is_open = mask = _mask_tensor(op, queries, shape)
+        masked = build.full(shape, -math.inf, dtype)
+        if dtype_of(mask) != dtypes.BOOL:
+            bias = build.cast(mask, dtype)
+            scores, is_open = build.elementwise("add", scores, bias), build.elementwise("ne", bias, masked)
+        scores = build.elementwise("select", is_open, scores, masked)
+    peak = build.broadcast(over_keys("max", scores, -math.inf, 0), shape, (0, 1, 2))
+    powers = build.elementwise("exp", build.elementwise("sub", scores, peak))
+    return Softmax(powers, over_keys("sum", powers, 0, 1), is_open)
+
+
+def _mask_tensor(op: Masked, queries: range, shape: Sequence[int]) -> ir.Value:
     def apply(step: ir.OpView, operands: list[ir.Value]) -> ir.Value:
         if not operands:
             return build.expand(copy_op(step, []).result, shape)
         return copy_op(step, operands, [tensor_type(shape, dtype_of(step.result))]).result
 
-    return evaluate_mask(op, [build.expand(term, shape) for term in op.terms], apply)
+    terms = (term if shape_of(term)[2] == 1 else build.slice_(term, 2, queries) for term in op.terms)
+    return evaluate_mask(op, [build.expand(term, shape) for term in terms], apply)

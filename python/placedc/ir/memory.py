@@ -5,16 +5,49 @@ from mlir.dialects import func
 
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.types import dtype_of
+from placedc.ir.downcast import downcast
+from placedc.ir.types import dtype_of, integers
 
 MAX_GROWTH = 2  # a folded constant is stored only if it is at most this many times as large as its sources
-RESULT = "placed.result"  # on a kernel: it writes this result of its function
+RESULT = "placed.result"  # on a kernel: the result of its function that each of its own is written to, or -1
 IN_PLACE = "placed.in_place"  # on such a kernel: it reads what it overwrites, so it may store no element twice
-OFFSET = "placed.offset"  # on any other kernel: where in the arena it writes
+OFFSET = "placed.offset"  # on a kernel: where in the arena each of its other results is written, or -1
 STREAMED = "placed.streamed"  # on such a kernel: it should write past its own caches, for other cores to read
 LANDINGS = "placed.landings"  # on an exchange in a plan with a GPU: where in the arena it receives each piece
 ARENA = "placed.arena"  # on a function: the size of its arena
 RECLAIMS = "placed.reclaims"  # on an exchange: earlier ones, whose pieces may be overwritten after it
+
+
+def destination_of(value: ir.Value, name: str) -> int | None:
+    """What RESULT or OFFSET says of one result of a kernel."""
+    result = downcast(value, ir.OpResult)
+    number = _destinations(result.owner.opview, name)[result.result_number]
+    return None if number < 0 else number
+
+
+def set_destination(value: ir.Value, name: str, number: int) -> None:
+    result = downcast(value, ir.OpResult)
+    numbers = _destinations(result.owner.opview, name)
+    numbers[result.result_number] = number
+    result.owner.attributes[name] = integers(numbers)
+
+
+def _destinations(kernel: ir.OpView, name: str) -> list[int]:
+    if name not in kernel.attributes:
+        return [-1] * len(kernel.results)
+    return list(downcast(kernel.attributes[name], ir.DenseI64ArrayAttr))
+
+
+def is_temporary(value: ir.Value) -> bool:
+    """Whether a kernel writes the value, and not to a result of the function."""
+    return isinstance(producer(value), placed.KernelOp) and destination_of(value, RESULT) is None
+
+
+def has_exclusive_buffers(kernel: placed.KernelOp) -> bool:
+    """Whether LLVM may take the results to overlap no input. In place, that does no harm to a single result: its
+    store waits for the load that it overwrites. The store of one result among several need not.
+    """
+    return IN_PLACE not in kernel.attributes or len(kernel.results) == 1
 
 
 def is_scatter(op: ir.OpView | None) -> bool:

@@ -118,11 +118,13 @@ def attention(op: placed.AttentionOp) -> Factors:
 
 @rule(placed.AttentionGradientOp)
 def attention_gradient(op: placed.AttentionGradientOp) -> Factors:
-    batch, _, heads, _ = shape_of(op.query)
+    """Every query adds to the gradients of the keys and of the values."""
+    batch, queries, heads, _ = shape_of(op.query)
     b, h = each("d", (batch, heads))
-    t = d = UNSPLITTABLE
-    operands = *[(b, t, h, d)] * 4, *_mask_terms(op, (b, h, t, t))
-    return Factors(operands, (b, t, h, d))
+    (t,) = each("t", [queries], None if op.of.value == "query" else "sum")
+    s = d = UNSPLITTABLE
+    operands = (b, t, h, d), (b, t, h, d), (b, s, h, d), (b, s, h, d), *_mask_terms(op, (b, h, t, s))
+    return Factors(operands, (b, t if op.of.value == "query" else s, h, d))
 
 
 def _mask_terms(op: Masked, dims: Dims) -> list[Dims]:

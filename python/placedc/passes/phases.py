@@ -41,6 +41,7 @@ from placedc.passes.shard.search_sbp import search_sbp
 from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
+from placedc.targets.cuda.expand_attention_gradient import expand_attention_gradient
 
 Pass = Callable[[ir.Module, Options], None]
 
@@ -72,6 +73,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     legalize,
     simplify,
     hoist_slices,
+    expand_attention_gradient,
     bound_keys,
     scatter_in_place,
     merge_writes,

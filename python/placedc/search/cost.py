@@ -46,7 +46,8 @@ def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: i
     elif isinstance(op, placed.AttentionOp):
         flops, streamed = 2 * (sizes[0] + sizes[-1]) * shapes[1][1], sizes[1] + sizes[2]
     elif isinstance(op, placed.AttentionGradientOp):
-        flops, streamed = 5 * 2 * sizes[1] * shapes[2][1], sizes[2] + sizes[3]
+        # The three gradients are one kernel of five products, and each pays a third.
+        flops, streamed = 5 * 2 * sizes[1] * shapes[2][1] // 3, (sizes[2] + sizes[3]) // 3
     elif isinstance(op, placed.GatherOp):
         streamed = sizes[-1]
     elif isinstance(op, placed.ScatterOp):

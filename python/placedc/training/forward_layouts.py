@@ -31,7 +31,6 @@ class Survey:
     stages: dict[Node, Stage]  # of each node of the exported programs that has one home
     layouts: dict[str, Layout]  # by key, of each weight where it is first used
     data_axes: set[int]  # the mesh axes on which the user split an input
-    fusable: set[Node]  # the attentions whose gradient suits the fused kernel: on CPUs, and with whole sequences
 
 
 def survey(module: ir.Module, origins: list[Node], options: Options) -> Survey:
@@ -40,7 +39,7 @@ def survey(module: ir.Module, origins: list[Node], options: Options) -> Survey:
     sizes = _sizes(module)
     for step in (assign_placements, refine_splits, infer_sbp):
         step(module, options)
-    found = Survey({}, {}, set(), set())
+    found = Survey({}, {}, set())
     for function in functions(module):
         _read(function, origins, numbers, found)
     # What each stage makes for itself, such as a mask, belongs to none.
@@ -77,6 +76,3 @@ def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int]
             layout = layout_from(op.layout) if isinstance(op, placed.ToLocalOp) else layout_of(op.result)
             origin = op.attributes[ORIGIN].value
             found.stages[origins[origin]] = Stage(numbers[origin], layout.placement)
-            is_by_position = any(isinstance(sbp, Split) and sbp.dim == 1 for sbp in layout.sbp)
-            if isinstance(op, placed.AttentionOp) and layout.placement.device == "cpu" and not is_by_position:
-                found.fusable.add(origins[origin])

@@ -13,7 +13,6 @@ from torch.fx import Node
 from placedc import dtypes
 from placedc.arrays import torch_to_numpy
 from placedc.errors import CompileError
-from placedc.frontend.aten.backward import FUSED
 from placedc.frontend.capture.models import Captured, Entry
 from placedc.frontend.capture.recorder import origin_of
 from placedc.frontend.frames import node_location
@@ -125,8 +124,6 @@ class _Step:
             return {ORIGIN: integer(numbers[call]), **stage_attributes(self.claims.stage(call))}
 
         backward = {node for node in _ops(entry) if origin_of(node).is_backward}
-        for node in _ops(entry):
-            node.meta[FUSED] = False
         loss, writes, _ = lower_graph(entry.graph, scope.bound, scope.random, scope.refusals, marks, backward)
         forward_writes = {name: x for name, x in writes.items() if x is not None}
         return [] if scope.refusals else scope.results(entry, loss, forward_writes)
@@ -143,8 +140,6 @@ class _Step:
             part = Part("backward" if is_backward else "forward", stage.number).attributes() if stage else {}
             return {**stage_attributes(stage), **part, **({REGION: integer(regions[call])} if call in regions else {})}
 
-        for node in _ops(entry):
-            node.meta[FUSED] = origin_of(node).call in found.fusable
         loss, writes, by_position = lower_graph(entry.graph, scope.bound, scope.random, scope.refusals, marks)
         if scope.refusals:
             return []

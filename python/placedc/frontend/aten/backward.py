@@ -12,8 +12,6 @@ from placedc.frontend.aten.losses import MEAN
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Value, apply, concat, full, linear_positions, positions, where
 
-FUSED = "placedc.fused"  # in a node's meta: whether the gradient of its attention can be one op
-
 lowers(annotation.product)(linear.matmul)
 
 
@@ -22,11 +20,7 @@ def attend(call: Call, query: Value, key: Value, value: Value, mask: Value | Non
     return linear.attention(call, query, key, value, mask, 0.0, False, scale, False)
 
 
-@lowers(annotation.attend_backward)
-def attend_backward(
-    call: Call, gradient: Value, query: Value, key: Value, value: Value, mask: Value | None, scale: float
-) -> list[Value]:
-    return linear.attention_gradients(call, gradient, query, key, value, mask, scale, call.node.meta[FUSED])
+lowers(annotation.attend_backward)(linear.attention_gradients)
 
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)

@@ -1,6 +1,5 @@
 """Matrix products and attention."""
 
-import itertools
 import math
 
 import numpy as np
@@ -86,29 +85,17 @@ def attention(
 
 
 def attention_gradients(
-    call: Call, gradient: Value, query: Value, key: Value, value: Value, mask: Value | None, scale: float, fused: bool
+    call: Call, gradient: Value, query: Value, key: Value, value: Value, mask: Value | None, scale: float
 ) -> list[Value]:
-    """Of the query, the key and the value. Unless `fused`, they are matmuls, which store the weights."""
+    """Of the query, the key and the value."""
     *batch, heads, _, _ = (1,) * (4 - gradient.ndim) + gradient.shape
-    operands = gradient, query, key, value = [_heads(x, batch, heads) for x in (gradient, query, key, value)]
-    mask = _whole_mask(mask, batch, query, key)
-    if fused and query.shape[-1] == value.shape[-1] and query.size and key.size:
-        g, q, k, v = (x.move(1, 2).ir for x in operands)
-        formula = Mask(mask)
-        op = build.attention_gradient(g, q, k, v, formula.terms, scale)
+    operands = _, query, key, _ = [_heads(x, batch, heads) for x in (gradient, query, key, value)]
+    formula = Mask(_whole_mask(mask, batch, query, key))
+    g, q, k, v = (x.move(1, 2).ir for x in operands)
+    ops = [build.attention_gradient(of, g, q, k, v, formula.terms, scale) for of in ("query", "key", "value")]
+    for op in ops:
         formula.define_in(op)
-        joined = Value(op.result)
-        ends = itertools.accumulate((x.shape[2] for x in (query, key, value)), initial=0)
-        results = [joined.slice(1, start, stop).move(1, 2) for start, stop in itertools.pairwise(ends)]
-    else:
-        weights = _attention_weights((query @ key.move(2, 3)).wide() * scale, mask)
-        of_weights = _where_open(mask, (gradient @ value.move(2, 3)).wide(), 0)
-        mean = (weights * of_weights).reduce("sum", [-1]).spread(weights, [-1])
-        of_scores, weights = (x.cast(query.dtype) for x in (weights * (of_weights - mean) * scale, weights))
-        # An open key that is not finite has spoilt `of_scores` already. A masked one must not spoil the product.
-        finite_key = key if mask is None else where((key - key).is_nan(), 0, key)
-        results = [of_scores @ finite_key, of_scores.move(2, 3) @ query, weights.move(2, 3) @ gradient]
-    return [x.reshape(shape) for x, (shape, _) in zip(results, call.types, strict=True)]
+    return [Value(op.result).move(1, 2).reshape(shape) for op, (shape, _) in zip(ops, call.types, strict=True)]
 
 
 def _whole_mask(mask: Value | None, batch: list[int], query: Value, key: Value) -> Value | None:
@@ -138,14 +125,9 @@ def _heads(x: Value, batch: list[int], heads: int) -> Value:
     return x.reshape((math.prod(batch), heads, length, depth))
 
 
-def _where_open(mask: Value | None, x: Value, otherwise: float) -> Value:
-    return x if mask is None else where(mask.ne(-math.inf) if mask.is_float else mask, x, otherwise)
-
-
 def _attention_weights(scores: Value, mask: Value | None) -> Value:
-    if mask is not None and mask.is_float:
-        scores += mask.cast(scores.dtype)
-    scores = _where_open(mask, scores, -math.inf)
+    if mask is not None:
+        scores = scores + mask.cast(scores.dtype) if mask.is_float else where(mask, scores, -math.inf)
     sees_nothing = scores.reduce("max", [-1]).eq(-math.inf)
     return where(sees_nothing.spread(scores, [-1]), 0, softmax_of(scores, -1))
 

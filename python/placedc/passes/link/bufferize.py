@@ -1,7 +1,7 @@
 """Decide which values share memory, and copy where they cannot.
 
 Before:  %new = kernel scatter (%cache, ...);  return %x, %new
-After:   %new = kernel scatter (%cache, ...);  %copy = kernel rows (%x) {placed.result = 0};  return %copy, %new
+After:   %new = kernel scatter (%cache, ...);  %copy = kernel rows (%x) {placed.result = [0]};  return %copy, %new
 
 A scatter works in place, so its operand is copied unless it may be overwritten. A result is written straight to its
 place by the kernel marked `placed.result`; the next value of a state is, if the old one is no longer needed. Only
@@ -15,9 +15,9 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, device_of, functions, result_ports, terminator
 from placedc.ir.kernels import body_of, copy_kernel
-from placedc.ir.memory import IN_PLACE, RESULT, is_scatter, last_uses, storage_of
+from placedc.ir.memory import IN_PLACE, RESULT, is_scatter, is_temporary, last_uses, set_destination, storage_of
 from placedc.ir.rewrite import before, users
-from placedc.ir.types import integer, size_of
+from placedc.ir.types import size_of
 from placedc.passes.options import Options
 
 
@@ -28,11 +28,6 @@ def bufferize(module: ir.Module, options: Options) -> None:
         _protect_sent(function, set(states.values()))
         _protect_scattered(function, set(states.values()))
         _place_results(function, states)
-
-
-def _is_temporary(storage: ir.Value) -> bool:
-    op = producer(storage)
-    return isinstance(op, placed.KernelOp) and RESULT not in op.attributes
 
 
 def _protect_sent(function: func.FuncOp, states: set[ir.Value]) -> None:
@@ -55,7 +50,7 @@ def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
         if is_scatter(op):
             target, *others = op.inputs
             version, _ = storage_of(target, False)
-            is_ours = (_is_temporary(version) or version in states) and size_of(version) == size_of(target)
+            is_ours = (is_temporary(version) or version in states) and size_of(version) == size_of(target)
             is_needed = (
                 last[version] > time or version in sent or any(storage_of(x, False)[0] == version for x in others)
             )
@@ -70,7 +65,9 @@ def _is_on_gpu(kernel: placed.KernelOp) -> bool:
 
 
 def _reduces(kernel: placed.KernelOp) -> bool:
-    """On a GPU, all the threads that share a reduction read the other operands too, while one of them stores."""
+    """On a GPU, all the threads that share a reduction read the other operands too, while one of them stores.
+    On a CPU, a kernel that reduces stores a row of one result before it computes that of the next.
+    """
     return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
 
 
@@ -82,7 +79,7 @@ def _may_overwrite(
         return last[state] < times[kernel]
     pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
     pending = [argument for value, argument in pairs if storage_of(value)[0] == state]
-    if kernel.kind.value != "rows" or (_is_on_gpu(kernel) and _reduces(kernel)):
+    if kernel.kind.value != "rows" or (_reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1)):
         return False
     seen = set(pending)
     while pending:
@@ -106,12 +103,12 @@ def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
         is_whole = size_of(storage) == size_of(value)
         if state is not None and storage == state:
             continue
-        is_free = state is None or (_is_temporary(storage) and _may_overwrite(storage.owner.opview, state, last, times))
-        if not is_free and _is_temporary(storage) and last[state] < len(ops):
+        is_free = state is None or (is_temporary(storage) and _may_overwrite(storage.owner.opview, state, last, times))
+        if not is_free and is_temporary(storage) and last[state] < len(ops):
             with ir.InsertionPoint.after(ops[max(last[state], times[value.owner.opview])]), value.location:
                 storage = end.operands[number] = copy_kernel(value)
             is_whole = is_free = True
-        if not (is_whole and _is_temporary(storage) and is_free):
+        if not (is_whole and is_temporary(storage) and is_free):
             # States change last, and from copies if need be: other results may still be read from them.
             if state is None or storage in states.values():
                 with ir.InsertionPoint(end), value.location:
@@ -119,10 +116,10 @@ def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
             if state is not None:
                 waiting.append(number)
                 continue
-        storage.owner.attributes[RESULT] = integer(number)
+        set_destination(storage, RESULT, number)
         if state is not None and any(storage_of(x)[0] == state for x in storage.owner.operands):
             storage.owner.attributes[IN_PLACE] = ir.UnitAttr.get()
     for number in waiting:
         with ir.InsertionPoint(end), end.operands[number].location:
             end.operands[number] = copy_kernel(end.operands[number])
-        end.operands[number].owner.attributes[RESULT] = integer(number)
+        set_destination(end.operands[number], RESULT, number)

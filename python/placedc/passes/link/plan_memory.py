@@ -1,7 +1,7 @@
 """Give every temporary a fixed offset in its worker's arena.
 
 Before:  %a = kernel ...;  %b = kernel (%a);  %c = kernel (%b)
-After:   %a {placed.offset = 0};  %b {placed.offset = 4096};  %c {placed.offset = 0}
+After:   %a {placed.offset = [0]};  %b {placed.offset = [4096]};  %c {placed.offset = [0]}
 
 Peers read a sent piece where it lies, so it stays until the first exchange by which all of them are done with it. That
 exchange `reclaims` the earlier one: it waits for those peers, which by then they rarely make it do. In a plan with
@@ -21,7 +21,18 @@ from placedc.arrays import round_up
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, entry_of, functions
-from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, STREAMED, is_scatter, last_uses, storage_of
+from placedc.ir.memory import (
+    ARENA,
+    LANDINGS,
+    OFFSET,
+    RECLAIMS,
+    STREAMED,
+    is_scatter,
+    is_temporary,
+    last_uses,
+    set_destination,
+    storage_of,
+)
 from placedc.ir.types import bytes_of, integer, integers
 from placedc.passes.options import Options
 
@@ -45,17 +56,18 @@ def plan_memory(module: ir.Module, options: Options) -> None:
         ops = body_ops(function)
         last = last_uses(function)
         _keep_sent(ops, last, done_by[entry_of(function)])
-        kernels = [
-            (op, Lifetime(time, last[op.result], round_up(bytes_of(op.result))))
+        temporaries = [
+            (x, Lifetime(time, last[x], round_up(bytes_of(x))))
             for time, op in enumerate(ops)
-            if isinstance(op, placed.KernelOp) and RESULT not in op.attributes and not is_scatter(op)
+            for x in op.results
+            if is_temporary(x) and not is_scatter(op)
         ]
         exchanges = _exchanges(ops) if has_gpu else []
         pieces = [Lifetime(time, last[x], round_up(bytes_of(x))) for time, op in exchanges for x in op.received]
-        offsets, size = _allocate([*(lifetime for _, lifetime in kernels), *pieces])
+        offsets, size = _allocate([*(lifetime for _, lifetime in temporaries), *pieces])
         unused = iter(offsets)
-        for op, _ in kernels:
-            op.attributes[OFFSET] = integer(next(unused))
+        for value, _ in temporaries:
+            set_destination(value, OFFSET, next(unused))
         for _, op in exchanges:
             op.attributes[LANDINGS] = integers([next(unused) for _ in op.received])
         if not has_gpu:

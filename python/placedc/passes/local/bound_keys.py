@@ -17,10 +17,11 @@ from mlir import ir
 from placedc import dtypes
 from placedc.arrays import round_up
 from placedc.ir import build
+from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.intervals import Interval, Intervals
-from placedc.ir.masks import BAND, Masked, evaluate_mask, mask_shape
-from placedc.ir.rewrite import before, clean_up, recipe_of
+from placedc.ir.masks import BAND, Masked, evaluate_mask, mask_recipe, mask_shape
+from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
 
@@ -37,7 +38,7 @@ def bound_keys(module: ir.Module, options: Options) -> None:
         for op in body_ops(function):
             if isinstance(op, Masked) and op.key_ranges is None and _is_worth_bounding(op):
                 with before(op):
-                    mask = mask_shape(op), *op.terms, recipe_of(op)
+                    mask = mask_recipe(op)
                     if mask not in known:
                         known[mask] = _key_ranges(op)
                     _replace_with_ranges(op, known[mask])
@@ -90,10 +91,12 @@ def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
 
 
 def _replace_with_ranges(op: Masked, ranges: ir.Value) -> None:
-    tensors = list(op.operands)[: -len(op.terms)]
-    new = type(op)(*op.results.types, *tensors, list(op.terms), op.scale, key_ranges=ranges)
+    terms, scale = list(op.terms), op.scale.value
+    new: Masked
+    if isinstance(op, placed.AttentionOp):
+        new = build.attention(op.query, op.key, op.value, terms, scale, ranges)
+    else:
+        new = build.attention_gradient(op.of.value, op.gradient, op.query, op.key, op.value, terms, scale, ranges)
     for block in list(op.mask.blocks):
         block.append_to(new.mask)
-    for old, result in zip(op.results, new.results, strict=True):
-        old.replace_all_uses_with(result)
-    op.operation.erase()
+    replace(op, new.result)

@@ -1,4 +1,4 @@
-"""Group ops into kernels, each of which stores one value.
+"""Group ops into kernels, each of which stores one value, or the gradients of one attention.
 
 Before:  %m = packed_matmul %x, %w;  %b = broadcast %bias;  %s = add %m, %b;  %y = tanh %s
 After:   %y = kernel matmul (%x, %w, %bias) { ... }
@@ -11,6 +11,7 @@ that reads it once and in order, as its epilogue; one that a GPU's library runs,
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from mlir import ir
@@ -22,6 +23,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import new_kernel
+from placedc.ir.masks import attention_key
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.training import PINNED
 from placedc.ir.types import shape_of, size_of
@@ -57,6 +59,7 @@ class Group:
     kind: str = "rows"
     ops: list[ir.OpView] = field(default_factory=list)  # last first
     reduces: bool = False
+    siblings: list[ir.OpView] = field(default_factory=list)  # further ops whose results it stores, last first
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class _Fuser:
         self.stored: set[ir.Value] = set(terminator(function).operands)
         self.opaque: set[ir.Value] = set()  # views that are stored, and read only from there
         self.groups: list[Group] = []
+        self.gradients: dict[Hashable, Group] = {}  # by their attention
         self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
 
     def run(self) -> None:
@@ -174,10 +178,16 @@ class _Fuser:
                 self.stored.add(source)
                 self.aliases.append((op, source, start))
                 return
+        if isinstance(op, placed.AttentionGradientOp) and (group := self.gradients.get(attention_key(op))):
+            group.siblings.append(op)
+            group.ops.append(op)
+            return
         shape = shape_of(op.result)
         rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
         group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
         self.groups.append(group)
+        if isinstance(op, placed.AttentionGradientOp):
+            self.gradients[attention_key(op)] = group
         position = unflatten(group.offset, shape) if size_of(op.result) else (Index(),) * len(shape)
         self._inline(op, Use(group, position, (rows, columns)))
 
@@ -241,8 +251,10 @@ class _Fuser:
         new: list[tuple[ir.Value, ir.Value]] = []
         for group in self.groups:
             anchor = next((op for op in group.ops if isinstance(op, MATMULS)), group.root)
-            with before(group.root), anchor.location:
-                new.append((group.root.result, new_kernel(group.kind, group.ops[::-1])))
+            roots = [*reversed(group.siblings), group.root]
+            with before(roots[0]), anchor.location:
+                stored = [root.result for root in roots]
+                new += zip(stored, new_kernel(group.kind, group.ops[::-1], stored).results, strict=True)
         for op, source, start in self.aliases:
             with before(op):
                 new.append((op.result, placed.AliasOp(op.result.type, source, start).result))

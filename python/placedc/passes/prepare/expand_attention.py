@@ -7,15 +7,13 @@ Inference then splits the scores as the keys are, and only maxima, sums and resu
 attention kernels, this form reads masked positions too, though they have no effect.
 """
 
-import math
-
 from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
-from placedc.ir.masks import whole_mask
+from placedc.ir.masks import masked_softmax, zeros_unless
 from placedc.ir.rewrite import before, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
@@ -47,8 +45,7 @@ def expand_attention(module: ir.Module, options: Options) -> None:
 
 def _expanded(op: placed.AttentionOp) -> ir.Value:
     batch, queries, heads, depth = shape_of(op.query)
-    _, keys, groups, width = shape_of(op.value)
-    dtype, shape = dtypes.accumulator(dtype_of(op.result)), (batch, heads, queries, keys)
+    groups, dtype = shape_of(op.value)[2], dtypes.accumulator(dtype_of(op.result))
     query, key, value = (build.cast(x, dtype) for x in (op.query, op.key, op.value))
 
     def by_group(x: ir.Value) -> ir.Value:
@@ -60,33 +57,12 @@ def _expanded(op: placed.AttentionOp) -> ir.Value:
         result = multiply(by_group(lhs), rhs, None if is_open is None else by_group(is_open))
         return build.reshape(result, (batch, heads, queries, shape_of(rhs)[3]))
 
-    def for_each_query(combiner: str, x: ir.Value, blind: float, instead: float, columns: int) -> ir.Value:
-        """A reduction over the keys. It is `blind` for a query that may look nowhere, which must give zeros."""
-        total, rows = build.reduce(combiner, x, [3]), shape[:3]
-        is_blind = build.elementwise("eq", total, build.full(rows, blind, dtype))
-        total = build.elementwise("select", is_blind, build.full(rows, instead, dtype), total)
-        return build.broadcast(total, (*rows, columns), (0, 1, 2))
-
     query = build.elementwise("mul", query, build.full((batch, queries, heads, depth), op.scale.value, dtype))
     scores = product(build.transpose(query, (0, 2, 1, 3)), build.transpose(key, (0, 2, 3, 1)))
-    is_open = None
-    if len(op.terms):
-        is_open = mask = whole_mask(op)
-        masked = build.full(shape, -math.inf, dtype)
-        if dtype_of(mask) != dtypes.BOOL:
-            bias = build.cast(mask, dtype)
-            scores, is_open = build.elementwise("add", scores, bias), build.elementwise("ne", bias, masked)
-        scores = build.elementwise("select", is_open, scores, masked)
-    weights = build.elementwise(
-        "exp", build.elementwise("sub", scores, for_each_query("max", scores, -math.inf, 0, keys))
-    )
-    weighted = product(weights, build.transpose(value, (0, 2, 1, 3)), is_open)
-    result = build.elementwise("div", weighted, for_each_query("sum", weights, 0, 1, width))
+    powers, total, is_open = masked_softmax(op, scores, range(queries))
+    weighted = product(powers, build.transpose(value, (0, 2, 1, 3)), is_open)
+    result = build.elementwise("div", weighted, build.broadcast(total, shape_of(weighted), (0, 1, 2)))
     return build.cast(build.transpose(result, (0, 2, 1, 3)), dtype_of(op.result))
-
-
-def _zeros_unless(condition: ir.Value, x: ir.Value) -> ir.Value:
-    return build.elementwise("select", condition, x, build.full(shape_of(x), 0, dtype_of(x)))
 
 
 def _by_elements(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.Value:
@@ -95,7 +71,7 @@ def _by_elements(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.V
         "mul", build.broadcast(lhs, shape, (0, 1, 2, 3)), build.broadcast(rhs, shape, (0, 1, 3, 4))
     )
     if is_open is not None:
-        terms = _zeros_unless(build.broadcast(is_open, shape, (0, 1, 2, 3)), terms)
+        terms = zeros_unless(build.broadcast(is_open, shape, (0, 1, 2, 3)), terms)
     return build.reduce("sum", terms, [3])
 
 
@@ -103,12 +79,12 @@ def _by_matmul(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.Val
     """A weight of zero does not stop a NaN. So what is not finite goes round the matmul, to the rows that see any."""
     if is_open is None:
         return build.matmul(lhs, rhs)
-    difference = build.elementwise("sub", rhs, rhs)
-    is_finite, is_stray = (build.elementwise(fn, difference, difference) for fn in ("eq", "ne"))
-    result = build.matmul(lhs, _zeros_unless(is_finite, rhs))
+    is_finite = build.is_finite(rhs)
+    is_stray = build.elementwise("xor", is_finite, build.full(shape_of(rhs), True, dtypes.BOOL))
+    result = build.matmul(lhs, zeros_unless(is_finite, rhs))
     has_stray = build.broadcast(build.reduce("max", is_stray, [3]), shape_of(lhs), (0, 1, 3))
     sees_stray = build.reduce("max", build.elementwise("and", is_open, has_stray), [3])
-    strays = build.broadcast(build.reduce("sum", _zeros_unless(is_stray, rhs), [2]), shape_of(result), (0, 1, 3))
+    strays = build.broadcast(build.reduce("sum", zeros_unless(is_stray, rhs), [2]), shape_of(result), (0, 1, 3))
     return build.elementwise(
-        "add", result, _zeros_unless(build.broadcast(sees_stray, shape_of(result), (0, 1, 2)), strays)
+        "add", result, zeros_unless(build.broadcast(sees_stray, shape_of(result), (0, 1, 2)), strays)
     )

@@ -22,8 +22,11 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
 from placedc.codegen.nest import Bound, Registers
 from placedc.codegen.register import Register, long
+from placedc.ir.build import defining_op
+from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.index import Index, flatten
-from placedc.ir.kernels import stored_value
+from placedc.ir.kernels import stored_values
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.frame import Frame, Work
 from placedc.targets.cpu.tiles import multiply_tile, transpose
@@ -57,23 +60,28 @@ def generate_attention_gradient(frame: Frame) -> Work:
 class _Gradient:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, self.at = frame, frame.nest, frame.emitter.at
-        self.op = op = stored_value(frame.kernel).owner.opview
+        ops = [downcast(defining_op(value), placed.AttentionGradientOp) for value in stored_values(frame.kernel)]
+        self.op = op = ops[0]
+        # What is not here, such as the gradient of a frozen key, is not computed.
+        self.results = {sibling.of.value: result for sibling, result in zip(ops, frame.results, strict=True)}
         self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         self.keys, self.dtype = shape_of(op.key)[1], dtypes.accumulator(dtype_of(op.result))
         self.lanes = lanes = frame.target.lanes(self.dtype)
         self.block = min(BLOCK_QUERIES, round_up(self.queries, TILE_ROWS))
         self.key_step, self.is_masked = max(lanes, TILE_ROWS), bool(len(op.terms))
-        keys, depth = round_up(self.keys, self.key_step), round_up(self.depth, lanes)
+        keys = round_up(self.keys, self.key_step)
+        depth, width = round_up(self.depth, lanes), round_up(shape_of(op.value)[3], lanes)
 
-        def matrices(count: int, rows: int, columns: int) -> list[_Matrix]:
+        def matrix(rows: int, columns: int) -> _Matrix:
             # Long rows are a vector further apart, so that a column does not fall into one set of the cache.
             stride = columns + lanes * (columns > 4 * lanes)
-            return [_Matrix(frame.scratch(rows * stride, self.dtype), rows, columns, stride) for _ in range(count)]
+            return _Matrix(frame.scratch(rows * stride, self.dtype), rows, columns, stride)
 
-        self.key, self.of_key, self.of_value = matrices(3, keys, depth)
-        self.key_columns, self.value_columns = matrices(2, depth, keys)
-        self.query, self.gradient, self.of_query = matrices(3, self.block, depth)
-        self.bias, self.weights, self.slopes = matrices(3, self.block, keys)
+        self.key, self.of_key, self.of_value = matrix(keys, depth), matrix(keys, depth), matrix(keys, width)
+        self.key_columns, self.value_columns = matrix(depth, keys), matrix(width, keys)
+        self.query, self.of_query = matrix(self.block, depth), matrix(self.block, depth)
+        self.gradient = matrix(self.block, width)
+        self.bias, self.weights, self.slopes = (matrix(self.block, keys) for _ in range(3))
 
     def generate(self) -> Work:
         nest, op, tasks = self.nest, self.op, self.batches * self.heads
@@ -92,8 +100,10 @@ class _Gradient:
                 self._fill(total, 0)
             with nest.loop(-(-self.queries // self.block)) as number:
                 self._block(number * self.block)
-            self._store(self.of_key, Index(self.queries), self.keys, self.op.scale.value)
-            self._store(self.of_value, Index(self.queries + self.keys), self.keys, 1)
+            if "key" in self.results:
+                self._store("key", self.of_key, Index(), self.keys, op.scale.value)
+            if "value" in self.results:
+                self._store("value", self.of_value, Index(), self.keys, 1)
         return Work(tasks, 5 * tasks * self.queries * self.keys * self.depth / self.lanes)
 
     def _block(self, top: Index) -> None:
@@ -107,10 +117,13 @@ class _Gradient:
         with nest.loop(self.block) as row:
             self._softmax(row, span)
             self._through_softmax(row, span)
-        self._multiply(self.of_query, slopes.read, self.key, depth=span)
-        self._multiply(self.of_key, slopes.read_transposed, query, rows=span, adds=True)
-        self._multiply(self.of_value, weights.read_transposed, gradient, rows=span, adds=True)
-        self._store(self.of_query, top, height, self.op.scale.value)
+        if "query" in self.results:
+            self._multiply(self.of_query, slopes.read, self.key, depth=span)
+            self._store("query", self.of_query, top, height, self.op.scale.value)
+        if "key" in self.results:
+            self._multiply(self.of_key, slopes.read_transposed, query, rows=span, adds=True)
+        if "value" in self.results:
+            self._multiply(self.of_value, weights.read_transposed, gradient, rows=span, adds=True)
 
     def _number(self, value: float, lanes: int = 0) -> Register:
         return elements.number(value, self.dtype, lanes)
@@ -121,21 +134,22 @@ class _Gradient:
 
     def _load(self, matrix: _Matrix, source: ir.Value, top: Index) -> None:
         """Padded with zeros."""
-        nest, length = self.nest, shape_of(source)[1]
-        if length % matrix.rows or self.depth < matrix.columns:
+        nest, (_, length, _, size) = self.nest, shape_of(source)
+        if length % matrix.rows or size < matrix.columns:
             self._fill(matrix, 0)
         with nest.loop(matrix.rows, stop=nest.compute(top * -1 + length).at_most(matrix.rows)) as row:
             outer = self.batch, nest.bind(nest.compute(top + row), length), self.head
-            nest.sweep(self.depth, self.lanes, lambda k: matrix.write(row, k, self.at(source, (*outer, k))))
+            nest.sweep(size, self.lanes, lambda k: matrix.write(row, k, self.at(source, (*outer, k))))
 
-    def _store(self, matrix: _Matrix, top: Index, height: Bound, scale: float) -> None:
+    def _store(self, of: str, matrix: _Matrix, top: Index, height: Bound, scale: float) -> None:
+        shape = shape_of(getattr(self.op, of))
         with self.nest.loop(matrix.rows, stop=height) as row:
 
             def store(k: Index) -> None:
-                offset = flatten((self.batch, top + row, self.head, k), shape_of(self.op.result))
-                self.frame.result[offset] = matrix.read(row, k) * scale
+                offset = flatten((self.batch, top + row, self.head, k), shape)
+                self.results[of][offset] = matrix.read(row, k) * scale
 
-            self.nest.sweep(self.depth, self.lanes, store)
+            self.nest.sweep(shape[3], self.lanes, store)
 
     def _transpose(self, target: _Matrix, source: _Matrix) -> None:
         nest, side = self.nest, self.lanes

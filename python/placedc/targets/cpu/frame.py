@@ -25,19 +25,24 @@ class Work(NamedTuple):
 
 
 class Frame:
-    """The arguments of a kernel's function: its inputs, its result, a thread's scratch memory and a range of tasks."""
+    """The arguments of a kernel's function: its inputs, its results, a thread's scratch memory and a range of tasks."""
 
     def __init__(self, kernel: placed.KernelOp, arguments: list[ir.Value], target: CpuTarget) -> None:
-        *inputs, result, self._scratch, begin, end = arguments
+        *memories, self._scratch, begin, end = arguments
+        inputs, results = memories[: len(kernel.inputs)], memories[len(kernel.inputs) :]
         self.kernel, self.target, self.nest = kernel, target, Nest()
         self.begin, self.end = Register(begin), Register(end)
-        self.result = Buffer(self.nest, result, dtype_of(kernel.result), STREAMED in kernel.attributes)
+        self.results = [
+            Buffer(self.nest, memory, dtype_of(value), STREAMED in kernel.attributes)
+            for value, memory in zip(kernel.results, results, strict=True)
+        ]
+        self.result = self.results[0]  # for the kinds that have only one
         self.scratch_bytes = 0
         values = body_of(kernel).arguments
         buffers: dict[ir.Value, Buffer] = {
             value: Buffer(self.nest, memory, dtype_of(value)) for value, memory in zip(values, inputs, strict=True)
         }
-        module = downcast(downcast(result, ir.BlockArgument).owner.owner.parent, ir.Operation)
+        module = downcast(downcast(begin, ir.BlockArgument).owner.owner.parent, ir.Operation)
         self.emitter = CpuEmitter(self.nest, buffers, target, module)
 
     def scratch(self, size: int, dtype: DType) -> Buffer:

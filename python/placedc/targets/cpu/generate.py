@@ -11,6 +11,7 @@ from placedc.codegen.kernel_cost import demand_of
 from placedc.codegen.register import integer_type
 from placedc.ir.dialect import placed
 from placedc.ir.functions import update_type
+from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import dtype_of, size_of
 from placedc.plan.program import CpuKernel
 from placedc.targets.cpu.attention import generate_attention
@@ -36,12 +37,12 @@ _GENERATORS: dict[str, Callable[[Frame], Work]] = {
 
 
 def generate_kernel(kernel: placed.KernelOp, symbol: str, target: CpuTarget) -> CpuKernel:
-    """Adds `func @symbol(inputs..., result, scratch, first task, end of tasks)` at the insertion point."""
-    buffers = [buffer_type(size_of(value), dtype_of(value)) for value in (*kernel.inputs, kernel.result)]
+    """Adds `func @symbol(inputs..., results..., scratch, first task, end of tasks)` at the insertion point."""
+    buffers = [buffer_type(size_of(value), dtype_of(value)) for value in (*kernel.inputs, *kernel.results)]
     buffers.append(buffer_type(0, dtypes.INT8))
     function = func.FuncOp(symbol, ([*buffers, integer_type(), integer_type()], []))
     # Inputs may overlap each other, which is allowed of memory that is only read.
-    exclusive = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
+    exclusive = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()} if has_exclusive_buffers(kernel) else {})
     function.arg_attrs = ir.ArrayAttr.get([exclusive] * len(buffers) + [ir.DictAttr.get()] * 2)
     with ir.InsertionPoint(function.add_entry_block()):
         frame = Frame(kernel, list(function.arguments), target)

@@ -22,8 +22,8 @@ KERNELS_PER_MODULE = 16
 
 
 def alignments_of(kernel: placed.KernelOp) -> tuple[int, ...]:
-    """Of the inputs and the result, in bytes. The runtime aligns whole buffers; an alias may start anywhere in one."""
-    return tuple(math.gcd(VECTOR_BYTES, storage_of(value)[1]) for value in (*kernel.inputs, kernel.result))
+    """Of the inputs and the results, in bytes. The runtime aligns whole buffers; an alias may start anywhere in one."""
+    return tuple(math.gcd(VECTOR_BYTES, storage_of(value)[1]) for value in (*kernel.inputs, *kernel.results))
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
@@ -34,7 +34,7 @@ def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tupl
         body = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
     for position, kernel in enumerate(kernels, number * KERNELS_PER_MODULE):
         symbol, alignments = f"{kernel.kind.value}_{position}", alignments_of(kernel)
-        record = library_call(kernel, alignments) if size_of(kernel.result) else Launch(number, symbol, 0, 0)
+        record = library_call(kernel, alignments) if size_of(kernel.results[0]) else Launch(number, symbol, 0, 0)
         with ir.InsertionPoint(body), kernel.location:
             records.append(record or Launch(number, symbol, *generate_kernel(kernel, symbol, alignments)))
     module.operation.verify()

@@ -23,12 +23,13 @@ class Frame:
 
     def __init__(self, kernel: placed.KernelOp, block: ir.Block, alignments: Sequence[int]) -> None:
         self.kernel, self.nest, self._block = kernel, Nest(), block
-        values = [*body_of(kernel).arguments, kernel.result]
+        values = [*body_of(kernel).arguments, *kernel.results]
         self.buffers: dict[ir.Value, Buffer] = {
             value: DeviceBuffer(self.nest, memory, dtype_of(value), alignment=alignment)
             for value, memory, alignment in zip(values, block.arguments, alignments, strict=True)
         }
-        self.result = self.buffers.pop(kernel.result)
+        self.results = [self.buffers.pop(value) for value in kernel.results]
+        self.result = self.results[0]  # for the kinds that have only one
         # Lanes in a vector: a whole access of the narrowest type, unless that takes too many registers.
         self.width = VECTOR_BYTES // max(2, min(dtype_of(value).itemsize for value in values))
         self.blocks = self.threads = 0

@@ -6,6 +6,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from placedc.ir.dialect import placed
+from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import bytes_of, dtype_of, integer, size_of
 from placedc.targets.cuda.attention import ScalarAttention
 from placedc.targets.cuda.buffer import memory_type
@@ -33,8 +34,8 @@ _GENERATORS: dict[str, Callable[[Frame], None]] = {
 
 
 def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int]:
-    """Adds `gpu.func @symbol(inputs..., result)` at the insertion point, and gives its blocks and their threads."""
-    values = [*kernel.inputs, kernel.result]
+    """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives its blocks and their threads."""
+    values = [*kernel.inputs, *kernel.results]
     buffers = [ir.MemRefType.get([max(size_of(value), 1)], memory_type(dtype_of(value))) for value in values]
     function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
     block = function.add_entry_block()
@@ -43,15 +44,15 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
         _GENERATORS[kernel.kind.value](frame)
         gpu.ReturnOp([])
 
-    # The result is not `noalias`: that would let its accesses move across a barrier.
+    # A result is not `noalias`: that would let its accesses move across a barrier.
     constant = {"llvm.noalias": ir.UnitAttr.get(), "llvm.readonly": ir.UnitAttr.get()}
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(
         [
             ir.DictAttr.get(
                 ({"llvm.dereferenceable": integer(bytes_of(value))} if size_of(value) else {})
-                | ({} if value == kernel.result else constant)
+                | (constant if number < len(kernel.inputs) and has_exclusive_buffers(kernel) else {})
             )
-            for value in values
+            for number, value in enumerate(values)
         ]
     )
     shared = len(block.arguments) - len(buffers)
