@@ -1,5 +1,6 @@
 """A plan does what the model's own code does, on every call, or the model is refused by name."""
 
+import copy
 import logging
 import random
 import sys
@@ -241,7 +242,7 @@ def reseeded(m, x):
         (counter, r"py:\d+: forward changes `n`.*\n +m.n \+= 1\n.*Keep it in a buffer"),
         (history, r"changes `seen`.*\n +m.seen.append"),
         (first_input, r"changes `first`.*\n +m.first = "),
-        (other_dtype, r"`count` from int64\[\] to float32\[\]"),
+        (other_dtype, r"`count` from int64\[\] to float32\[\].*\n +m.count = "),
         (reseeded, "pc.load.seed="),
         (lambda m, x: x * random.random(), r"draws from Python's `random`\n.*random.random"),
         (lambda m, x: x * np.random.rand(), "draws from Python's `numpy.random`"),
@@ -286,6 +287,19 @@ def test_a_branch_may_depend_on_constants():
     agrees(model, torch.randn(3))
     model = model_of(lambda m, x: x if m.flag.add_(1) > 2 else -x, flag=torch.zeros(()))
     assert "values of `flag`, which calls change" in refusal(model, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: torch.vmap(m.a)(x),
+        lambda m, x: torch.func.grad(lambda y: m.a(y).sin().sum())(x),
+        lambda m, x: torch.func.functional_call(m.a, {"bias": x[0]}, (x,)),
+        lambda m, x: torch.tensor([x[0, 0], x[1, 1]]) + copy.deepcopy(x),
+    ],
+)
+def test_transforms_and_copies(forward):
+    agrees(model_of(forward, a=nn.Linear(2, 2)), torch.randn(3, 2))
 
 
 def test_a_transformer_with_a_causal_mask():

@@ -1,9 +1,8 @@
 """Finding the user's line among the frames of a trace."""
 
-import contextlib
 import inspect
-import random
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from placedc.ir import source
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PACKAGES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _GENERATED = ("<eval_with_key>", "<string>", "<frozen")
-_NOT_USERS = (*_PACKAGES, *_GENERATED, *(module.__file__ or "" for module in (contextlib, inspect, random)))
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:
@@ -30,7 +29,8 @@ def module_path(node: torch.fx.Node) -> str:
 
 
 def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_USERS)
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+    return not is_standard and not file.startswith(_PACKAGES + _GENERATED)
 
 
 def calling_frame() -> str:

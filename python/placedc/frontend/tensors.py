@@ -30,6 +30,10 @@ def element_of(tensor: torch.Tensor, name: str) -> DType:
     return dtype
 
 
+def type_text(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A copy, whatever the array's strides and byte order."""
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()

@@ -1,6 +1,5 @@
 """Traces one call of a model: forwards, and for training backwards too."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
-from placedc.frontend.capture import dataflow, gradients
+from placedc.frontend.capture import dataflow, gradients, state
 from placedc.frontend.capture.dataflow import DRAW, LABEL
 from placedc.frontend.capture.fakes import Base, Fakes, Held
 from placedc.frontend.capture.origins import Origins
@@ -22,7 +21,7 @@ from placedc.frontend.capture.snapshot import Snapshot, differences
 from placedc.frontend.capture.structure import is_traced
 from placedc.frontend.capture.user_code import UserCode
 from placedc.frontend.frames import node_location
-from placedc.frontend.tensors import element_of, from_numpy, memory_of, storage_of
+from placedc.frontend.tensors import element_of, from_numpy, memory_of
 from placedc.ir.source import SourceError
 from placedc.plan.signature import Signature
 
@@ -41,7 +40,7 @@ class Job:
 
 
 @dataclass
-class Legacy:
+class Leftovers:
     """What a call leaves in the model's Python objects for the next one."""
 
     traced: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)  # by id
@@ -52,10 +51,10 @@ class Legacy:
 class Call:
     """The graph returns the outputs, the `writes` by their placeholders' names, and the `gradients`."""
 
-    def __init__(self, job: Job, before: Snapshot, legacy: Legacy) -> None:
+    def __init__(self, job: Job, before: Snapshot, leftovers: Leftovers) -> None:
         self.job, self.origins = job, Origins(job.model)
         self._recorder = Recorder(self.origins, self._below_autograd, self._real_value)
-        self._fakes = Fakes(self._recorder, job.held, legacy.requires_grad)
+        self._fakes = Fakes(self._recorder, job.held, leftovers.requires_grad)
         self.assumed: dict[Hashable, torch.Tensor] = {}  # the tensors whose values tracing has relied on, by memory
         self.writes: dict[Node, Node] = {}
         self.gradients: dict[int, Node] = {}  # by position in `job.parameters`
@@ -65,7 +64,7 @@ class Call:
         on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
         with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
             with overridden(user_code, generator), self._recorder.recording():
-                self._inherit(legacy)
+                self._inherit(leftovers)
                 inputs = self._inputs(examples)
                 with user_code:
                     output = self._run(*pytree.tree_unflatten(inputs, structure))
@@ -85,7 +84,10 @@ class Call:
     def changing(self) -> set[Hashable]:
         """The memory of each tensor that this call, or the optimizer after it, changes."""
         written = {memory for memory, base in self.bases.items() if base.placeholder in self.writes}
-        return written | {memory_of((self.job.parameters or ())[position]) for position in self.gradients}
+        return written | self._trained()
+
+    def _trained(self) -> set[Hashable]:
+        return {memory_of(x) for position, x in enumerate(self.job.parameters or ()) if position in self.gradients}
 
     def _inputs(self, examples: list[Any]) -> list[Any]:
         names, inputs = iter(self.job.signature.input_names), []
@@ -99,11 +101,13 @@ class Call:
             inputs.append(x)
         return inputs
 
-    def _inherit(self, legacy: Legacy) -> None:
+    def _inherit(self, leftovers: Leftovers) -> None:
         """A tensor that an earlier call left is computed again if it would be the same now. Others are unknown."""
-        for tensor, node in legacy.traced.values():
-            if dataflow.follows_from(node, legacy.fixed):
-                fake = dataflow.evaluate(node, lambda placeholder: self._fakes.base_of(legacy.fixed[placeholder]).fake)
+        for tensor, node in leftovers.traced.values():
+            if dataflow.follows_from(node, leftovers.fixed):
+                fake = dataflow.evaluate(
+                    node, lambda placeholder: self._fakes.base_of(leftovers.fixed[placeholder]).fake
+                )
             else:
                 fake = self._recorder.placeholder("left by an earlier call", tensor, Dependence.DATA)
             self._fakes.pair(tensor, fake.detach().requires_grad_(tensor.requires_grad))
@@ -114,93 +118,45 @@ class Call:
             output = gradients.loss_in(output)
             # Writes through views are applied when a value is next needed, which must not be left to the gradient.
             for x in (output, *(base.fake for base in self.bases.values())):
-                self._node_of(x)
+                self._fakes.node_of(x)
             self.origins.begin_backward()
             gradients.backward(output)
         return output
 
     def _read_results(self, output: Any, inputs: list[Any]) -> None:
         leaves, self.output_structure = pytree.tree_flatten(output)
-        self.output_leaves = [self._node_of(x) if is_traced(x) else x for x in leaves]
+        self.output_leaves = [self._fakes.node_of(x) if is_traced(x) else x for x in leaves]
         for placeholder, fake in zip(self.inputs, filter(is_traced, inputs), strict=True):
             self._write(placeholder, fake, placeholder.meta[LABEL].removeprefix("input "))
         if self.job.parameters is not None:
             found = gradients.gradients_of(self.job.parameters, self._fakes, self.job.held)
-            self.gradients = {position: self._node_of(x) for position, x in found.items()}
+            self.gradients = {position: self._fakes.node_of(x) for position, x in found.items()}
 
     def _read_state(self, before: Snapshot) -> None:
-        """A tensor that is written in place, or replaced by one of its type, is a state of the plan."""
-        held, used = self.job.held, set(self._fakes.pairs)
-        nexts: dict[Hashable, dict[str, Any]] = defaultdict(dict)  # the next value under each name of one memory
-        for name, old in before.tensors().items():
-            new, place = self.after.values.get(name), self.after.places.get(name)
-            if not is_real(old) or (id(old) not in used and (new is old or name not in held.registered)):
-                continue
-            is_like_old = isinstance(new, torch.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
-            if new is old or (is_like_old and place and place.set):
-                nexts[memory_of(self._fakes.base_of(old).tensor)][name] = self._fake_of(new)
-                self.after.values[name] = old
-                if place and place.set and new is not old:
-                    place.set(old)
-            elif name in held.saved:
-                raise CompileError(_changes_type(name, old, new))
-        finals = {memory: self._final(base, nexts[memory]) for memory, base in list(self.bases.items())}
-        for memory, final in finals.items():
-            self._write(self.bases[memory].placeholder, final, held.name_of(self.bases[memory].tensor))
-        self._require_unshared(finals)
+        values = state.next_values(self._fakes, self.job.held, before, self.after)
+        for memory, value in values.items():
+            self._write(self.bases[memory].placeholder, value, self.job.held.name_of(self.bases[memory].tensor))
+        state.require_unshared(values, self._trained(), self._fakes, self.job.held)
         self.changed = differences(before.values, self.after.values)
         left = (x for x in self.after.tensors().values() if not is_real(x))
-        self._traced = {id(x): (x, self._node_of(x)) for x in left}
-
-    def _final(self, base: Base, nexts: Mapping[str, Any]) -> Any:
-        replaced = {name: x for name, x in nexts.items() if not _is_on(x, base.fake)}
-        same = [name for name, x in nexts.items() if memory_of(self.after.values[name]) == memory_of(base.tensor)]
-        # A view of the same memory, such as the transpose, replaces a tensor too.
-        replaced |= {name: nexts[name] for name in same if self._node_of(nexts[name]) is not self._node_of(base.fake)}
-        if not replaced:
-            return base.fake
-        (name, new), *_ = replaced.items()
-        owners = (x for x, saved in self.job.held.saved.items() if memory_of(saved) == memory_of(base.tensor))
-        for other in (*nexts, *(x for x in owners if x in self.after.places)):
-            if other not in same or self._node_of(nexts[other]) is not self._node_of(new):
-                raise CompileError(
-                    f"forward replaces `{name}`, which then no longer shares its memory with `{other}`. "
-                    "Write to it in place, with copy_, or give it memory of its own, with clone."
-                )
-        return new
-
-    def _require_unshared(self, finals: Mapping[Hashable, Any]) -> None:
-        """Each state has memory of its own in the plan, so a write to one would not show through another."""
-        sharers: dict[int, list[Hashable]] = defaultdict(list)
-        for memory, final in finals.items():
-            sharers[storage_of(final.elem)].append(memory)
-        in_place = {x for x, base in self.bases.items() if self._node_of(base.fake) is not base.placeholder}
-        in_place |= {memory_of((self.job.parameters or ())[position]) for position in self.gradients}
-        for memories in sharers.values():
-            if len(memories) > 1 and not in_place.isdisjoint(memories):
-                first, second, *_ = (self.job.held.name_of(self.bases[x].tensor) for x in memories)
-                raise CompileError(
-                    f"forward leaves `{first}` and `{second}` sharing their memory, and one of them is written in "
-                    "place. Assign a clone."
-                )
+        self._traced = {id(x): (x, self._fakes.node_of(x)) for x in left}
 
     def _write(self, placeholder: Node, value: Any, name: str) -> None:
         if value.shape != (old := placeholder.meta["val"]).shape:
-            raise CompileError(_changes_type(name, old, value))
-        if (node := self._node_of(value)) is not placeholder:
+            raise state.type_change(name, old, value)
+        if (node := self._fakes.node_of(value)) is not placeholder:
             self.writes[placeholder] = node
 
-    def legacy(self, changing: set[Hashable]) -> Legacy:
+    def leftovers(self, changing: set[Hashable]) -> Leftovers:
         fixed = {base.placeholder: base.tensor for memory, base in self.bases.items() if memory not in changing}
-        pairs = self._fakes.pairs.values()
-        flags = {id(x): fake.requires_grad for x, fake in pairs if is_real(x) and x.is_leaf and fake.is_leaf}
-        return Legacy(self._traced, fixed, flags)
+        flags = {id(x): fake.requires_grad for x, fake in self._fakes.leaves()}
+        return Leftovers(self._traced, fixed, flags)
 
     def toggled(self) -> list[str]:
         """The tensors that the call left with another `requires_grad`, if that matters."""
         if self.job.parameters is None:
             return []
-        pairs = [(x, fake) for x, fake in self._fakes.pairs.values() if is_real(x) and x.is_leaf and fake.is_leaf]
+        pairs = self._fakes.leaves()
         for x, fake in pairs:
             if len(fake._backward_hooks or ()) > len(x._backward_hooks or ()):
                 raise CompileError(
@@ -227,12 +183,6 @@ class Call:
                 "Seed the plan with pc.load(seed=...), or keep the values in a buffer.",
             )
 
-    def _fake_of(self, x: Any) -> Any:
-        return self._fakes.of(x) if self._fakes.is_replaced(x) else x
-
-    def _node_of(self, x: Any) -> Node:
-        return self._recorder.node_of(self._fake_of(x))
-
     def _below_autograd(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad and torch.is_grad_enabled() and not self.origins.is_backward:
             raise CompileError(
@@ -244,18 +194,3 @@ class Call:
     def _real_value(self, placeholder: Node) -> torch.Tensor:
         memory, base = next(item for item in self.bases.items() if item[1].placeholder is placeholder)
         return self.assumed.setdefault(memory, base.tensor)
-
-
-def _is_on(x: Any, base: Any) -> bool:
-    return storage_of(x.elem) == storage_of(base.elem)
-
-
-def _changes_type(name: str, old: torch.Tensor, new: object) -> str:
-    before, after = (
-        f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" if isinstance(x, torch.Tensor) else "no tensor"
-        for x in (old, new)
-    )
-    return (
-        f"forward changes `{name}` from {before} to {after}, and a plan's tensors keep their type. "
-        "Create it with the shape and dtype that it will have."
-    )

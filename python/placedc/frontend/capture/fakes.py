@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Node
 
@@ -69,15 +70,23 @@ class Fakes:
 
     def of(self, tensor: torch.Tensor) -> Any:
         if id(tensor) not in self.pairs:
-            with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            with torch._C.DisableTorchFunction(), torch.inference_mode(False), temporarily_clear_interpreter_stack():
                 self.pair(tensor, self._make(tensor))
         return self.pairs[id(tensor)][1]
 
     def pair(self, tensor: torch.Tensor, fake: Any) -> None:
         self.pairs[id(tensor)], self._reals[id(fake)] = (tensor, fake), tensor
 
-    def is_replaced(self, x: object) -> bool:
-        return is_real(x) or id(x) in self.pairs
+    def traced(self, x: Any) -> Any:
+        """Its fake, unless it belongs to this trace already."""
+        return self.of(x) if is_real(x) or id(x) in self.pairs else x
+
+    def node_of(self, x: Any) -> Node:
+        return self._recorder.node_of(self.traced(x))
+
+    def leaves(self) -> list[tuple[torch.Tensor, Any]]:
+        """The pairs that are leaves of autograd's graph."""
+        return [(x, fake) for x, fake in self.pairs.values() if is_real(x) and x.is_leaf and fake.is_leaf]
 
     def real_of(self, x: Any) -> Any:
         """An op that works in place returns its operand, and `self.weight += 1` must get a Parameter back."""

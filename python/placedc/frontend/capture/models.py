@@ -16,12 +16,12 @@ from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
 from placedc.frontend.capture import dataflow
-from placedc.frontend.capture.call import Call, Job, Legacy
+from placedc.frontend.capture.call import Call, Job
 from placedc.frontend.capture.exported import load_program, program_inputs, run_program
 from placedc.frontend.capture.failures import explained
 from placedc.frontend.capture.fakes import Held
 from placedc.frontend.capture.gradients import refuse_accumulator_hooks
-from placedc.frontend.capture.repeat import require_independent, require_repeatable
+from placedc.frontend.capture.repeat import repeatable_call, require_independent
 from placedc.frontend.capture.snapshot import Snapshot
 from placedc.frontend.capture.structure import module_signature, program_signature, with_output
 from placedc.frontend.rotary import traceable_rotary
@@ -74,8 +74,7 @@ def capture(
         try:
             for name, (args, kwargs) in examples.items():
                 with explained(kind, name if len(examples) > 1 else None):
-                    calls[name] = Call(_job(model, args, kwargs, held, parameters), start, Legacy())
-                    require_repeatable(calls[name], start)
+                    calls[name] = repeatable_call(_job(model, args, kwargs, held, parameters), start)
                 start.restore()
             with explained(kind, None):
                 require_independent(list(calls.values()), start)

@@ -178,9 +178,9 @@ def known_value(x: torch.Tensor) -> torch.Tensor | None:
 
 
 def is_real(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and not (
-        isinstance(x, FunctionalTensor | FakeTensor) or torch._is_functional_tensor(x)
-    )
+    if not isinstance(x, torch.Tensor) or isinstance(x, FunctionalTensor | FakeTensor):
+        return False
+    return not torch._is_functional_tensor(x) and not torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """A plan makes the same call every time. This checks that the model would."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
+from mlir import ir
+
 from placedc.errors import CompileError
-from placedc.frontend.capture.call import Call, Job, Legacy
+from placedc.frontend.capture.call import Call, Job, Leftovers
 from placedc.frontend.capture.recorder import untraced
-from placedc.frontend.capture.snapshot import GENERATORS, Snapshot, differences, is_same, summary
+from placedc.frontend.capture.snapshot import GENERATORS, Place, Snapshot, differences, is_same, summary
+from placedc.frontend.capture.state import AssignmentError
 from placedc.frontend.frames import is_users
 from placedc.ir import source
 
@@ -19,7 +23,16 @@ _KEEP_IT = (
 _DRAW_IT = "A plan would repeat one draw for ever. Use torch.rand and the like, or pass the value in as a tensor."
 
 
-def require_repeatable(first: Call, start: Snapshot) -> None:
+def repeatable_call(job: Job, start: Snapshot) -> Call:
+    try:
+        call = Call(job, start, Leftovers())
+    except AssignmentError as error:
+        raise source.SourceError(_location(start.places.get(error.name), job, start), str(error)) from None
+    _require_repeatable(call, start)
+    return call
+
+
+def _require_repeatable(first: Call, start: Snapshot) -> None:
     """If a call changed more than the plan's state, the next must compute the same, and leave the same behind.
 
     That holds for a cache, and for a result that is kept only to be looked at. It does not for a counter.
@@ -44,7 +57,7 @@ def require_independent(calls: Sequence[Call], start: Snapshot) -> None:
     changing: set[Hashable] = set().union(*(call.changing() for call in calls))
     for order in (calls, calls[::-1]):
         start.restore()
-        previous = Call(order[0].job, start, Legacy())
+        previous = Call(order[0].job, start, Leftovers())
         for alone in order[1:]:
             call = _next_call(alone.job, previous, changing)
             if call is None or call.fingerprint()[0] != alone.fingerprint()[0]:
@@ -55,7 +68,7 @@ def require_independent(calls: Sequence[Call], start: Snapshot) -> None:
 
 def _next_call(job: Job, previous: Call, changing: set[Hashable]) -> Call | None:
     try:
-        return Call(job, previous.after, previous.legacy(changing))
+        return Call(job, previous.after, previous.leftovers(changing))
     except Exception:  # it did not fail before, so what the previous call left is the cause
         return None
 
@@ -65,14 +78,17 @@ def _refusal(names: Sequence[str], job: Job, start: Snapshot, after: Snapshot) -
         message = "forward computes something else on each call, from the clock or from a random generator"
         return CompileError(f"{message}.\n{_DRAW_IT}")
     name = next((name for name in names if name in GENERATORS), names[0])
-    start.restore()
-    place = after.places.get(name)
-    line = _line_that_changes(place.get, lambda: Call(job, start, Legacy())) if place else None
-    location = source.location(type(job.model).__name__, *line or (None,))
+    location = _location(after.places.get(name), job, start)
     if name in GENERATORS:
         return source.SourceError(location, f"forward draws from Python's `{name}`", _DRAW_IT)
     name = name.rstrip("'")
     return source.SourceError(location, f"forward changes `{name}`, so each call differs from the last", _KEEP_IT)
+
+
+def _location(place: Place | None, job: Job, start: Snapshot) -> ir.Location:
+    start.restore()
+    line = _line_that_changes(place.get, lambda: Call(job, start, Leftovers())) if place else None
+    return source.location(type(job.model).__name__, *line or (None,))
 
 
 def _line_that_changes(get: Callable[[], Any], run: Callable[[], object]) -> tuple[str, int] | None:
@@ -101,7 +117,8 @@ def _line_that_changes(get: Callable[[], Any], run: Callable[[], object]) -> tup
     debugger = sys.gettrace()
     sys.settrace(step)
     try:
-        run()
+        with contextlib.suppress(AssignmentError):
+            run()
     finally:
         sys.settrace(debugger)
     return found[0] if found else None

@@ -16,6 +16,7 @@ from placedc.errors import CompileError
 from placedc.frontend.capture.fakes import Fakes
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
+from placedc.frontend.tensors import type_text
 
 # These give Python a tensor's values. The first two can do without them, by giving symbols.
 _READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | dict.fromkeys(
@@ -23,6 +24,7 @@ _READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | dict.
     Dependence.ATTRIBUTES,
 )
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor)
 _LOOKED_INTO = ("torch.nn.functional", "torch.autograd")
 
 
@@ -53,7 +55,7 @@ class UserCode(TorchFunctionMode):
 
     def _faked(self, x: Any) -> Any:
         if isinstance(x, Tensor):
-            return self._fakes.of(x) if self._fakes.is_replaced(x) else x
+            return self._fakes.traced(x)
         if type(x) in (tuple, list):
             return type(x)(map(self._faked, x))
         if type(x) is dict:
@@ -80,6 +82,10 @@ class UserCode(TorchFunctionMode):
             return args[0].to("cuda:0")
         if fn is Tensor.to:
             args, kwargs = pytree.tree_map_only((str, torch.device), _device, (args, kwargs))
+        if fn is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        if fn in _CONSTRUCTORS and isinstance(args[0], list | tuple) and pytree.tree_any(torch.is_tensor, args[0]):
+            return torch._refs.tensor(*args, **kwargs)
         if fn is Tensor.backward or (inspect.isfunction(fn) and fn.__module__ in _LOOKED_INTO):
             with self:
                 return redispatch_function(fn, types, args, kwargs)
@@ -116,10 +122,9 @@ def _listed(x: Any) -> Any:
 def _set_data(x: Any, value: Any) -> None:
     """`x` keeps its place in autograd's graph, and takes other memory."""
     if (x.shape, x.dtype, x.device) != (value.shape, value.dtype, value.device):
-        old, new = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in (x, value))
         raise CompileError(
-            f"`.data =` turns a tensor of {old} into one of {new}, and a plan's tensors keep their type. "
-            "Create it with the type that it will have."
+            f"`.data =` turns a tensor of {type_text(x)} into one of {type_text(value)}, and a plan's tensors keep "
+            "their type. Create it with the type that it will have."
         )
     value = value.detach()
     x.elem = (value if value.stride() == x.stride() else torch.empty_like(x).copy_(value)).elem
