@@ -44,7 +44,9 @@ target_link_libraries(PlacedDialect PRIVATE MLIRPythonCAPI LLVM)
 install(TARGETS PlacedDialect DESTINATION placedc/ir/dialect)
 install(FILES ${CMAKE_BINARY_DIR}/placed.py DESTINATION placedc/ir/dialect)
 
-# Linked into every CPU plan, so that running one needs no compiled part of this package.
-add_library(Executor OBJECT lib/Runtime/executor.c)
-target_compile_options(Executor PRIVATE -O2 -Wall -Wextra)
-install(FILES $<TARGET_OBJECTS:Executor> DESTINATION placedc/targets/cpu RENAME executor.o)
+# Runs every CPU plan. It needs neither MLIR nor Python, so the runtime can be installed alone.
+find_package(Threads REQUIRED)
+add_library(PlacedRuntime SHARED lib/Runtime/cpuid.c lib/Runtime/executor.c)
+target_compile_options(PlacedRuntime PRIVATE -O2 -Wall -Wextra -fno-semantic-interposition)
+target_link_libraries(PlacedRuntime PRIVATE Threads::Threads)
+install(TARGETS PlacedRuntime DESTINATION placedc)

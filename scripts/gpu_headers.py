@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from placedc.runtime.cuda import blas, driver, nccl
+from placedc.runtime.transports.cuda import blas, driver, nccl
 
 # For each header: its module, the prefixes of its constants, and its structures.
 HEADERS = {

@@ -3,17 +3,14 @@
 Run it when a format's version rises, and leave the samples of released versions as they are.
 """
 
-import shutil
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 from torch import nn
 
 import placedc as pc
 from placedc.plan import file as plan_file
-from placedc.plan.manifest import Manifest
 from placedc.runtime.state import checkpoint_file
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,14 +40,12 @@ def main() -> None:
     model, batches = Sample().requires_grad_(False), torch.randint(11, (CALLS, 5))
     sbp = {"up.weight": "S0", "down.weight": "S1", "total": "S0"}
     plan = pc.compile(model, (batches[0],), placement="cpu:0,1", sbp=sbp, cpu="x86-64-v3")
-    # Source locations name this checkout.
-    text = msgspec.json.encode(plan.manifest).replace(f"{ROOT}/".encode(), b"")
-    plan.manifest = msgspec.json.decode(text, type=Manifest)
     SAMPLES.mkdir(exist_ok=True)
     plan.save(SAMPLES / f"version-{plan_file.VERSION}.plan")
 
     checkpoint = SAMPLES / f"version-{checkpoint_file.VERSION}.checkpoint"
-    shutil.rmtree(checkpoint, ignore_errors=True)
+    if checkpoint.exists():  # only the plan's version has risen
+        return
     with pc.load(plan) as run:
         for ids in batches[: CALLS // 2]:
             run(ids)

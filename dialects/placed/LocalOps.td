@@ -38,6 +38,45 @@ def Placed_ExchangeOp : Placed_Op<"exchange", [MemoryEffects<[MemWrite]>]> {
   let hasVerifier = 1;
 }
 
+// `lower-exchanges` turns each exchange into these four commands, which are what a transport carries out.
+
+def Placed_SendOp : Placed_Op<"send", [MemoryEffects<[MemWrite]>,
+    PredOpTrait<"each piece has its targets", CPred<"getTargets().size() == getPieces().size()">>]> {
+  let summary = "Starts to send the pieces of exchange `id`";
+  let description = [{
+    It never waits. The pieces' memory must stay as it is until `await send`, or else to the end of the call.
+  }];
+  let arguments = (ins Variadic<Placed_Tensor>:$pieces, I64Attr:$id,
+                       TypedArrayAttrBase<DenseI64ArrayAttr, "peers">:$targets);
+  let assemblyFormat = "$id `(` $pieces `)` `to` $targets attr-dict `:` type($pieces)";
+}
+
+def Placed_ReceiveOp : Placed_Op<"receive", [MemoryEffects<[MemWrite]>,
+    PredOpTrait<"each piece has its sources and its offset",
+                CPred<"getSources().size() == getNumResults() && getOffsets().size() == getNumResults()">>]> {
+  let summary = "Starts to receive the pieces of exchange `id`";
+  let description = [{
+    It never waits. The pieces may be read between `await receive` and `release`. They arrive at `offsets` in the
+    worker's inbox, or with `in_arena` in its arena. Threads need no inbox: they read a piece where its sender has it.
+  }];
+  let arguments = (ins I64Attr:$id, TypedArrayAttrBase<DenseI64ArrayAttr, "peers">:$sources,
+                       DenseI64ArrayAttr:$offsets, UnitAttr:$in_arena);
+  let results = (outs Variadic<Placed_Tensor>:$received);
+  let assemblyFormat = "$id `from` $sources `at` $offsets (`in_arena` $in_arena^)? attr-dict `:` type($received)";
+}
+
+def Placed_AwaitOp : Placed_Op<"await", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Waits until the pieces of a `receive` have arrived, or the memory of a `send` is free";
+  let arguments = (ins Placed_Keyword<["send", "receive"]>:$side, I64Attr:$id);
+  let assemblyFormat = "custom<Keyword>($side) $id attr-dict";
+}
+
+def Placed_ReleaseOp : Placed_Op<"release", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Says that the received pieces of exchange `id` will not be read again";
+  let arguments = (ins I64Attr:$id);
+  let assemblyFormat = "$id attr-dict";
+}
+
 def Placed_FoldedOp : Placed_ValueOp<"folded"> {
   let summary = "Result `number` of the worker's init function";
   let arguments = (ins I64Attr:$number);

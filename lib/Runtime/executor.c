@@ -1,6 +1,6 @@
-// Runs the fixed schedules of a plan's CPU workers on a pool of threads. placedc.runtime builds the tables.
+// Runs the fixed schedules of a plan's CPU workers on a pool of threads. runtime/schedule.py builds the tables.
 //
-// Each worker has a team of threads. The only synchronisation is that a thread counts the kernels it has finished,
+// Each worker has a team of threads. The only synchronisation is that a thread counts the steps it has finished,
 // and others wait for that count: its team before a kernel, and other workers before they read what it has sent.
 // The caller is thread 0. Where ranks are processes, there is one team, and the caller also sends and receives.
 //
@@ -17,25 +17,26 @@
 
 typedef void Kernel(void *const *buffers, int64_t first_task, int64_t end_task);
 
-enum { RUN, WAIT, CHECK, TRANSFER };
+// START and COMPLETE are for messages between processes.
+enum { RUN, WAIT, CHECK, START, COMPLETE };
 
 typedef struct {
   int64_t action;
   int64_t worker; // first, wait until this worker's team has finished...
-  int64_t after;  // ...this many kernels; a check or a transfer counts as one
+  int64_t after;  // ...this many steps; a WAIT does not count
   Kernel *kernel;
   int64_t tasks;
   int64_t threads; // the most that are worth using
   const Operand *operands;
-  int64_t operand_count; // CHECK has one, a byte that must not be zero
-  int64_t number;        // what a failed CHECK reports, or which of the mailbox's transfers to make
-  int64_t *times;        // if not NULL, where each thread notes when it started and ended the kernel
+  int64_t count;  // of the operands or the messages. CHECK has one operand, a byte that must not be zero
+  int64_t number; // what a failed CHECK reports, or the first of the messages
+  int64_t *times; // if not NULL, where each thread notes when it started and ended the kernel
 } Step;
 
 typedef struct {
   const Step *steps;
   int64_t step_count;
-  int64_t kernel_count;
+  int64_t counted_steps;
   int64_t first_thread;
   int64_t thread_count; // 0 if the worker has no part in this schedule
 } Program;
@@ -44,13 +45,14 @@ typedef struct {
 typedef struct {
   const Program *programs; // by worker
   int64_t worker_count;
-  int64_t span;     // more than any program's kernels
-  Mailbox *mailbox; // NULL if all ranks are in this process
+  int64_t span; // more than any program's counted steps
+  Mailbox mailbox;
   // Of the call:
-  int64_t base; // of its counts; before the first call, -span
+  int64_t base; // of its counts
   _Atomic int64_t failed_check;
   _Atomic bool cancelled;
   bool follows; // whether the call before it, which has the same programs, may still be running
+  bool unfinished;
 } Schedule;
 
 typedef struct {
@@ -63,22 +65,25 @@ enum { QUEUE = 64 }; // the most calls that may be unfinished
 typedef struct Pool Pool;
 
 typedef struct {
-  Counter progress; // its call's base, plus the kernels that it has finished in it, plus 1 at its end
+  Counter progress; // its call's base, plus the steps that it has finished in it, plus 1 at its end
   Counter queued;   // how many parts it has been given
   UNSHARED Part queue[QUEUE];
   UNSHARED Pool *pool;
   pthread_t handle;
   void *scratch;
-  int64_t served, step, finished; // whole parts; and of the current one, steps and kernels
+  int64_t served, step, finished; // whole parts; and of the current one, all steps and the counted ones
 } Thread;
 
 struct Pool {
   Thread *threads;
   int64_t thread_count, spin;
   UNSHARED int64_t next_base;
+  int64_t started, finished; // calls
+  Schedule *calls[QUEUE];
 };
 
-enum { DONE = -1, PENDING = -2 };
+// How a call stands, unless a check has failed. Those are numbered from 1.
+enum { DONE = 0, PENDING = -1, CLOSED = -2 };
 
 // Waking a thread takes tens of microseconds, so it spins through waits of up to ten times that.
 static const int64_t SPIN = 1000000, IDLE_SPIN = 300000;
@@ -95,16 +100,16 @@ static bool await_team(Pool *pool, const Program *team, int64_t count, const str
 }
 
 /// The count at which a thread has finished its part of the call with this base.
-static int64_t end_of(const Program *program, int64_t base) { return base + program->kernel_count + 1; }
+static int64_t end_of(const Program *program, int64_t base) { return base + program->counted_steps + 1; }
 
 static void run_kernel(const Step *step, Thread *self, int64_t member, int64_t members) {
   members = members < step->threads ? members : step->threads;
   if (member >= members || !step->tasks)
     return;
-  void *buffers[step->operand_count + 1];
-  for (int64_t i = 0; i < step->operand_count; i++)
+  void *buffers[step->count + 1];
+  for (int64_t i = 0; i < step->count; i++)
     buffers[i] = address_of(&step->operands[i]);
-  buffers[step->operand_count] = self->scratch;
+  buffers[step->count] = self->scratch;
   int64_t start = step->times ? nanoseconds() : 0;
   step->kernel(buffers, step->tasks * member / members, step->tasks * (member + 1) / members);
   if (step->times) {
@@ -123,6 +128,11 @@ static void run_check(const Step *step, Schedule *schedule) {
   }
 }
 
+static bool run_messages(const Step *step, Mailbox *mailbox, int64_t deadline) {
+  int64_t end = step->number + step->count;
+  return step->action == START ? mailbox_start(mailbox, end) : mailbox_await(mailbox, step->number, end, deadline);
+}
+
 /// Goes on with the thread's oldest part. With `patience`, it may stop early, and then returns false.
 static bool run_part(Thread *self, const struct timespec *patience) {
   Pool *pool = self->pool;
@@ -130,7 +140,7 @@ static bool run_part(Thread *self, const struct timespec *patience) {
   const Program *programs = schedule->programs, *program = self->queue[self->served % QUEUE].program;
   int64_t base = schedule->base, member = self - pool->threads - program->first_thread;
   int64_t deadline = patience ? nanoseconds() + patience->tv_nsec : 0;
-  Mailbox *mailbox = member ? NULL : schedule->mailbox;
+  Mailbox *mailbox = !member && schedule->mailbox.transport ? &schedule->mailbox : NULL;
   // The team may still be writing the state that this call reads.
   if (schedule->follows && !await_team(pool, program, end_of(program, base - schedule->span), patience))
     return false;
@@ -147,10 +157,10 @@ static bool run_part(Thread *self, const struct timespec *patience) {
       run_check(step, schedule);
     else if (step->action == RUN && !cancelled)
       run_kernel(step, self, member, program->thread_count);
-    else if (mailbox && !cancelled && !mailbox_transfer(mailbox, step->number, deadline))
+    else if (mailbox && !cancelled && !run_messages(step, mailbox, deadline))
       return false;
     counter_set(&self->progress, base + ++self->finished);
-    if (mailbox && !cancelled)
+    if (mailbox && !cancelled && step->action == RUN)
       mailbox_advance(mailbox);
   }
   self->served++;
@@ -177,8 +187,101 @@ static void *serve(void *argument) {
   }
 }
 
-/// Every call must have finished.
-void placed_close(Pool *pool) {
+static bool has_ended(Pool *pool, const Schedule *schedule) {
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
+      if (!counter_reached(&pool->threads[i].progress, end_of(program, schedule->base)))
+        return false;
+  return true;
+}
+
+/// Works towards the end of the oldest unfinished call for one slice of time. Returns whether it has ended.
+static bool finish_oldest(Pool *pool) {
+  Schedule *schedule = pool->calls[pool->finished % QUEUE];
+  Mailbox *mailbox = schedule->mailbox.transport ? &schedule->mailbox : NULL;
+  Thread *caller = pool->threads;
+  if (has_parts(caller) && caller->queue[caller->served % QUEUE].schedule == schedule && !run_part(caller, &SLICE))
+    return false;
+  // Rather than wait for later stages, the caller goes on to its part of the next call.
+  if (has_parts(caller) && !mailbox && !has_ended(pool, schedule)) {
+    run_part(caller, &SLICE);
+    return false;
+  }
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    if (!await_team(pool, program, end_of(program, schedule->base), &SLICE))
+      return false;
+  if (mailbox && !atomic_load(&schedule->cancelled) &&
+      !mailbox_await(mailbox, 0, mailbox->started, nanoseconds() + SLICE.tv_nsec))
+    return false;
+  schedule->unfinished = false;
+  pool->finished++;
+  return true;
+}
+
+// A signal handler can close the pool between any two of the functions below, so they all take NULL for it.
+
+/// Works towards the end of this call, or with NULL of all. Returns how it stands.
+int placed_finish(Pool *pool, const Schedule *schedule) {
+  if (!pool)
+    return CLOSED;
+  while (schedule ? schedule->unfinished : pool->finished < pool->started)
+    if (!finish_oldest(pool))
+      return PENDING;
+  return schedule ? atomic_load(&schedule->failed_check) : DONE;
+}
+
+/// Returns only when every call has ended. With `cancel`, their remaining kernels and messages are skipped.
+void placed_wind_up(Pool *pool, bool cancel) {
+  if (pool && cancel)
+    for (int64_t call = pool->finished; call < pool->started; call++)
+      atomic_store(&pool->calls[call % QUEUE]->cancelled, true);
+  while (placed_finish(pool, NULL) == PENDING) {
+  }
+}
+
+/// Queues a call. Any unfinished ones must have the same programs.
+void placed_start(Pool *pool, Schedule *schedule) {
+  if (!pool)
+    return;
+  schedule->base = pool->next_base;
+  pool->next_base += schedule->span;
+  schedule->follows = pool->finished < pool->started;
+  schedule->unfinished = true;
+  schedule->mailbox.started = schedule->mailbox.oldest = 0;
+  atomic_store_explicit(&schedule->failed_check, DONE, memory_order_relaxed);
+  atomic_store_explicit(&schedule->cancelled, false, memory_order_relaxed);
+  pool->calls[pool->started++ % QUEUE] = schedule;
+  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
+    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
+      give(&pool->threads[i], (Part){schedule, program});
+}
+
+/// A call from its start, after all others. Returns what `placed_finish` does.
+int placed_run(Pool *pool, Schedule *schedule) {
+  placed_wind_up(pool, false);
+  placed_start(pool, schedule);
+  return placed_finish(pool, schedule);
+}
+
+/// Does a little of the caller's part of the queued calls. Returns whether there was any.
+int placed_work(Pool *pool) {
+  if (!pool || !has_parts(pool->threads))
+    return false;
+  Thread *caller = pool->threads;
+  Transport *transport = caller->queue[caller->served % QUEUE].schedule->mailbox.transport;
+  run_part(caller, &MOMENT);
+  if (transport)
+    transport->waiting_since = 0; // the caller has its own wait to time
+  return true;
+}
+
+/// Cancels the unfinished calls, ends the threads, and leaves NULL in place of the pool.
+void placed_close(Pool **handle) {
+  Pool *pool = *handle;
+  if (!pool)
+    return;
+  *handle = NULL;
+  placed_wind_up(pool, true);
   for (int64_t i = 1; i < pool->thread_count; i++) {
     give(&pool->threads[i], (Part){NULL, NULL});
     pthread_join(pool->threads[i].handle, NULL);
@@ -208,69 +311,7 @@ Pool *placed_open(int64_t thread_count, bool spin, char *scratch, int64_t scratc
       break;
   }
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
-  if (pool->thread_count == thread_count)
-    return pool;
-  placed_close(pool);
-  return NULL;
-}
-
-/// Queues a call. Any unfinished ones must have the same programs, and then this one `follows`.
-void placed_start(Pool *pool, Schedule *schedule, bool follows) {
-  schedule->base = pool->next_base;
-  pool->next_base += schedule->span;
-  schedule->follows = follows;
-  atomic_store_explicit(&schedule->failed_check, DONE, memory_order_relaxed);
-  atomic_store_explicit(&schedule->cancelled, false, memory_order_relaxed);
-  if (schedule->mailbox)
-    mailbox_reset(schedule->mailbox);
-  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
-    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
-      give(&pool->threads[i], (Part){schedule, program});
-}
-
-/// The call's remaining kernels and transfers are skipped.
-void placed_cancel(Schedule *schedule) { atomic_store(&schedule->cancelled, true); }
-
-/// Does a little of the caller's part of the queued calls. Returns whether there was any.
-bool placed_work(Pool *pool) {
-  Thread *caller = pool->threads;
-  if (!has_parts(caller))
-    return false;
-  Mailbox *mailbox = caller->queue[caller->served % QUEUE].schedule->mailbox;
-  run_part(caller, &MOMENT);
-  if (mailbox)
-    mailbox->waiting_since = 0; // the caller has its own wait to time
-  return true;
-}
-
-static bool has_ended(Pool *pool, const Schedule *schedule) {
-  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
-    for (int64_t i = program->first_thread; i < program->first_thread + program->thread_count; i++)
-      if (!counter_reached(&pool->threads[i].progress, end_of(program, schedule->base)))
-        return false;
-  return true;
-}
-
-/// Works towards the end of the oldest unfinished call. Returns DONE, PENDING, or the number of the check that failed.
-int64_t placed_finish(Pool *pool, Schedule *schedule) {
-  Thread *caller = pool->threads;
-  if (has_parts(caller) && caller->queue[caller->served % QUEUE].schedule == schedule && !run_part(caller, &SLICE))
-    return PENDING;
-  // Rather than wait for later stages, the caller goes on to its part of the next call.
-  if (has_parts(caller) && !schedule->mailbox && !has_ended(pool, schedule)) {
-    run_part(caller, &SLICE);
-    return PENDING;
-  }
-  for (const Program *program = schedule->programs; program < schedule->programs + schedule->worker_count; program++)
-    if (!await_team(pool, program, end_of(program, schedule->base), &SLICE))
-      return PENDING;
-  if (schedule->mailbox && !atomic_load(&schedule->cancelled) && !mailbox_drain(schedule->mailbox, SLICE.tv_nsec))
-    return PENDING;
-  return atomic_load(&schedule->failed_check);
-}
-
-/// A call from its start, when no other is unfinished. Returns what `placed_finish` does.
-int64_t placed_run(Pool *pool, Schedule *schedule) {
-  placed_start(pool, schedule, false);
-  return placed_finish(pool, schedule);
+  if (pool->thread_count < thread_count)
+    placed_close(&pool);
+  return pool;
 }

@@ -2,10 +2,9 @@
 
 import contextlib
 import ctypes
-import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,19 @@ from placedc.dtypes import DType
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
 
 
-def empty(shape: Sequence[int], dtype: DType) -> np.ndarray:
-    """An aligned array from the heap, whose pages an earlier array has usually brought in already."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % ALIGNMENT)
+def empty(shape: Sequence[int], dtype: DType, size: int) -> tuple[np.ndarray, int]:
+    """An aligned array of `size` bytes and its address. It is from the heap, whose pages are usually in already."""
+    raw = np.empty(size + ALIGNMENT, dtypes.UINT8)
+    address = ctypes.addressof(_first_byte(raw))
+    skipped = -address % ALIGNMENT
+    return np.ndarray(shape, dtype, raw, skipped), address + skipped
 
 
 def reserve(size: int) -> np.ndarray:
@@ -46,7 +47,7 @@ def prefer_huge_pages(block: mmap.mmap) -> np.ndarray:
 def address_of(array: np.ndarray) -> int:
     """Of a dense array. NumPy's own way takes a microsecond, which is a large part of a small call."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        return ctypes.addressof(_first_byte(array))
     except (TypeError, ValueError):  # it is read-only, empty or of bfloat16
         return array.ctypes.data
 

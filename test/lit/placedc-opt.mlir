@@ -3,7 +3,7 @@
 // RUN: placedc-opt --placement cpu:0,1 --assign-placements --infer-sbp --locations %s \
 // RUN:   | placedc-opt --resume-after infer-sbp | diff - %t.whole
 // RUN: FileCheck %s < %t.whole
-// CHECK: placed.exchange
+// CHECK: placed.send
 
 // RUN: not placedc-opt --pack-weights %s 2>&1 | FileCheck %s --check-prefix=ORDER
 // ORDER: placedc-opt.mlir: error: pack-weights failed {{.*}} --help lists them in order

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import gpu_headers
 import numpy as np
@@ -14,7 +15,8 @@ from torch import nn
 
 import placedc as pc
 from compare import Function, assert_matches, check
-from placedc.runtime.cuda import driver, mirror, segment
+from placedc import native
+from placedc.runtime.transports.cuda import device_buffers, driver, segment
 from standin import StandIn
 from test_mpi import JOBS, MPIEXEC
 
@@ -116,7 +118,7 @@ def test_a_pipeline_with_microbatches_over_a_cpu_and_two_gpus(standin):
 
 
 def test_large_device_arrays_are_used_where_they_lie(standin, monkeypatch):
-    monkeypatch.setattr(mirror, "IN_PLACE_BYTES", 1024)
+    monkeypatch.setattr(device_buffers, "IN_PLACE_BYTES", 1024)
     monkeypatch.setattr(segment, "MAX_GRAPHS", 2)
     with pc.load(compile_affine()) as run:
         values = [random(8, 64) for _ in range(4)]
@@ -139,7 +141,7 @@ def test_large_device_arrays_are_used_where_they_lie(standin, monkeypatch):
     ("placement", "sbp"), [("cuda:0", "B"), ("cuda:0,1", "S0"), ("cuda:0,1", "S1"), ("cuda:1,0", "P")]
 )
 def test_device_arrays_of_any_strides_alignment_and_gpu(standin, monkeypatch, placement, sbp):
-    monkeypatch.setattr(mirror, "IN_PLACE_BYTES", 0)
+    monkeypatch.setattr(device_buffers, "IN_PLACE_BYTES", 0)
     x, put = random(16, 64), standin.arrays.asarray
     with pc.load(compile_affine(placement=placement, sbp={"*": sbp})) as run:
         shifted = put(x.ravel())[1:513]
@@ -209,6 +211,16 @@ def test_processes_use_nccl_between_gpus_and_mpi_otherwise(standin, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(JOBS.parent)}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
     assert (finished.returncode, finished.stdout.count("done")) == (0, 2), finished.stderr
+
+
+def test_a_plan_with_only_cuda_ranks_needs_no_compiled_part(standin, monkeypatch):
+    plan, x = compile_affine(placement="cuda:0,1", sbp={"*": "P"}), random(8, 64)
+    monkeypatch.setattr(pc, "__path__", [str(Path(pc.__file__).parent)])
+    native.runtime_library.cache_clear()
+    with pytest.raises(pc.PlanError, match="compiled part"):
+        native.runtime_library()
+    with pc.load(plan) as run:
+        np.testing.assert_array_equal(run(x), affine(x))
 
 
 def test_a_cpu_plan_loads_without_the_cuda_runtime(tmp_path):

@@ -27,7 +27,6 @@ runs_samples = pytest.mark.skipif(host_architecture() != "x86_64", reason="the s
     ("plan", "checkpoint"), [*((x, CHECKPOINTS[-1]) for x in PLANS), *((PLANS[-1], x) for x in CHECKPOINTS[:-1])]
 )
 def test_stored_files_give_what_pytorch_gave(plan, checkpoint, processes):
-    """In other processes, since a plan's executor crashes on tables that have changed."""
     job = launch(MPIEXEC, "-n", processes, sys.executable, "-m", "mpi4py", JOBS / "samples.py", plan, checkpoint)
     assert job.returncode == 0 and job.stdout.count("out of range") == processes, job.stdout + job.stderr
 

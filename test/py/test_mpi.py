@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 import placedc as pc
-from placedc.plan.program import Exchange, Place, Program, Received, Run
-from placedc.plan.receives import receive_buffers
+from placedc.plan.exchanges import Exchange, inbox_offsets
 
 JOBS, PROGRAMS = Path(__file__).with_name("mpi_jobs"), Path(sys.executable).parent
 MPIEXEC = shutil.which("mpiexec", path=f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
@@ -140,7 +139,7 @@ def test_calls(folder):
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
-        ("killed", None),  # mpiexec ends the others before they can tell, so its witness names it
+        ("killed", None),  # mpiexec ends the others before they can tell, so its crash reporter names it
         ("raises-before-barrier", None),  # the others are not in the runtime
         ("raises", "rank 1 raised ValueError: no such data set"),
         ("raises-outside-with", "rank 1 raised ValueError: no such data set"),
@@ -205,15 +204,11 @@ def test_a_piece_of_more_than_two_gibibytes(tmp_path):
 
 
 def test_receive_buffers_are_reused_but_not_while_they_are_read():
-    steps = []
-    for number in range(100):
-        reads = [Place("received", piece, 0) for piece in {0, number}]
-        steps += [Exchange(number, [], [Received(4096, [1])], [], 2 * number + 1), Run(0, reads, "", "")]
-    program = Program([0], 0, [], [], [], [], steps)
-    sizes, buffers = receive_buffers(program)
+    exchanges = [Exchange(n, 2 * n, False, [], [4096], 2 * n + 1, [2 * n + 1 if n else 199]) for n in range(100)]
+    offsets = [offset for (offset,) in inbox_offsets(exchanges).values()]
     # One for the first piece, which is read to the end; one that is being read; one that is being filled.
-    assert sizes == [4096] * 3 and buffers[0] not in buffers[1:]
-    assert all(buffers[number] != buffers[number + 1] for number in range(99))
+    assert set(offsets) == {0, 4096, 8192} and offsets[0] not in offsets[1:]
+    assert all(offsets[number] != offsets[number + 1] for number in range(99))
 
 
 def test_peak_bytes_count_the_receive_buffers():

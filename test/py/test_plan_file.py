@@ -7,7 +7,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -36,21 +35,20 @@ def path(compiled, tmp_path):
     return tmp_path / "model.plan"
 
 
-def test_runs_from_a_source_tree_without_torch_or_mlir(compiled, path):
-    np.save(path.with_name("x.npy"), X.numpy())
+def test_a_source_tree_opens_a_cpu_plan_and_says_what_running_it_needs(path):
     script = """
 import sys
 sys.modules.update(torch=None, mlir=None, llvm=None)
 sys.meta_path[:] = [finder for finder in sys.meta_path if "placedc" not in type(finder).__module__]
-import numpy, placedc
-with placedc.load("model.plan") as run:
-    numpy.save("y.npy", run(numpy.load("x.npy")))
+import placedc
+print(placedc.Plan.open("model.plan").explain())
+placedc.load("model.plan")
 """
-    source = Path(__file__).parents[2] / "python"
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=path.parent, env={**os.environ, "PYTHONPATH": str(source)}, check=True
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2] / "python")}
+    job = subprocess.run(
+        [sys.executable, "-c", script], cwd=path.parent, env=environment, capture_output=True, text=True
     )
-    assert_matches(np.load(path.with_name("y.npy")), compiled[0](X))
+    assert "Entry main" in job.stdout and "PlanError: cpu ranks need the compiled part" in job.stderr
 
 
 def test_an_opened_plan_is_the_saved_one(compiled, path):

@@ -43,7 +43,7 @@ def test_ctrl_c_at_any_line_leaves_no_pointer_to_the_callers_memory(convert):
 
     def interrupt_after(lines):
         def trace(frame, event, arg):
-            is_in_call = frame.f_globals["__name__"].rpartition(".")[2] in ("direct", "entry", "ports", "memory")
+            is_in_call = frame.f_globals["__name__"].rpartition(".")[2] in ("call", "io_buffers", "buffers", "schedule")
             if is_in_call and event == "line" and next(lines, None) is None:
                 raise KeyboardInterrupt
             return trace

@@ -13,7 +13,7 @@ from torch import nn
 
 import placedc as pc
 from compare import assert_matches
-from placedc.runtime.native import Executor
+from placedc.runtime.schedule import Schedule
 
 WIDTH = 128
 
@@ -83,11 +83,13 @@ def test_a_stream_equals_a_loop_of_calls(options):
 
 
 def test_every_stage_has_a_call_and_the_caller_may_reuse_its_arrays(plan, monkeypatch):
-    given, queued, start = batches(12), [], Executor.start
-    monkeypatch.setattr(Executor, "start", lambda self, *args: (start(self, *args), queued.append(len(self._queued))))
+    given, changes, start, finish = batches(12), [], Schedule.start, Schedule.finish
+    monkeypatch.setattr(Schedule, "start", lambda *args: changes.append(1) or start(*args))
+    monkeypatch.setattr(Schedule, "finish", lambda *args: changes.append(-1) or finish(*args))
     ids = np.empty(96, np.int64)
     with pc.load(plan) as run:
         results = list(run.stream((np.copyto(ids, x) or ids,) for (x,) in given))
+        queued = [count for change, count in zip(changes, itertools.accumulate(changes), strict=True) if change > 0]
         np.testing.assert_equal(results, [run(*batch) for batch in given])
     assert queued == [1, 2, 3, 4, *[5] * 8]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import placedc as pc
 from placedc.passes.pipeline.microbatch_order import SCHEDULES, timetable
-from placedc.plan.program import Exchange, Run
+from placedc.plan.program import Await, Run, Send
 from training_models import (
     EVERYTHING,
     Loss,
@@ -53,9 +53,13 @@ def test_gradients_travel_while_the_backward_pass_goes_on(device, zero, request,
     plan = check_training(mlp(3, width=96), [(torch.randn(6, 96),)] * 3, mpi_folder=tmp_path, **options)
     steps = plan.manifest.entries[0].programs[0].steps
     meanwhile = [
-        {later.module for later in steps[number : step.needed_at] if isinstance(later, Run)}
+        {
+            later.module
+            for later in steps[number : steps.index(Await(step.exchange, "receive"))]
+            if isinstance(later, Run)
+        }
         for number, step in enumerate(steps)
-        if isinstance(step, Exchange) and step.sent[0].size == 96 * 96 * 4 // 3
+        if isinstance(step, Send) and step.pieces[0].size == 96 * 96 * 4 // 3
     ]
     assert "layers.1.0" in meanwhile[0] and any("layers.0.0" in modules for modules in meanwhile[1:])
 

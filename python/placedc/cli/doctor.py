@@ -13,7 +13,7 @@ from placedc.codegen import toolchain
 from placedc.errors import InputError, PlacedError
 from placedc.formatting import table
 from placedc.plan.cpu_features import FEATURES, host_architecture, host_features
-from placedc.runtime.cuda import driver, library
+from placedc.runtime.transports.cuda import driver, library
 
 
 class Need(NamedTuple):

@@ -12,13 +12,13 @@ from placedc.formatting import any_layer, duration_text, table
 from placedc.plan.atomic import saving
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import CpuKernel
-from placedc.runtime.ceilings import Ceilings
-from placedc.runtime.timeline import Event
+from placedc.report.roofline import Roofline
+from placedc.runtime.profile import Event
 
 ROWS = 15
 
 
-def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], ceilings: Ceilings, threads: int) -> Iterator[str]:
+def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], roofline: Roofline, threads: int) -> Iterator[str]:
     """Times are medians over `calls`."""
     events = calls[0]
     seconds = np.median([[event.duration for event in call] for call in calls], axis=0) / 1e9
@@ -30,14 +30,14 @@ def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], ceilings: Ce
         groups[kind, PurePath(event.step.source).name, any_layer(event.step.module)].append(number)
 
     yield (
-        f"Ceilings on {threads} threads: {ceilings.flops / 1e9:.0f} GFLOP/s, {ceilings.memory_bytes / 1e9:.0f} GB/s "
-        f"for the weights, {ceilings.cache_bytes / 1e9:.0f} GB/s from the cache"
+        f"Ceilings on {threads} threads: {roofline.flops / 1e9:.0f} GFLOP/s, {roofline.memory_bytes / 1e9:.0f} GB/s "
+        f"for the weights, {roofline.cache_bytes / 1e9:.0f} GB/s from the cache"
     )
     rows: list[Sequence[object]] = [("time", "share", "runs", "of roofline", "kernel", "source", "module")]
     ranked = sorted(groups.items(), key=lambda group: -seconds[group[1]].sum())
     for names, numbers in ranked[:ROWS]:
         spent = max(seconds[numbers].sum(), 1e-9)
-        least = sum(_roofline(_kernel(manifest, events[n]), events[n], ceilings) for n in numbers) / share
+        least = sum(_least_seconds(_kernel(manifest, events[n]), events[n], roofline) for n in numbers) / share
         rows.append(
             (duration_text(spent), f"{spent / seconds.sum():.1%}", len(numbers), f"{least / spent:.0%}", *names)
         )
@@ -95,12 +95,12 @@ def _kernel(manifest: Manifest, event: Event) -> CpuKernel:
     return manifest.cpu.kernels[event.step.kernel]
 
 
-def _roofline(kernel: CpuKernel, event: Event, ceilings: Ceilings) -> float:
+def _least_seconds(kernel: CpuKernel, event: Event, roofline: Roofline) -> float:
     """Seconds on the whole machine, if weights and state come from memory and the rest from the cache."""
     places = zip(event.step.operands, kernel.demand.sizes, strict=True)
     far = sum(size for place, size in places if place.space in ("parameter", "folded", "argument"))
     return max(
-        kernel.demand.flops / ceilings.flops,
-        far / ceilings.memory_bytes,
-        sum(kernel.demand.sizes) / ceilings.cache_bytes,
+        kernel.demand.flops / roofline.flops,
+        far / roofline.memory_bytes,
+        sum(kernel.demand.sizes) / roofline.cache_bytes,
     )

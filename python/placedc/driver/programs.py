@@ -19,14 +19,14 @@ from placedc.ir.functions import (
     terminator,
     workers_of,
 )
-from placedc.ir.memory import ARENA, LANDINGS, OFFSET, RECLAIMS, RESULT, destination_of, storage_of
+from placedc.ir.memory import ARENA, OFFSET, RESULT, destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.types import bytes_of, dtype_of, layout_from
 from placedc.passes.local.fold_constants import INIT
 from placedc.passes.local.partition import GLOBAL_TYPE
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
-from placedc.plan.program import Check, Exchange, Place, Program, Received, Run, Sent, Slot
+from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Slot
 from placedc.targets.cuda.backend import alignments_of
 
 
@@ -52,12 +52,9 @@ class ProgramWriter:
         homes = {argument: Place("argument", number, 0) for number, argument in enumerate(function.arguments)}
         parameters: dict[ir.Value, placed.ParameterOp] = {}
         received = 0
-        first_reads: dict[ir.Value, int] = {}
-        exchanges: list[tuple[int, Exchange, list[ir.Value]]] = []
 
         def place(value: ir.Value) -> Place:
             storage, offset = storage_of(value)
-            first_reads.setdefault(storage, len(program.steps))
             if storage in parameters:  # numbered when first read, so that weights are stored in the order of their use
                 homes[storage] = Place("parameter", len(program.parameters), 0)
                 program.parameters.append(self._shard_numbers(parameters.pop(storage), program.workers))
@@ -82,24 +79,19 @@ class ProgramWriter:
                 program.steps.append(Run(number, operands, portable_source(op.location), module_of(op.location)))
             elif isinstance(op, placed.CheckOp):
                 program.steps.append(Check(place(op.condition), op.message.value))
-            elif isinstance(op, placed.ExchangeOp):
-                sent = [
-                    Sent(place(x), bytes_of(x), list(peers)) for x, peers in zip(op.pieces, op.targets, strict=True)
-                ]
-                landings = list(op.attributes[LANDINGS]) if LANDINGS in op.attributes else ()
-                copies = {x: Place("arena", 0, offset) for x, offset in zip(op.received, landings, strict=False)}
-                pieces = [
-                    Received(bytes_of(x), list(peers), copies.get(x))
-                    for x, peers in zip(op.received, op.sources, strict=True)
-                ]
-                reclaims = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
-                program.steps.append(exchange := Exchange(op.id.value, sent, pieces, reclaims, needed_at=0))
-                exchanges.append((len(program.steps), exchange, list(op.received)))
-                homes.update((x, Place("received", number, 0)) for number, x in enumerate(op.received, received))
-                homes.update(copies)
-                received += len(pieces)
-        for following, exchange, values in exchanges:  # the memory of a piece that nothing reads is free at once
-            exchange.needed_at = min((first_reads.get(x, following) for x in values), default=len(program.steps))
+            elif isinstance(op, placed.SendOp):
+                pieces = list(map(_piece, map(place, op.pieces), op.pieces, op.targets))
+                program.steps.append(Send(op.id.value, pieces))
+            elif isinstance(op, placed.ReceiveOp):
+                places = [Place("arena" if op.in_arena else "inbox", 0, offset) for offset in op.offsets]
+                program.steps.append(Receive(op.id.value, list(map(_piece, places, op.received, op.sources))))
+                for value, arrival in zip(op.received, places, strict=True):
+                    homes[value] = arrival if op.in_arena else Place("received", received, 0)
+                    received += 1
+            elif isinstance(op, placed.AwaitOp):
+                program.steps.append(Await(op.id.value, op.side.value))
+            elif isinstance(op, placed.ReleaseOp):
+                program.steps.append(Release(op.id.value))
         if INIT in function.attributes:
             program.init = self._program(self._functions[function.attributes[INIT].value])
         return program
@@ -116,3 +108,7 @@ class ProgramWriter:
         tensor = PlacedTensor.of(op.key.value, tuple(whole.shape), dtype_of(op.result), layout_from(whole.encoding))
         packing = None if op.packing is None else Packing.from_integers(list(op.packing))
         return [self._shards.number(tensor, self._workers[worker].rank, packing) for worker in workers]
+
+
+def _piece(place: Place, value: ir.Value, peers: ir.DenseI64ArrayAttr) -> Piece:
+    return Piece(place, bytes_of(value), list(peers))

@@ -13,7 +13,7 @@ RESULT = "placed.result"  # on a kernel: the result of its function that each of
 IN_PLACE = "placed.in_place"  # on such a kernel: it reads what it overwrites, so it may store no element twice
 OFFSET = "placed.offset"  # on a kernel: where in the arena each of its other results is written, or -1
 STREAMED = "placed.streamed"  # on such a kernel: it should write past its own caches, for other cores to read
-LANDINGS = "placed.landings"  # on an exchange in a plan with a GPU: where in the arena it receives each piece
+RECEIVE_OFFSETS = "placed.receive_offsets"  # on an exchange in a plan with a GPU: where in the arena each piece arrives
 ARENA = "placed.arena"  # on a function: the size of its arena
 RECLAIMS = "placed.reclaims"  # on an exchange: earlier ones, whose pieces may be overwritten after it
 
@@ -64,6 +64,15 @@ def storage_of(value: ir.Value, through_scatters: bool = True) -> tuple[ir.Value
             break
         value = op.operands[0]
     return value, offset
+
+
+def first_uses(function: func.FuncOp) -> dict[ir.Value, int]:
+    """For each owner of memory that is read, the position of the first op that reads it."""
+    first: dict[ir.Value, int] = {}
+    for time, op in enumerate(function.entry_block.operations):
+        for value in op.operands if not isinstance(op, placed.AliasOp) else ():
+            first.setdefault(storage_of(value)[0], time)
+    return first
 
 
 def last_uses(function: func.FuncOp, through_scatters: bool = True) -> dict[ir.Value, int]:

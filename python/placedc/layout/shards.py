@@ -19,6 +19,18 @@ def shard_index(layout: Layout, shape: Shape, rank: int) -> tuple[Any, ...]:
     return np.ix_(*(np.array([i for run in runs for i in run], np.intp) for runs in held))
 
 
+def dense_start(layout: Layout, shape: Shape, rank: int, itemsize: int) -> int | None:
+    """The offset in bytes of a rank's shard in the whole array, if the shard is one run of it."""
+    start, size = 0, 1
+    for whole, runs in zip(shape, layout.runs(shape, rank), strict=True):
+        if not runs:
+            return 0
+        if len(runs) > 1 or (size > 1 and len(runs[0]) < whole):
+            return None
+        start, size = start * whole + runs[0].start, size * len(runs[0])
+    return start * itemsize
+
+
 def take_shard(whole: np.ndarray, layout: Layout, rank: int) -> np.ndarray:
     """A rank's shard. Along a partial axis the first rank has the value, and the others the identity."""
     if layout.combiner and any(layout.term(rank)):

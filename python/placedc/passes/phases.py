@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mlir import ir
 
 from placedc.passes.link.bufferize import bufferize
+from placedc.passes.link.lower_exchanges import lower_exchanges
 from placedc.passes.link.plan_memory import plan_memory
 from placedc.passes.link.verify_schedule import verify_schedule
 from placedc.passes.local.bound_keys import bound_keys
@@ -86,6 +87,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     overlap_exchanges,
     bufferize,
     plan_memory,
+    lower_exchanges,
     verify_schedule,
 )
 

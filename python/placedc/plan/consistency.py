@@ -11,7 +11,7 @@ from placedc.errors import LayoutError
 from placedc.layout import Layout, as_sbp, placement
 from placedc.layout.limits import shape_problem
 from placedc.plan.manifest import Entry, Manifest, PlacedTensor, Shard
-from placedc.plan.program import Exchange, Program, Run, places_of
+from placedc.plan.program import Await, Program, Receive, Release, Run, Send, places_of
 from placedc.plan.signature import Signature
 
 
@@ -47,7 +47,7 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         for program in entry.programs:
             if program.init and (program.init.workers != program.workers or program.init.init):
                 yield f"a program of `{entry.name}` does not fit its init"
-            for each in filter(None, (program, program.init)):
+            for each in program.parts:
                 yield from (f"a program of `{entry.name}` {problem}" for problem in _program_problems(manifest, each))
 
 
@@ -96,16 +96,29 @@ def _program_problems(manifest: Manifest, program: Program) -> Iterator[str]:
     code = getattr(manifest, manifest.device_of(program))
     if not _are_in((step.kernel for step in program.steps if isinstance(step, Run)), code.kernels):
         yield "names a kernel that the plan lacks"
-    arrivals: list[int] = []  # of each piece, the step before which it is awaited
-    for number, step in enumerate(program.steps):
-        if isinstance(step, Exchange):
-            arrivals += [step.needed_at] * len(step.received)
-            if not number < step.needed_at <= len(program.steps):
-                yield "waits for an exchange at a step that does not follow it"
-            continue
-        pieces = [place.number for place in places_of(step) if place.space == "received"]
-        if not _are_in(pieces, arrivals) or any(arrivals[piece] > number for piece in pieces):
-            yield "reads a piece before it is received"
+    yield from _command_problems(program)
+
+
+def _command_problems(program: Program) -> Iterator[str]:
+    started: set[tuple[str, int]] = set()
+    exchange_of: list[int] = []  # of each received piece
+    readable: set[int] = set()  # the exchanges between their await and their release
+    for step in program.steps:
+        if isinstance(step, Send | Receive):
+            started.add((step.side, step.exchange))
+            exchange_of += [step.exchange] * len(step.pieces) if isinstance(step, Receive) else []
+            if any(len(piece.peers) != len(program.workers) for piece in step.pieces):
+                yield "does not name a peer for each worker"
+        elif isinstance(step, Await):
+            if (step.side, step.exchange) not in started:
+                yield "waits for an exchange that has not started"
+            readable.update([step.exchange] if step.side == "receive" else [])
+        elif isinstance(step, Release):
+            readable.discard(step.exchange)
+        else:
+            pieces = [place.number for place in places_of(step) if place.space == "received"]
+            if not _are_in(pieces, exchange_of) or any(exchange_of[piece] not in readable for piece in pieces):
+                yield "reads a piece before it is received, or after it is released"
 
 
 def _are_in(positions: Iterable[int], items: Sized) -> bool:

@@ -1,27 +1,45 @@
-"""The instruction-set extensions that generated code may use, and which of them this machine has."""
+"""The instruction-set extensions that generated code may use, and which of them this processor has."""
 
+import ctypes
 import platform
-from pathlib import Path
+from collections.abc import Iterable
+from typing import NamedTuple
 
-# LLVM's name, and the kernel's in /proc/cpuinfo. Code is built for the architecture's baseline plus some of these and
-# nothing else, so a plan can say exactly what it needs.
-FEATURES = {
+from placedc.errors import PlanError
+from placedc.native import runtime_library
+
+EAX, EBX, ECX = range(3)
+# The registers that the operating system must save for an extension to work, as bits of XCR0.
+YMM, ZMM = 0x06, 0xE6
+
+
+class CpuidBit(NamedTuple):
+    leaf: int
+    subleaf: int
+    output: int
+    bit: int
+    states: int = 0
+
+
+# By LLVM's name. Code is built for the architecture's baseline plus some of these and nothing else, so a plan can say
+# exactly what it needs. None is for what every processor of the architecture has.
+FEATURES: dict[str, dict[str, CpuidBit | None]] = {
     "x86_64": {
-        "ssse3": "ssse3",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-        "avx": "avx",
-        "avx2": "avx2",
-        "fma": "fma",
-        "f16c": "f16c",
-        "bmi2": "bmi2",
-        "avx512f": "avx512f",
-        "avx512bw": "avx512bw",
-        "avx512dq": "avx512dq",
-        "avx512vl": "avx512vl",
-        "avx512bf16": "avx512_bf16",
+        "ssse3": CpuidBit(1, 0, ECX, 9),
+        "sse4.1": CpuidBit(1, 0, ECX, 19),
+        "sse4.2": CpuidBit(1, 0, ECX, 20),
+        "avx": CpuidBit(1, 0, ECX, 28, YMM),
+        "avx2": CpuidBit(7, 0, EBX, 5, YMM),
+        "fma": CpuidBit(1, 0, ECX, 12, YMM),
+        "f16c": CpuidBit(1, 0, ECX, 29, YMM),
+        "bmi2": CpuidBit(7, 0, EBX, 8),
+        "avx512f": CpuidBit(7, 0, EBX, 16, ZMM),
+        "avx512bw": CpuidBit(7, 0, EBX, 30, ZMM),
+        "avx512dq": CpuidBit(7, 0, EBX, 17, ZMM),
+        "avx512vl": CpuidBit(7, 0, EBX, 31, ZMM),
+        "avx512bf16": CpuidBit(7, 1, EAX, 5, ZMM),
     },
-    "aarch64": {"neon": "asimd"},
+    "aarch64": {"neon": None},
 }
 
 
@@ -30,6 +48,20 @@ def host_architecture() -> str:
 
 
 def host_features() -> tuple[str, ...]:
-    with Path("/proc/cpuinfo").open() as lines:
-        flags = next((line for line in lines if line.startswith(("flags", "Features"))), "").split()
-    return tuple(name for name, flag in FEATURES.get(host_architecture(), {}).items() if flag in flags)
+    return tuple(name for name, bit in FEATURES.get(host_architecture(), {}).items() if bit is None or _has(bit))
+
+
+def _has(bit: CpuidBit) -> bool:
+    function = runtime_library().placed_cpuid_has
+    function.restype = ctypes.c_bool
+    return function(*bit)
+
+
+def require_cpu(architecture: str, features: Iterable[str]) -> None:
+    if architecture != host_architecture():
+        raise PlanError(f"the plan is for {architecture}, and this machine is {host_architecture()}")
+    if missing := sorted(set(features) - set(host_features())):
+        raise PlanError(
+            f"the plan needs CPU features that this machine lacks: {', '.join(missing)}. "
+            "Compile it here, or with a `cpu` such as 'x86-64-v3'"
+        )

@@ -16,12 +16,13 @@ from placedc.plan.atomic import replacing
 from placedc.plan.blob_file import BlobFile, Span
 from placedc.plan.consistency import inconsistency
 from placedc.plan.manifest import Manifest
+from placedc.plan.migration import migrate
 from placedc.plan.paths import PathLike, as_path, explained
 from placedc.plan.version import require_version
 from placedc.plan.weights import storage_order
 
 MAGIC = b"PLACEDC\0"
-VERSION = 1
+VERSION = 2
 MAX_INDEX_BYTES = 1 << 30
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
 
@@ -63,13 +64,14 @@ class PlanFile:
         _require_small(path, size)
         (text,) = source.read([Span(_HEADER.size, size, checksum)])
         try:
-            index = msgspec.json.decode(text.data, type=_Index)
+            index = msgspec.json.decode(migrate(text.tobytes()) if version == 1 else text.data, type=_Index)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PlanError(f"{path} has a malformed manifest: {error}") from None
         if problem := inconsistency(index.manifest) or _blob_problem(index):
             raise PlanError(f"{path} has a malformed manifest: {problem}")
         self.manifest, self._blobs = index.manifest, index.blobs
-        self.fingerprint = f"{checksum:016x}"  # the index has the checksums of all the rest
+        # The index has the checksums of all the rest. That of an old plan is taken as it would be written now.
+        self.fingerprint = f"{checksum:016x}" if version == VERSION else xxhash.xxh3_64_hexdigest(_encoded(index))
         sizes = (round_up(blob.size) if blob else 0 for blob in index.blobs)
         *self._offsets, end = itertools.accumulate(sizes, initial=_HEADER.size + size)
         source.require_bytes(end)
@@ -100,8 +102,12 @@ def _require_small(path: PathLike, size: int) -> None:
 
 
 def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
-    index = msgspec.json.encode(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
-    return index.ljust(round_up(_HEADER.size + len(index)) - _HEADER.size)
+    return _encoded(_Index(manifest, [None if blob is None else _describe(blob) for blob in blobs]))
+
+
+def _encoded(index: _Index) -> bytes:
+    text = msgspec.json.encode(index)
+    return text.ljust(round_up(_HEADER.size + len(text)) - _HEADER.size)
 
 
 def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[bytearray]:

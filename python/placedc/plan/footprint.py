@@ -1,11 +1,11 @@
 """The memory that each worker of a plan needs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from placedc.layout import Worker
 from placedc.plan.manifest import Manifest
 from placedc.plan.program import GEMM_WORKSPACE, Gemm, Program, Run, Slot
-from placedc.plan.receives import receive_buffers
 from placedc.plan.signature import RANDOM_STATE
 
 
@@ -27,10 +27,9 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
     used: dict[Worker, set[int]] = {worker: set() for worker in manifest.workers}
     folded: dict[Worker, set[Slot]] = {worker: set() for worker in manifest.workers}  # entries share equal ones
     for program in (program for entry in manifest.entries for program in entry.programs):
-        parts = [program, program.init] if program.init else [program]
+        parts = program.parts
         working = max(part.arena for part in parts) + max(_scratch(manifest, part) for part in parts)
-        # In a plan with a GPU, pieces are copied into the arena.
-        received = 0 if manifest.cuda else sum(sum(receive_buffers(part).sizes) for part in parts)
+        received = sum(part.inbox for part in parts)
         for position, number in enumerate(program.workers):
             worker = manifest.workers[number]
             footprint = result[worker]
@@ -49,6 +48,15 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
         for worker in state.layout.placement.workers if key != RANDOM_STATE else ():
             result[worker].weights += state.local_bytes(worker.rank)
     return result
+
+
+def host_bytes(manifest: Manifest, shards: Iterable[int], rank: int | None) -> int:
+    """What a process needs that holds these shards and runs one rank, or else all ranks as threads."""
+    needed = sum(manifest.shards[number].stored_bytes for number in shards)  # its ranks share what they have in common
+    for worker, used in footprints(manifest).items():
+        if worker.device == "cpu" and rank in (None, worker.rank):
+            needed += used.total - used.weights - (used.received if rank is None else 0)
+    return needed
 
 
 def _scratch(manifest: Manifest, program: Program) -> int:

@@ -32,6 +32,10 @@ class PlacedTensor(Struct, frozen=True, dict=True):
     def dtype(self) -> DType:
         return dtypes.named(self.dtype_name)
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(placement(self.placement), as_sbp(self.sbp))
@@ -126,6 +130,11 @@ class Manifest(Struct, dict=True):
     @cached_property
     def workers(self) -> list[Worker]:
         return [placement(name).workers[0] for name in self.worker_names]
+
+    @property
+    def programs(self) -> list[Program]:
+        """Those of all entries, and their inits."""
+        return [part for entry in self.entries for program in entry.programs for part in program.parts]
 
     def device_of(self, program: Program) -> str:
         return self.workers[program.workers[0]].device

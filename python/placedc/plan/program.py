@@ -1,17 +1,18 @@
 """What one class of workers does in one call: a fixed list of steps over fixed memory."""
 
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
 from placedc.layout.limits import Size
 
 Role = Literal["input", "state", "output"]
-Space = Literal["arena", "argument", "result", "parameter", "folded", "table", "received"]
+Side = Literal["send", "receive"]
+Space = Literal["arena", "argument", "result", "parameter", "folded", "table", "received", "inbox"]
 
 
 class Place(NamedTuple):
-    """`offset` bytes into buffer `number` of a space. There is one arena; the other spaces are lists in Program."""
+    """`offset` bytes into buffer `number` of a space. There is one arena and one inbox."""
 
     space: Space
     number: int
@@ -75,31 +76,40 @@ GEMM_WORKSPACE = 32 << 20  # bytes on each GPU: what NVIDIA recommends for Hoppe
 
 class Run(Struct, tag=True, array_like=True):
     kernel: int  # among those of the worker's device type
-    operands: list[Place]  # the inputs, then the result
+    operands: list[Place]  # the inputs, then the results
     source: str  # file:line
     module: str
 
 
-class Sent(NamedTuple):
+class Piece(NamedTuple):
     place: Place
-    size: int
-    targets: list[int]  # for each worker of the class
-
-
-class Received(NamedTuple):
     size: Size
-    sources: list[int]  # for each worker of the class
-    place: Place | None = None  # in a plan with a GPU, where it is copied to
+    peers: list[int]  # the worker at the other end, for each worker of the class
 
 
-class Exchange(Struct, tag=True, array_like=True):
-    """Received pieces are numbered through the whole program. See `placed.exchange` and `plan-memory`."""
+class Send(Struct, tag=True, array_like=True):
+    """This and the next three are the commands, as the `placed` ops of the same names define them."""
 
-    id: int
-    sent: list[Sent]
-    received: list[Received]
-    reclaims: list[int]
-    needed_at: int  # the step before which the pieces must have arrived
+    exchange: int
+    pieces: list[Piece]
+    side: ClassVar[Side] = "send"
+
+
+class Receive(Struct, tag=True, array_like=True):
+    """Its pieces are the next buffers of the space `received`."""
+
+    exchange: int
+    pieces: list[Piece]
+    side: ClassVar[Side] = "receive"
+
+
+class Await(Struct, tag=True, array_like=True):
+    exchange: int
+    side: Side
+
+
+class Release(Struct, tag=True, array_like=True):
+    exchange: int
 
 
 class Check(Struct, tag=True, array_like=True):
@@ -107,7 +117,8 @@ class Check(Struct, tag=True, array_like=True):
     message: str
 
 
-Step = Run | Exchange | Check
+Command = Send | Receive | Await | Release
+Step = Run | Check | Command
 
 
 def places_of(step: Run | Check) -> list[Place]:
@@ -131,3 +142,18 @@ class Program(Struct):
     tables: list[list[int]]  # for each worker of the class, an i64
     steps: list[Step]
     init: "Program | None" = None  # runs at load; its results are the `folded` buffers
+
+    @property
+    def parts(self) -> "list[Program]":
+        """Itself and its init."""
+        return [self, self.init] if self.init else [self]
+
+    @property
+    def inbox(self) -> int:
+        """The bytes in which its pieces arrive, if its workers are processes."""
+        pieces = (piece for step in self.steps if isinstance(step, Receive) for piece in step.pieces)
+        return max((x.place.offset + x.size for x in pieces if x.place.space == "inbox"), default=0)
+
+    @property
+    def has_checks(self) -> bool:
+        return any(isinstance(step, Check) for step in self.steps)

@@ -8,8 +8,10 @@ import numpy as np
 from placedc.arrays import reserve, round_up
 from placedc.layout.shards import shard_index, take_shard
 from placedc.plan.manifest import Manifest, Shard
+from placedc.plan.paths import PathLike
 
 Stored = list[np.ndarray | None]  # the bytes of each shard, if the plan has them
+Weights = Mapping[str, object] | PathLike  # as a user gives them: a state_dict, or a safetensors file
 
 
 def storage_order(shards: Sequence[Shard]) -> list[int]:

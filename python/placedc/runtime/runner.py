@@ -1,240 +1,183 @@
 """A loaded plan: its public methods, which take turns."""
 
-import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from placedc.compiled import Plan
-from placedc.errors import InputError, PlanError, RankError
+from placedc.errors import InputError, PlanError
 from placedc.layout.global_tensor import GlobalTensor
-from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
-from placedc.plan.signature import RANDOM_STATE
-from placedc.runtime import forks
-from placedc.runtime.admission import admit, fitting_call
-from placedc.runtime.ceilings import Ceilings
-from placedc.runtime.direct import DECLINED, DirectCall
-from placedc.runtime.entry import LoadedEntry
+from placedc.plan.paths import PathLike
+from placedc.plan.weights import Weights
+from placedc.runtime.call import Call
+from placedc.runtime.dispatch import dispatch
 from placedc.runtime.machine import Machine
-from placedc.runtime.state.variables import Variables
-from placedc.runtime.state.weights import Weights
-from placedc.runtime.stream import Stream, as_arguments, calls_in_flight
-from placedc.runtime.timeline import Event
-from placedc.runtime.world import World
+from placedc.runtime.signals import handlers_postponed
+
+if TYPE_CHECKING:  # these are imported when they are first used, which keeps a cold start short
+    from placedc.report.roofline import Roofline
+    from placedc.runtime.profile import Event
+    from placedc.runtime.state.variables import Variables
 
 
 class Runner:
     """A loaded plan. Calls from several threads take turns."""
 
-    def __init__(
-        self, plan: Plan, weights: Weights | None, threads: int, seed: int | None, devices: object, world: World
-    ) -> None:
-        self._manifest, self._world = plan.manifest, world
-        self._lock = threading.Lock()
-        self._close: weakref.finalize[Any, Any] | None = None
-        try:
-            world.together("loads", lambda: self._link(plan, weights, threads, devices))
-            self._variables.start(seed)
-        except BaseException:
-            if self._close:
-                self._close()
-            raise
-
-    def _link(self, plan: Plan, weights: Weights | None, threads: int, devices: object) -> None:
-        load_entry: Callable[..., LoadedEntry] = LoadedEntry
-        if plan.manifest.cuda:
-            from placedc.runtime.cuda.entry import CudaEntry
-            from placedc.runtime.cuda.machine import CudaMachine
-
-            self._machine: Machine = CudaMachine(plan, threads, self._world, devices)
-            load_entry = CudaEntry
-        else:
-            self._machine = Machine(plan, threads, self._world)
-        # Threads may still be at work when the interpreter exits, and the process is about to end anyway.
-        self._close = weakref.finalize(self, self._machine.close)
-        self._close.atexit = False
-        self._variables = Variables(self._machine, plan.stored, weights)
-        self._entries = [load_entry(entry, self._machine, self._variables.states) for entry in self._manifest.entries]
-        # By entry; under None, the one that needs no choosing.
-        self._direct: dict[str | None, DirectCall | None] = {entry.name: entry.direct for entry in self._entries}
-        self._direct[None] = self._entries[0].direct if len(self._entries) == 1 else None
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._world = machine, machine.world
+        calls = [Call(entry, machine) for entry in machine.manifest.entries]
+        # The candidates for each name of an entry, and for none. It is empty when the runner is of no more use.
+        self._calls: dict[str | None, list[Call]] = {None: calls, **{call.entry.name: [call] for call in calls}}
+        self._lock, self._is_calling, self._refusal = threading.RLock(), False, "this runner is closed"
+        # Such a call is one piece of native code, which a signal's handler can finish. Others make the handler wait.
+        self._is_native = not (self._world.job or machine.manifest.cuda)
+        # Another thread may still be in a call when the interpreter exits, and the process is about to end anyway.
+        weakref.finalize(self, machine.close).atexit = False
+        _runners.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Whole values in the module's structure: torch tensors if the call had any, and else NumPy arrays."""
-        return self._call_entry(None, args, kwargs)
+        return self._call(None, args, kwargs, False)
 
     def sharded(self, *args: Any, **kwargs: Any) -> Any:
         """The same call, giving GlobalTensors in the plan's output layouts."""
-        return self._call(self._entries, args, kwargs, True)
+        return self._call(None, args, kwargs, True)
 
     def gather(self, tensor: GlobalTensor) -> np.ndarray:
         """The tensor's whole value, also where its shards are in other processes."""
         if not isinstance(tensor, GlobalTensor):
             raise InputError(f"only a GlobalTensor can be gathered, not a {type(tensor).__name__}")
         with self._turn():
-            return self._world.complete(tensor).numpy()
+            return self._world.gather(tensor)
 
     def agreed(self, value: int) -> int:
         """Under MPI, the value that the first process gives: a seed for all, say."""
         with self._turn():
-            self._world.together("agrees on a value", lambda: None)
-            return self._world.first(value)
+            return self._world.first(self._world.together("agrees on a value", lambda: value))
 
     @property
     def manifest(self) -> Manifest:
         """Everything in the plan but its code and the values of its weights."""
-        return self._manifest
+        return self._machine.manifest
 
     @property
     def entries(self) -> dict[str, Callable[..., Any]]:
         """Each entry by name, to be called as the runner is."""
-        return {entry.name: self._named(entry.name) for entry in self._entries}
+        return {entry.name: self._named(entry.name) for entry in self.manifest.entries}
 
     def stream(self, batches: Iterable[Sequence[Any]]) -> Iterator[Any]:
         """The result for each tuple of arguments, in order. A pipeline reads one batch ahead for each stage."""
-        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-            raise InputError(f"`batches` must be an iterable of argument tuples, not a {type(batches).__name__}")
-        if calls_in_flight(self._manifest) == 1:
-            return (self(*as_arguments(batch)) for batch in batches)
-        return self._overlapped(batches)
+        from placedc.runtime.stream import stream
 
-    def record(self, entry: str, /, *args: Any, **kwargs: Any) -> list[Event]:
+        return stream(batches, self, self._machine, self._turn, lambda: self._calls[None])
+
+    def record(self, entry: str, /, *args: Any, **kwargs: Any) -> "list[Event]":
         """Calls an entry, and gives the times at which each thread ran each kernel."""
-        with self._turn():
-            chosen, leaves, values = fitting_call([x for x in self._entries if x.name == entry], args, kwargs)
-            return chosen.record(leaves, values)
+        from placedc.runtime.profile import recording
 
-    def ceilings(self, threads: int) -> Ceilings:
+        with self._turn(), recording(self._calls, entry) as events:
+            self._call(entry, args, kwargs, False)
+        return events
+
+    def ceilings(self, threads: int) -> "Roofline":
         """Measures how fast this many threads can multiply, and read as many bytes as the weights have."""
+        from placedc.runtime.profile import roofline
+
         with self._turn():
-            return self._machine.ceilings(threads)
+            return roofline(self._machine, threads)
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the whole weights and buffers, under the module's own names."""
-        with self._turn():
-            return self._variables.state_dict()
+        with self._variables() as variables:
+            return variables.state_dict()
 
     def load_state_dict(self, weights: Weights) -> None:
         """Replaces all the weights and buffers. If they do not fit, nothing changes."""
-        with self._turn():
-            self._variables.load_state_dict(weights)
+        with self._variables() as variables:
+            variables.load_state_dict(weights)
 
     def reset_state(self) -> None:
         """Gives all that calls change the values that it was loaded with. Random values go on, and do not repeat."""
-        with self._turn():
-            self._variables.reset()
+        with self._variables() as variables:
+            variables.reset()
 
     def set_learning_rate(self, rate: float | Sequence[float]) -> None:
         """For the steps from now on: one for all of the optimizer's groups, or one for each."""
-        with self._turn():
-            self._variables.set_learning_rate(rate)
+        with self._variables() as variables:
+            variables.set_learning_rate(rate)
 
     def save_state(self, folder: PathLike, weights: bool = True) -> None:
         """Writes a checkpoint, atomically. Without `weights`, it has only what calls change."""
-        with self._turn():
-            self._variables.save(folder, weights)
+        with self._variables() as variables:
+            variables.save(folder, weights)
 
     def load_state(self, folder: PathLike) -> None:
         """Continues from a checkpoint, whatever layout it was saved under. If it does not fit, nothing changes."""
-        with self._turn():
-            self._variables.load(folder)
+        with self._variables() as variables:
+            variables.load(folder)
 
     def close(self) -> None:
         """Ends the threads and frees the memory."""
-        self._shut_down(None)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._shut_down(error)
-
-    def _shut_down(self, error: BaseException | None) -> None:
-        if not self._machine.is_inherited:
-            with self._lock:
-                if self._close and self._close.alive:
-                    self._settle_with_peers()
-                    self._close()
-                    self._entries, self._direct = [], {}
-                    self._variables.close()
+        with handlers_postponed(), self._lock:
+            if self._calls:
+                self._calls = {}
+                try:
                     self._world.leave(error)
+                finally:
+                    self._machine.close()
 
     def _named(self, name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._call_entry(name, args, kwargs)
+        return lambda *args, **kwargs: self._call(name, args, kwargs, False)
 
-    def _call_entry(self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not kwargs and forks.generation == self._machine.generation:
-            with self._lock:
-                if (direct := self._direct.get(name)) and (result := direct(args)) is not DECLINED:
-                    return result
-        return self._call([entry for entry in self._entries if name in (None, entry.name)], args, kwargs, False)
-
-    def _call(self, entries: list[LoadedEntry], args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool) -> Any:
-        with self._own_lock():
-            self._require_open()
-            if self._world.has_peers:
-                with self._world.operation():
+    def _call(self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any], sharded: bool) -> Any:
+        with self._lock if self._is_native else self._turn():
+            if not (calls := self._calls.get(name)) or self._is_calling:
+                raise PlanError("a signal's handler cannot start a call inside another" if calls else self._refusal)
+            try:
+                self._is_calling = True
+                if self._is_native and len(calls) == 1:
+                    call = calls[0]
+                    given, values = call.accept(args, kwargs)
+                else:
                     purpose = "makes a sharded call of" if sharded else "calls"
-                    entry, leaves, values = admit(self._world, entries, args, kwargs, purpose)
-                    return entry.call(leaves, values, sharded)
-            if len(entries) == 1:
-                return entries[0].call(*entries[0].accept(args, kwargs), sharded)
-            entry, leaves, values = fitting_call(entries, args, kwargs)
-            return entry.call(leaves, values, sharded)
-
-    def _overlapped(self, batches: Iterable[Sequence[Any]]) -> Iterator[Any]:
-        turn = functools.partial(self._turn, settle=False)
-        stream = Stream(
-            self._machine,
-            self._variables.states,
-            turn,
-            lambda args: admit(self._world, self._entries, args, {}, "streams"),
-        )
-        try:
-            yield from stream.results(batches)
-        finally:
-            # The collector can run this in any thread, at any time. Whoever holds the lock settles the calls instead.
-            if not self._machine.is_inherited and self._lock.acquire(blocking=False):
-                try:
-                    if self._entries:
-                        self._abandon(stream)
-                finally:
-                    self._lock.release()
-
-    def _abandon(self, stream: Stream) -> None:
-        if self._world.has_peers:
-            self._settle_with_peers()
-        elif RANDOM_STATE in self._variables.states:  # its replicas must all advance
-            self._machine.settle()
-        else:
-            self._machine.cancel(stream.series)
-
-    def _settle_with_peers(self) -> None:
-        """Other processes count on our part of the calls that a stream has started, unless the job has failed."""
-        if self._world.has_peers:
-            with suppress(RankError), self._world.operation():
-                self._machine.settle()
+                    call, given, values = dispatch(self._world, purpose, calls, args, kwargs)
+                call.feed(values, sharded)
+                return call.results(call.schedule.run(call.may_cancel), given, values, sharded)
+            finally:
+                self._is_calling = False
 
     @contextmanager
-    def _turn(self, settle: bool = True) -> Iterator[None]:
-        with self._own_lock():
-            self._require_open()
+    def _turn(self) -> Iterator[None]:
+        with handlers_postponed(), self._lock:
+            if not self._calls:
+                raise PlanError(self._refusal)
             with self._world.operation():
-                if settle:
-                    self._machine.settle()
                 yield
 
-    def _own_lock(self) -> threading.Lock:
-        """Asked before locking, because a forked child may have inherited the lock while it was held."""
-        if self._machine.is_inherited:
-            raise PlanError("this runner was loaded before a fork, and its threads stayed behind: load the plan again")
-        return self._lock
+    @contextmanager
+    def _variables(self) -> "Iterator[Variables]":
+        with self._turn():
+            from placedc.runtime.state.variables import Variables
 
-    def _require_open(self) -> None:
-        if not self._entries:
-            raise PlanError("this runner is closed")
+            yield Variables(self._machine)
+
+
+def _after_fork() -> None:
+    for runner in _runners:
+        runner._lock, runner._calls = threading.RLock(), {}  # a thread that stayed behind may hold the old lock
+        runner._refusal = "this runner was loaded before a fork, and its threads stayed behind: load the plan again"
+
+
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

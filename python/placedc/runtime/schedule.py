@@ -1,128 +1,118 @@
-"""Turns the programs of this process's CPU workers into the executor's tables. A subclass links the exchanges."""
+"""The programs of this process's cpu workers, as the tables that lib/Runtime/executor.c declares."""
 
 import ctypes
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, Structure, c_int64, c_void_p
+from typing import Any, Protocol
 
-import numpy as np
+from placedc.plan.program import Check, Command, Run, places_of
+from placedc.runtime.buffers import Binding, Buffer
+from placedc.runtime.executor import Executor
 
-from placedc.errors import InputError
-from placedc.plan.program import Check, CpuKernel, Exchange, Place, Program, Run, Space, places_of
-from placedc.runtime import native
-from placedc.runtime.memory import Addressed
-from placedc.runtime.timeline import Event
+RUN, WAIT, CHECK, START, COMPLETE = range(5)
 
 
-@dataclass
-class Binding:
-    """One worker's program, and the memory that its places stand for."""
-
-    program: Program
-    position: int  # of the worker in the program's class
-    cells: Mapping[Space, Sequence[Addressed]]
-    received: list[native.Operand] = field(default_factory=list)  # where each received piece lies
-
-    def operand(self, place: Place) -> native.Operand:
-        if place.space == "received":
-            piece = self.received[place.number]
-            return native.Operand(piece.base, piece.offset + place.offset)
-        return native.Operand(self.cells[place.space][place.number].address, place.offset)
+def words(*names: str) -> list[tuple[str, Any]]:
+    """Fields of 64 bits: numbers, and addresses that keep nothing alive."""
+    return [(name, c_int64) for name in names]
 
 
-@dataclass(frozen=True)
-class Processors:
-    """What runs the programs."""
-
-    teams: Sequence[range]  # each worker's threads; none if another process has the worker
-    kernels: Sequence[CpuKernel]
-    executor: native.Executor
+def c_array(element: Any, items: Sequence[Any]) -> Any:
+    """ctypes keeps alive whatever a structure that it has built points to."""
+    return (element * len(items))(*items)
 
 
-def useful_threads(program: Program, kernels: Sequence[CpuKernel]) -> int:
-    return max((kernels[step.kernel].threads for step in program.steps if isinstance(step, Run)), default=1)
+class Operand(Structure):
+    _fields_ = words("base", "offset")
 
 
-def arrivals_of(program: Program) -> dict[int, list[Exchange]]:
-    """By the number of a step, or of one past the last: the exchanges whose pieces must have arrived before it."""
-    arrivals = defaultdict(list)
-    for step in program.steps:
-        if isinstance(step, Exchange) and step.received:
-            arrivals[step.needed_at].append(step)
-    return arrivals
+class Step(Structure):
+    _fields_ = (
+        *words("action", "worker", "after", "kernel", "tasks", "threads"),
+        ("operands", POINTER(Operand)),
+        *words("count", "number", "times"),
+    )
 
 
-class Schedule(ABC):
-    def __init__(self, bindings: Mapping[int, Binding], processors: Processors) -> None:
-        self._bindings, self._processors, self._executor = bindings, processors, processors.executor
-        self._check_messages: list[str] = []
-        programs = [self._program(worker, team) for worker, team in enumerate(processors.teams)]
-        span = max((program.kernel_count for program in programs), default=0) + 1
-        self._table = native.Schedule(native.array(native.Program, programs), len(programs), span, base=-span)
-        self.address = ctypes.addressof(self._table)
+class Program(Structure):
+    _fields_ = (("steps", POINTER(Step)), *words("step_count", "counted_steps", "first_thread", "thread_count"))
 
-    def run(self, may_cancel: bool = False) -> None:
-        """Raises InputError if one of the program's checks fails."""
-        status = self._executor.run(self, may_cancel)
-        if status != native.DONE:
-            self._report(status)
+
+class Table(Structure):
+    _fields_ = (
+        ("programs", POINTER(Program)),
+        *words("worker_count", "span", "transport", "messages"),
+        *words("started", "oldest", "base", "failed_check", "flags"),  # the executor's own
+    )
+
+
+def operand(buffer: Buffer, offset: int) -> Operand:
+    return Operand(ctypes.addressof(buffer.pointer), offset)
+
+
+class Transport(Protocol):
+    def steps(self, binding: Binding, command: Command) -> list[Step]:
+        """What the executor does for the command. It is asked about each worker's commands in their order."""
+
+    def mailbox(self) -> tuple[int, int]:
+        """The addresses of MPI's functions and of the messages that the steps name, or zeros."""
+
+
+class Schedule:
+    """`teams` has the threads of each worker."""
+
+    def __init__(
+        self, bindings: Sequence[Binding], transport: Transport, executor: Executor, teams: Mapping[int, range]
+    ) -> None:
+        self.bindings, self._transport, self._executor = bindings, transport, executor
+        self._failures: list[str | None] = [None]  # by the number of a check
+        programs = [Program()] * (max(teams, default=0) + 1)
+        for binding in bindings:
+            programs[binding.worker] = self._program(binding, teams[binding.worker])
+        span = max(program.counted_steps for program in programs) + 1
+        self.table = Table(c_array(Program, programs), len(programs), span, *transport.mailbox())
+        self._address, self._run = c_void_p(ctypes.addressof(self.table)), executor.library.placed_run
+
+    def run(self, may_cancel: bool) -> str | None:
+        """Gives the message of the check that failed, if one did. With `may_cancel`, Ctrl-C cuts the run short."""
+        executor = self._executor
+        if executor.series:
+            executor.settle()
+        try:
+            return self.finish() if self._run(executor.pool, self._address) else None
+        except BaseException:
+            executor.library.placed_wind_up(executor.pool, may_cancel)  # it uses memory that may be about to go
+            raise
 
     def start(self, series: object) -> None:
-        """A run in two halves, between which other schedules of the same programs can start."""
-        self._executor.start(self, series)
+        """The first half of a run. The runs of one series, which must have the same programs, overlap."""
+        if series is not self._executor.series:
+            self._executor.settle()
+        self._executor.series = series
+        self._executor.library.placed_start(self._executor.pool, self._address)
 
-    def finish(self) -> None:
-        self._executor.settle(until=self)
-        self._report(self._table.failed_check)
+    def finish(self) -> str | None:
+        return self._failures[self._executor.finish(self._address)]
 
-    def watch(self) -> None:  # noqa: B027
-        """Threads cannot fail or go missing."""
+    def _program(self, binding: Binding, team: range) -> Program:
+        steps: list[Step] = []
+        counted = 0
+        for step in binding.program.steps:
+            is_work = isinstance(step, Run | Check)
+            for linked in [self._work(binding, step)] if is_work else self._transport.steps(binding, step):
+                if linked.action != WAIT:  # it follows its own team's step before it
+                    linked.worker, linked.after = binding.worker, counted
+                    counted += 1
+                steps.append(linked)
+        while steps and steps[-1].action == WAIT:  # they protect nothing, and would hold up a stream's next call
+            steps.pop()
+        threads = min(len(team), max([1, *(step.threads for step in steps)]))
+        return Program(c_array(Step, steps), len(steps), counted, team.start, threads)
 
-    def _report(self, status: int) -> None:
-        if status != native.DONE:
-            raise InputError(self._check_messages[status])
-
-    @contextmanager
-    def recording(self) -> Iterator[list[Event]]:
-        """The events get their times from a run that is made meanwhile."""
-        events, steps = [], []
-        for worker, binding in self._bindings.items():
-            program = self._table.programs[worker]
-            linked = (step for step in program.steps[: program.step_count] if step.action == native.RUN)
-            for step, run in zip(linked, (x for x in binding.program.steps if isinstance(x, Run)), strict=True):
-                if step.tasks:
-                    events.append(Event(worker, run, np.zeros((min(step.threads, program.thread_count), 2), np.int64)))
-                    step.times = events[-1].spans.ctypes.data
-                    steps.append(step)
-        try:
-            yield events
-        finally:
-            for step in steps:
-                step.times = None
-
-    @abstractmethod
-    def _steps(self, worker: int, binding: Binding) -> list[native.Step]: ...
-
-    def _program(self, worker: int, team: range) -> native.Program:
-        if worker not in self._bindings:
-            return native.Program()
-        binding = self._bindings[worker]
-        steps = self._steps(worker, binding)
-        counted = sum(step.action != native.WAIT for step in steps)
-        threads = min(len(team), useful_threads(binding.program, self._processors.kernels))
-        return native.Program(native.array(native.Step, steps), len(steps), counted, team.start, threads)
-
-    def _computation(self, worker: int, binding: Binding, step: Run | Check, after: int) -> native.Step:
-        operands = [binding.operand(place) for place in places_of(step)]
-        linked = native.Step(worker=worker, after=after, operands=native.array(native.Operand, operands))
-        linked.operand_count = len(operands)
-        if isinstance(step, Run):
-            kernel = self._processors.kernels[step.kernel]
-            linked.action, linked.kernel = native.RUN, self._executor.kernels[step.kernel]
-            linked.tasks, linked.threads = kernel.tasks, kernel.threads
-        else:
-            linked.action, linked.number = native.CHECK, len(self._check_messages)
-            self._check_messages.append(step.message)
-        return linked
+    def _work(self, binding: Binding, step: Run | Check) -> Step:
+        operands = c_array(Operand, [operand(*binding.locate(place)) for place in places_of(step)])
+        if isinstance(step, Check):
+            self._failures.append(step.message)
+            return Step(CHECK, operands=operands, number=len(self._failures) - 1)
+        kernel, address = self._executor.needs.kernels[step.kernel], self._executor.kernels[step.kernel]
+        return Step(RUN, 0, 0, address, kernel.tasks, kernel.threads, operands, len(operands))

@@ -25,7 +25,7 @@ def say(text):
 
 def signal_inside_a_schedule(number):
     """The main thread is in native code whenever this thread sees one of these on top of its stack."""
-    native = ("Executor.run", "Executor.work", "Executor.settle")
+    native = ("Schedule.run", "Executor.finish", "Group.wait_until")
     while sys._current_frames()[threading.main_thread().ident].f_code.co_qualname not in native:
         time.sleep(0.0003)
     os.kill(os.getpid(), number)

@@ -3,10 +3,10 @@
 import ctypes
 from collections import Counter
 
-from placedc.runtime.cuda import library
-from placedc.runtime.cuda.blas import DECLARATIONS as BLAS_FUNCTIONS
-from placedc.runtime.cuda.driver import DECLARATIONS as DRIVER_FUNCTIONS
-from placedc.runtime.cuda.nccl import DECLARATIONS as NCCL_FUNCTIONS
+from placedc.runtime.transports.cuda import library
+from placedc.runtime.transports.cuda.blas import DECLARATIONS as BLAS_FUNCTIONS
+from placedc.runtime.transports.cuda.driver import DECLARATIONS as DRIVER_FUNCTIONS
+from placedc.runtime.transports.cuda.nccl import DECLARATIONS as NCCL_FUNCTIONS
 from placedc.targets.cuda import backend, target
 from standin.arrays import Arrays
 from standin.blas import Blas

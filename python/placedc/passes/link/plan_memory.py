@@ -23,8 +23,8 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, entry_of, functions
 from placedc.ir.memory import (
     ARENA,
-    LANDINGS,
     OFFSET,
+    RECEIVE_OFFSETS,
     RECLAIMS,
     STREAMED,
     is_scatter,
@@ -69,7 +69,7 @@ def plan_memory(module: ir.Module, options: Options) -> None:
         for value, _ in temporaries:
             set_destination(value, OFFSET, next(unused))
         for _, op in exchanges:
-            op.attributes[LANDINGS] = integers([next(unused) for _ in op.received])
+            op.attributes[RECEIVE_OFFSETS] = integers([next(unused) for _ in op.received])
         if not has_gpu:
             _stream_sent(ops)
         function.attributes[ARENA] = integer(size)

@@ -1,9 +1,11 @@
-"""Prove that the workers cannot deadlock, by running their exchanges.
+"""Prove that the workers cannot deadlock, by running the very commands that the plan will hold.
 
-Sends never block. A worker passes an exchange once each sender has reached it, and each receiver of the pieces that it
-reclaims is done with them. Kernels always end, and passing an exchange never holds up another worker, so if one order
-of events gets every worker to its end, all do. The order that is tried keeps the workers of a class in step, so that
-the proof costs the same for any number of them.
+Only `await` blocks: for a receive until each sender has passed its `send`, and for a send until each receiver has
+passed its `release`. No transport waits for more. Kernels always end, and passing a command never holds up another
+worker, so if one order of events gets every worker to its end, all do. The order that is tried keeps the workers of a
+class in step, so that the proof costs the same for any number of them.
+
+Transports match the messages between two workers by their order, so each worker must start them in the order of ids.
 """
 
 import functools
@@ -15,14 +17,18 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, class_of, entry_of, functions, workers_of
-from placedc.ir.memory import RECLAIMS, last_uses
+from placedc.ir.functions import class_of, entry_of, functions, workers_of
+from placedc.ir.memory import first_uses, last_uses
 from placedc.ir.source import SourceError
 from placedc.layout import Worker
+from placedc.passes.local.fold_constants import INIT
 from placedc.passes.options import Options
 
 Class = tuple[int, ...]  # its workers
-Wait = tuple[Class, int]  # until that class has reached this time
+Command = tuple[str, int]  # a verb, and the id of its exchange
+# What must come earlier in the same program, and what a wait needs its peers to have passed.
+_FOLLOWS = {"await send": "send", "await receive": "receive", "release": "await receive"}
+_WAITS_FOR = {"await send": "release", "await receive": "send"}
 
 
 class Piece(NamedTuple):
@@ -30,99 +36,118 @@ class Piece(NamedTuple):
     peers: ir.Attribute  # one for each worker of the class
 
 
-class Exchange(NamedTuple):
-    op: placed.ExchangeOp
+class Step(NamedTuple):
+    op: ir.OpView
     time: int
-    sent: tuple[Piece, ...]
-    received: tuple[Piece, ...]
-    last_uses: list[int]  # of the received pieces
+    pieces: tuple[Piece, ...]
+
+
+Program = dict[Command, Step]  # in order
 
 
 def verify_schedule(module: ir.Module, options: Options) -> None:
-    entries: dict[str | None, dict[Class, list[Exchange]]] = defaultdict(dict)
-    for function in filter(entry_of, functions(module)):
-        entries[entry_of(function)][tuple(class_of(function))] = _exchanges(function)
-    for programs in entries.values():
+    by_name = {function.name.value: function for function in functions(module)}
+    # The functions of an entry run together, and so do their init functions.
+    runs: dict[tuple[str | None, bool], dict[Class, Program]] = defaultdict(dict)
+    for function in filter(entry_of, by_name.values()):
+        inits = [by_name[function.attributes[INIT].value]] if INIT in function.attributes else []
+        for part in (function, *inits):
+            program = runs[entry_of(function), part is function][tuple(class_of(function))] = _commands(part)
+            _require_order(program)
+            _require_reads_inside(part, program)
+    for programs in runs.values():
         _require_matching(programs, workers_of(module))
-        _simulate(programs, _waits(programs), workers_of(module))
+        _simulate(programs, workers_of(module))
 
 
-def _exchanges(function: func.FuncOp) -> list[Exchange]:
-    last = last_uses(function)
-    return [
-        Exchange(
-            op,
-            time,
-            tuple(Piece(piece.type, peers) for piece, peers in zip(op.pieces, op.targets, strict=True)),
-            tuple(Piece(piece.type, peers) for piece, peers in zip(op.received, op.sources, strict=True)),
-            [last[piece] for piece in op.received],
-        )
-        for time, op in enumerate(body_ops(function))
-        if isinstance(op, placed.ExchangeOp)
-    ]
+def _commands(function: func.FuncOp) -> Program:
+    program: Program = {}
+    for time, op in enumerate(function.entry_block.operations):
+        pieces: tuple[Piece, ...] = ()
+        if isinstance(op, placed.SendOp):
+            verb, pieces = "send", tuple(Piece(x.type, peers) for x, peers in zip(op.pieces, op.targets, strict=True))
+        elif isinstance(op, placed.ReceiveOp):
+            verb, pieces = "receive", tuple(map(Piece, op.received.types, op.sources))
+        elif isinstance(op, placed.AwaitOp):
+            verb = f"await {op.side.value}"
+        elif isinstance(op, placed.ReleaseOp):
+            verb = "release"
+        elif isinstance(op, placed.ExchangeOp):
+            raise SourceError(op.location, "an exchange is left, which lower-exchanges turns into commands")
+        else:
+            continue
+        if program.setdefault((verb, op.id.value), Step(op, time, pieces)).op is not op:
+            raise SourceError(op.location, f"`{verb} {op.id.value}` is repeated")
+    return program
 
 
-def _require_matching(programs: dict[Class, list[Exchange]], names: Sequence[Worker]) -> None:
+def _require_order(program: Program) -> None:
+    """With a GPU, all the messages of one exchange start together, and its sends first."""
+    has_gpu = any(verb == "receive" and step.op.in_arena for (verb, _), step in program.items())
+    latest = {"send": -1, "receive": -1}
+    for (verb, number), step in program.items():
+        if verb in latest:
+            if number < latest[verb] or (has_gpu and (number < latest["send"] or number <= latest["receive"])):
+                raise SourceError(step.op.location, f"`{verb} {number}` is out of order")
+            latest[verb] = number
+        elif (earlier := program.get((_FOLLOWS[verb], number))) is None or earlier.time > step.time:
+            raise SourceError(step.op.location, f"`{verb} {number}` must follow `{_FOLLOWS[verb]} {number}`")
+
+
+def _require_reads_inside(function: func.FuncOp, program: Program) -> None:
+    receives = [(number, step) for (verb, number), step in program.items() if verb == "receive"]
+    first, last = (first_uses(function), last_uses(function)) if receives else ({}, {})
+    for number, step in receives:
+        if (release := program.get(("release", number))) is None:
+            raise SourceError(step.op.location, f"the pieces of exchange {number} are never released")
+        arrival = program["await receive", number]
+        if any(first[x] < arrival.time or last[x] > release.time for x in step.op.received if x in first):
+            raise SourceError(step.op.location, f"a piece of exchange {number} is read before await or after release")
+
+
+def _require_matching(programs: dict[Class, Program], names: Sequence[Worker]) -> None:
     """What is sent is what is received. Repeated layers repeat their exchanges, which are checked once."""
-    by_id: dict[int, list[tuple[Class, Exchange]]] = defaultdict(list)
-    for workers, exchanges in programs.items():
-        for exchange in exchanges:
-            by_id[exchange.op.id.value].append((workers, exchange))
-    distinct = {tuple((workers, x.sent, x.received) for workers, x in sides): sides for sides in by_id.values()}
+    by_id: dict[int, list[tuple[Class, str, Step]]] = defaultdict(list)
+    for workers, program in programs.items():
+        for (verb, number), step in program.items():
+            if step.pieces:
+                by_id[number].append((workers, verb, step))
+    distinct = {tuple((workers, verb, x.pieces) for workers, verb, x in sides): sides for sides in by_id.values()}
     for sides in distinct.values():
         sent: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
         received: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
-        for workers, exchange in sides:
-            for piece in exchange.sent:
-                for pair in zip(workers, piece.peers, strict=True):
-                    sent[pair].append(piece.type)
-            for piece in exchange.received:
-                for pair in zip(piece.peers, workers, strict=True):
-                    received[pair].append(piece.type)
+        for workers, side, step in sides:
+            for piece in step.pieces:
+                for worker, peer in zip(workers, piece.peers, strict=True):
+                    (sent[worker, peer] if side == "send" else received[peer, worker]).append(piece.type)
         for source, target in sorted(sent.keys() | received.keys()):
             if sent[source, target] != received[source, target]:
                 message = f"{names[target]} does not receive what {names[source]} sends it"
-                raise SourceError(sides[-1][1].op.location, message)
+                raise SourceError(sides[-1][2].op.location, message)
 
 
-def _waits(programs: dict[Class, list[Exchange]]) -> dict[Class, list[list[Wait]]]:
-    """What each exchange waits for."""
-    classes = {worker: workers for workers in programs for worker in workers}
-    senders = functools.cache(lambda peers: {classes[peer] for peer in peers})
-    reached = {(x.op.id.value, workers): x.time for workers, exchanges in programs.items() for x in exchanges}
-    readers: dict[tuple[int, Class], list[Wait]] = defaultdict(list)  # by exchange and sender
-    for workers, exchanges in programs.items():
-        for exchange in exchanges:
-            for piece, last in zip(exchange.received, exchange.last_uses, strict=True):
-                for sender in senders(piece.peers):
-                    readers[exchange.op.id.value, sender].append((workers, last + 1))
-
-    def of(workers: Class, exchange: Exchange) -> list[Wait]:
-        op, sources = exchange.op, {sender for piece in exchange.received for sender in senders(piece.peers)}
-        reclaimed = list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else []
-        arrivals = [(sender, reached[op.id.value, sender]) for sender in sorted(sources)]
-        return arrivals + [wait for earlier in reclaimed for wait in readers[earlier, workers]]
-
-    return {workers: [of(workers, exchange) for exchange in exchanges] for workers, exchanges in programs.items()}
-
-
-def _simulate(
-    programs: dict[Class, list[Exchange]], waits: dict[Class, list[list[Wait]]], names: Sequence[Worker]
-) -> None:
-    passed = dict.fromkeys(programs, 0)
-
-    def is_running(workers: Class) -> bool:
-        return passed[workers] < len(programs[workers])
+def _simulate(programs: dict[Class, Program], names: Sequence[Worker]) -> None:
+    class_of_worker = {worker: workers for workers in programs for worker in workers}
+    classes_of = functools.cache(lambda peers: {class_of_worker[peer] for peer in peers})
+    remaining = {workers: list(reversed(program)) for workers, program in programs.items()}
+    passed: dict[Class, set[Command]] = {workers: set() for workers in programs}
 
     def blockers(workers: Class) -> list[Class]:
-        needed = waits[workers][passed[workers]]
-        return [peer for peer, time in needed if is_running(peer) and programs[peer][passed[peer]].time < time]
+        verb, number = remaining[workers][-1]
+        if verb not in _WAITS_FOR:
+            return []
+        pieces = programs[workers][_FOLLOWS[verb], number].pieces
+        peers = {peer for piece in pieces for peer in classes_of(piece.peers)}
+        return [peer for peer in peers if (_WAITS_FOR[verb], number) not in passed[peer]]
 
-    while running := list(filter(is_running, programs)):
-        before = sum(passed.values())
+    while running := [workers for workers in programs if remaining[workers]]:
+        has_moved = False
         for workers in running:
-            while is_running(workers) and not blockers(workers):
-                passed[workers] += 1
-        if sum(passed.values()) == before:
-            stuck = ", ".join(f"{names[workers[0]]} waits for {names[blockers(workers)[0][0]]}" for workers in running)
-            raise SourceError(programs[running[0]][passed[running[0]]].op.location, f"deadlock: {stuck}")
+            while remaining[workers] and not blockers(workers):
+                passed[workers].add(remaining[workers].pop())
+                has_moved = True
+        if not has_moved:
+            stuck = ", ".join(
+                f"{names[workers[0]]} waits for {names[min(blockers(workers))[0]]}" for workers in running
+            )
+            raise SourceError(programs[running[0]][remaining[running[0]][-1]].op.location, f"deadlock: {stuck}")

@@ -1,21 +1,27 @@
 """Weights that the user gives in place of the plan's own."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from placedc import dtypes
 from placedc.arrays import as_array, without_loss
 from placedc.errors import PlanError, suggestion
-from placedc.plan.file import PathLike
 from placedc.plan.manifest import Manifest
+from placedc.plan.weights import Stored, Weights, store_shards
 from placedc.runtime.state.safetensors_file import SafetensorsFile
 
-Weights = Mapping[str, object] | PathLike
+
+def with_weights(stored: Stored, given: Weights, manifest: Manifest, numbers: Sequence[int]) -> Stored:
+    """`stored`, with those of these shards that are in the module's state_dict made anew from `given`."""
+    shards = [manifest.shards[number] for number in numbers]
+    values = _read_weights(given, manifest, {shard.tensor.name for shard in shards})
+    made = dict(zip(numbers, store_shards(shards, values), strict=True))
+    return [old if made.get(number) is None else made[number] for number, old in enumerate(stored)]
 
 
-def read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> dict[str, np.ndarray]:
+def _read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> dict[str, np.ndarray]:
     """By key, those of these weights that are in the module's state_dict. Other names are ignored."""
     wanted = {key: names for key, names in manifest.weights.items() if names and key in keys}
     if isinstance(given, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""From the vector dialect to a shared object that holds the kernels and the executor."""
+"""From the vector dialect to a shared object that holds the kernels."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from mlir.passmanager import PassManager
 from placedc.codegen.register import integer_type
 from placedc.codegen.toolchain import linker, llvm_tool, run_tool
 from placedc.errors import CompileError
-from placedc.ir.dialect import placed
 from placedc.plan.cpu_features import host_architecture
 from placedc.targets.cpu.target import CpuTarget
 
@@ -62,17 +61,11 @@ def link(objects: Sequence[bytes], target: CpuTarget) -> bytes:
                 "-o",
                 str(library),
                 *map(str, paths),
-                str(_executor()),
                 "-l:libm.so.6",
                 *(["-l:libmvec.so.1"] if target.vector_abi else []),
             ]
         )
         return library.read_bytes()
-
-
-def _executor() -> Path:
-    """Built with the package, and installed beside the dialect."""
-    return Path(placed.__file__).parents[2] / "targets" / "cpu" / "executor.o"
 
 
 def _add_entry(body: llvm.LLVMFuncOp) -> None:

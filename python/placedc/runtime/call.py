@@ -1,0 +1,77 @@
+"""An entry of a plan, bound to memory. Every call is `accept`, `feed`, a run of `schedule`, and `results`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from placedc import arrays
+from placedc.errors import InputError
+from placedc.plan.manifest import Entry
+from placedc.plan.signature import Signature
+from placedc.runtime.machine import Machine
+
+
+class Call:
+    """One that `overlaps` others has an arena of its own, and copies its inputs: the caller may fill them again."""
+
+    def __init__(self, entry: Entry, machine: Machine, overlaps: bool = False) -> None:
+        self.entry, self._world, self._signature = entry, machine.world, Signature.from_json(entry.signature)
+        arguments = {(role, x.name): machine.io_buffers(role, x, False, overlaps) for role, x in entry.arguments}
+        results = {(role, x.name): machine.io_buffers(role, x, True, overlaps) for role, x in entry.results}
+        self.schedule = machine.link(entry, arguments, results, overlaps)
+        self.inputs = list(enumerate(arguments["input", name] for name in self._signature.input_names))
+        self._outputs = [buffers for (role, _), buffers in results.items() if role == "output"]
+        self._prepared = [buffers for buffers in self._outputs if buffers.is_prepared]
+        # By position, the new value of each input that the model mutates.
+        self._mutated = {n: results["input", x.name] for n, x in self.inputs if ("input", x.name) in results}
+        # A step that is cut short would leave the state half written. But whatever interrupts a job ends it.
+        self.may_cancel = bool(machine.world.job) or all(role != "state" for role, _ in results)
+        self._shares_failures = bool(machine.world.job) and any(program.has_checks for program in entry.programs)
+        self._flat_count, self._gives_one_tensor = self._signature.flat_count, self._signature.output.kind == "tensor"
+
+    def accept(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The call's tensors as they were given, and as values. These are one list if all are NumPy's arrays."""
+        given = values = args if len(args) == self._flat_count and not kwargs else self._signature.flatten(args, kwargs)
+        for position, buffers in self.inputs:
+            value = given[position]
+            if type(value) is not np.ndarray or value.shape != buffers.shape or value.dtype is not buffers.dtype:
+                values = [each.accept(tensor) for (_, each), tensor in zip(self.inputs, given, strict=True)]
+                break
+        if self._mutated:
+            self._require_mutable(values)
+        return given, values
+
+    def feed(self, values: Sequence[Any], sharded: bool) -> None:
+        for position, buffers in self.inputs:
+            if buffers.whole is None:
+                buffers.write(values[position])
+            else:
+                buffers.whole[...] = values[position]
+        for buffers in self._prepared:
+            buffers.prepare(values, sharded)
+
+    def results(self, failure: str | None, given: Sequence[Any], values: Sequence[Any], sharded: bool) -> Any:
+        """`failure` is what the schedule gave."""
+        if failure or self._shares_failures:
+            self._world.share_failure(failure)
+        outputs = []
+        for buffers in self._outputs:  # a comprehension would cost a small call a tenth of its time
+            if sharded:
+                outputs.append(buffers.read_shards())
+            else:
+                outputs.append(buffers.read() if buffers.whole is None else buffers.whole.copy())
+        for position in self._mutated:
+            self._mutated[position].copy_to(given[position], values[position])
+        if given is not values and any(map(arrays.is_torch_tensor, given)):
+            outputs = [arrays.numpy_to_torch(x) if type(x) is np.ndarray else x for x in outputs]
+        return outputs[0] if self._gives_one_tensor else self._signature.unflatten(outputs)
+
+    def _require_mutable(self, values: Sequence[Any]) -> None:
+        for position, changed in self._mutated.items():
+            if isinstance(value := values[position], np.ndarray) and not value.flags.writeable:
+                raise InputError(f"the model changes `{changed.name}` in place, but it is read-only")
+            for other, buffers in self.inputs:
+                if other != position and changed.overlap(value, values[other]):
+                    problem = f"so it cannot share memory with `{buffers.name}`"
+                    raise InputError(f"the model changes `{changed.name}` in place, {problem}")

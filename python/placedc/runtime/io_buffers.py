@@ -1,0 +1,138 @@
+"""The buffers of one input, output or state, and how values get into and out of them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from placedc import arrays
+from placedc.errors import InputError
+from placedc.formatting import tensor_text
+from placedc.layout.global_tensor import GlobalTensor
+from placedc.layout.shards import dense_start, shard_index, take_shard
+from placedc.plan.manifest import PlacedTensor
+from placedc.runtime.buffers import Buffer
+from placedc.runtime.world import World
+
+# From this size on, kernels use the caller's memory; below it, a copy is quicker than finding an array's address.
+IN_PLACE_BYTES = 32 * 1024
+DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
+
+
+class Part(NamedTuple):
+    """A shard. Each call sets the pointer of its buffer: to `home`, or into the caller's array."""
+
+    rank: int
+    own: np.ndarray  # on the host
+    buffer: Buffer
+    home: int
+    region: tuple[Any, ...]  # in the whole array
+    start: Any  # the same in bytes, or None if the shard is not one run of them
+
+
+class IoBuffers:
+    """Ranks that only read can share a replica; ranks that write each have their own."""
+
+    def __init__(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool, world: World) -> None:
+        self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
+        self.layout, self._world = tensor.layout, world
+        self.of_rank: dict[int, Part] = {}
+        parts: dict[object, Part] = {}
+        for rank in filter(world.holds, self.layout.placement.ranks):
+            if (key := rank if is_written else self._sharers(rank)) not in parts:
+                (own, buffer), where = self._allocate(rank), (self.layout, self.shape, rank)
+                start = dense_start(*where, self.dtype.itemsize)
+                parts[key] = Part(rank, own, buffer, buffer.address, shard_index(*where), start)
+            self.of_rank[rank] = parts[key]
+        self._parts = list(parts.values())
+        self._distinct = list({self.layout.contents(self.shape, x.rank): x for x in reversed(self._parts)}.values())
+        self._is_direct = not self.layout.combiner and all(part.start is not None for part in self._parts)
+        self._bytes = tensor.bytes
+        self._result: np.ndarray | None = None
+        self._borrows = self.is_prepared = may_borrow and self._is_direct and self._bytes >= IN_PLACE_BYTES
+        # The commonest case, in which Python is most of a call's time: one small buffer has the whole value.
+        self.whole = self._parts[0].own if len(self._parts) == 1 and not (self._borrows or world.job) else None
+
+    def accept(self, value: Any) -> Any:
+        """The value as an array or a GlobalTensor, if it has this tensor's shape and dtype."""
+        try:
+            value = self._view(value)
+        except (BufferError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"`{self.name}` cannot be read: {error}") from None
+        if value.shape != self.shape or (value.dtype != self.dtype and value.dtype.newbyteorder("=") != self.dtype):
+            wanted, given = (tensor_text(x.shape, x.dtype.name) for x in (self, value))
+            what = "shape" if value.shape != self.shape else "dtype"
+            raise InputError(f"`{self.name}` has the wrong {what}: the plan was compiled for {wanted}, and got {given}")
+        return value
+
+    def write(self, value: Any) -> None:
+        """Takes an accepted value, which must last until the call has ended."""
+        if self._borrows and type(value) is np.ndarray and value.dtype.isnative and value.flags.num & DENSE == DENSE:
+            address = arrays.address_of(value)
+            for part in self._parts:
+                part.buffer.pointer.value = address + part.start
+            return
+        if isinstance(value, GlobalTensor) and value.layout != self.layout:
+            value = self._world.gather(value)
+        for rank, own, buffer, home, region, _ in self._parts:
+            buffer.pointer.value = home
+            if isinstance(value, GlobalTensor):
+                own[...] = value.to_local(rank)
+            else:
+                own[...] = take_shard(value, self.layout, rank) if self.layout.combiner else value[region]
+
+    def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
+        """For an output that `is_prepared`: has the kernels write straight into the array that `read` will give."""
+        self._result, address = (None, 0) if sharded else arrays.empty(self.shape, self.dtype, self._bytes)
+        for part in self._distinct:
+            part.buffer.pointer.value = part.home if sharded else address + part.start
+
+    def read(self) -> Any:
+        """A new array with the whole value. Processes read together."""
+        whole, self._result = self._result, None
+        if whole is None:
+            if self.layout.combiner:
+                return self._world.gather(self.read_shards(copy=False))
+            whole = np.empty(self.shape, self.dtype)
+            for part in self._distinct:
+                whole[part.region] = part.own
+        if self._world.job:
+            self._world.job.fill_in(whole, self.tensor)
+        return whole
+
+    def read_shards(self, copy: bool = True) -> GlobalTensor:
+        shards = {rank: np.array(part.own, copy=copy) for rank, part in self.of_rank.items()}
+        return GlobalTensor(shards, self.layout, self.shape, self.dtype)
+
+    def copy_to(self, given: Any, accepted: Any) -> None:
+        """Overwrites an argument that the model mutates."""
+        if arrays.is_torch_tensor(given):
+            given.detach().copy_(arrays.numpy_to_torch(self.read()))
+        elif isinstance(accepted, np.ndarray):
+            accepted[...] = self.read()
+        else:
+            accepted.copy_(self.read())
+
+    def overlap(self, a: Any, b: Any) -> bool:
+        """Whether two accepted values share memory."""
+        return np.shares_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
+
+    def _sharers(self, rank: int) -> object:
+        """Equal for the ranks that can read one buffer."""
+        return self.layout.contents(self.shape, rank)
+
+    def _allocate(self, rank: int) -> tuple[np.ndarray, Buffer]:
+        own = arrays.reserve(self.tensor.local_bytes(rank)).view(self.dtype).reshape(self.tensor.local_shape(rank))
+        return own, Buffer(own)
+
+    def _view(self, value: Any) -> Any:
+        if arrays.is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic):
+            return arrays.as_array(value)
+        if isinstance(value, GlobalTensor):
+            if value.layout == self.layout and (missing := self.of_rank.keys() - value.local_ranks):
+                raise InputError(f"`{self.name}` lacks the shard of rank {min(missing)}")
+            return value
+        if not hasattr(value, "__dlpack__"):
+            kinds = "a NumPy array, a torch tensor, a GlobalTensor or a DLPack array"
+            raise InputError(f"`{self.name}` must be {kinds}, not a {type(value).__name__}")
+        return np.from_dlpack(value)

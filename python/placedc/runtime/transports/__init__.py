@@ -1,0 +1,1 @@
+"""What carries out the commands of exchanges: between threads, between MPI processes, and with GPUs."""

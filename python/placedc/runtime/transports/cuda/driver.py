@@ -1,0 +1,75 @@
+"""The functions and constants of cuda.h that the runtime uses, under the names that the driver exports."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+
+from placedc.errors import PlanError
+from placedc.runtime.transports.cuda.library import CudaError, Declarations, Library
+
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CU_STREAM_NON_BLOCKING = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
+CU_EVENT_DISABLE_TIMING = 2
+CU_MEMHOSTALLOC_PORTABLE = 1
+CUDA_ERROR_OUT_OF_MEMORY = 2
+CUDA_ERROR_NOT_READY = 600
+CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704
+
+_Handle, _Address = c_void_p, c_uint64
+
+DECLARATIONS: Declarations = {
+    "cuInit": (c_uint,),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDeviceCanAccessPeer": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(_Handle), c_int),
+    "cuDevicePrimaryCtxRelease_v2": (c_int,),
+    "cuCtxPushCurrent_v2": (_Handle,),
+    "cuCtxPopCurrent_v2": (POINTER(_Handle),),
+    "cuCtxEnablePeerAccess": (_Handle, c_uint),
+    "cuModuleLoadData": (POINTER(_Handle), c_void_p),
+    "cuModuleUnload": (_Handle,),
+    "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
+    "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
+    "cuMemFree_v2": (_Address,),
+    "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
+    "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
+    "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
+    "cuMemcpyPeerAsync": (_Address, _Handle, _Address, _Handle, c_size_t, _Handle),
+    "cuStreamCreate": (POINTER(_Handle), c_uint),
+    "cuStreamDestroy_v2": (_Handle,),
+    "cuStreamSynchronize": (_Handle,),
+    "cuStreamQuery": (_Handle,),
+    "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
+    "cuEventCreate": (POINTER(_Handle), c_uint),
+    "cuEventRecord": (_Handle, _Handle),
+    "cuEventDestroy_v2": (_Handle,),
+    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuStreamBeginCapture_v2": (_Handle, c_int),
+    "cuStreamEndCapture": (_Handle, POINTER(_Handle)),
+    "cuGraphInstantiateWithFlags": (POINTER(_Handle), _Handle, c_uint64),
+    "cuGraphLaunch": (_Handle, _Handle),
+    "cuGraphDestroy": (_Handle,),
+    "cuGraphExecDestroy": (_Handle,),
+}
+
+
+class Driver(Library):
+    def __init__(self) -> None:
+        super().__init__("cuda", DECLARATIONS)
+        try:
+            self.cuInit(0)
+        except CudaError as error:
+            raise PlanError(f"running on cuda needs an NVIDIA GPU, and none can be used: {error}") from None
+        self.gpu_count = self.new("cuDeviceGetCount", kind=c_int)
+        if not self.gpu_count:
+            raise PlanError("running on cuda needs an NVIDIA GPU, and this machine has none")
+
+    def _describe(self, status: int) -> bytes | None:
+        text = c_char_p()
+        self._function("cuGetErrorString", (c_int, POINTER(c_char_p)))(status, ctypes.byref(text))
+        return text.value

@@ -1,0 +1,174 @@
+"""One GPU: its primary context, which PyTorch shares, the stream of its kernels, and all that a runner made on it."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from placedc.errors import PlanError
+from placedc.formatting import size_text
+from placedc.runtime.buffers import Buffer, Memory
+from placedc.runtime.transports.cuda import driver as cuda
+from placedc.runtime.transports.cuda.driver import Driver
+from placedc.runtime.transports.cuda.library import CudaError
+
+
+class DeviceBuffer(Buffer):
+    def __init__(self, gpu: "Gpu", address: int) -> None:
+        self.gpu, self.pointer = gpu, ctypes.c_void_p(address)
+
+    def hold(self, array: np.ndarray) -> None:
+        self.gpu.upload(self.address, array)
+        self.gpu.synchronize()
+
+
+class Gpu(Memory):
+    """Its context is current inside `with gpu`. The caller's own is restored afterwards."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.ordinal = driver, ordinal
+        self._device = driver.new("cuDeviceGet", ordinal, kind=ctypes.c_int)
+        major, minor = (
+            driver.new("cuDeviceGetAttribute", attribute, self._device, kind=ctypes.c_int)
+            for attribute in (
+                cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                cuda.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        self.architecture = 10 * major + minor
+        self.context = driver.new("cuDevicePrimaryCtxRetain", self._device)
+        self._made, self._graphs = ExitStack(), set[int]()
+        self.stream, self._event = self.new_stream(), self.new_event()
+
+    def __enter__(self) -> None:
+        self.driver.cuCtxPushCurrent_v2(self.context)
+
+    def __exit__(self, *exception: object) -> None:
+        self.driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+    def at_close(self, release: Callable[..., None], handle: int) -> int:
+        self._made.callback(release, handle)
+        return handle
+
+    def close(self) -> None:
+        try:
+            with self, self._made:
+                for graph in list(self._graphs):
+                    self.drop_graph(graph)
+        finally:
+            self.driver.cuDevicePrimaryCtxRelease_v2(self._device)
+
+    def new_stream(self) -> int:
+        return self._own("cuStreamCreate", "cuStreamDestroy_v2", cuda.CU_STREAM_NON_BLOCKING)
+
+    def new_event(self) -> int:
+        return self._own("cuEventCreate", "cuEventDestroy_v2", cuda.CU_EVENT_DISABLE_TIMING)
+
+    def allocate(self, size: int) -> DeviceBuffer:
+        try:
+            return DeviceBuffer(self, self._own("cuMemAlloc_v2", "cuMemFree_v2", max(size, 1), kind=ctypes.c_uint64))
+        except CudaError as error:
+            if error.status != cuda.CUDA_ERROR_OUT_OF_MEMORY:
+                raise
+            raise PlanError(f"GPU {self.ordinal} has too little free memory for a further {size_text(size)}") from None
+
+    def constant(self, array: np.ndarray) -> DeviceBuffer:
+        (buffer := self.allocate(array.nbytes)).hold(array)
+        return buffer
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """Host memory that any GPU can copy to and from on its own. It is gone after `close`."""
+        address = self._own("cuMemHostAlloc", "cuMemFreeHost", max(size, 1), cuda.CU_MEMHOSTALLOC_PORTABLE)
+        return np.asarray((ctypes.c_uint8 * max(size, 1)).from_address(address))[:size]
+
+    def load_module(self, image: bytes) -> int:
+        return self._own("cuModuleLoadData", "cuModuleUnload", image)  # ctypes ends it with the zero that PTX needs
+
+    def launch(self, function: int, blocks: int, threads: int, addresses: Sequence[int]) -> None:
+        """The context must be current."""
+        values = (ctypes.c_uint64 * len(addresses))(*addresses)
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * len(addresses))(*range(first, first + ctypes.sizeof(values), 8))
+        self.driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, pointers, None)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self._copy(self.driver.cuMemcpyHtoDAsync_v2, address, array.ctypes.data, size=array.nbytes)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self._copy(self.driver.cuMemcpyDtoHAsync_v2, array.ctypes.data, address, size=array.nbytes)
+
+    def copy(self, target: "tuple[Gpu, int]", source: "tuple[Gpu, int]", size: int) -> None:
+        """Each end is a GPU and an address."""
+        if target[0] is source[0]:
+            self._copy(self.driver.cuMemcpyDtoDAsync_v2, target[1], source[1], size=size)
+        else:
+            ends = target[1], target[0].context, source[1], source[0].context
+            self._copy(self.driver.cuMemcpyPeerAsync, *ends, size=size)
+
+    def follow(self, other: "Gpu") -> None:
+        """Later work here waits for all that has been issued there."""
+        with other:
+            self.driver.cuEventRecord(other._event, other.stream)
+        self.wait_for(other._event)
+
+    def wait_for(self, event: int) -> None:
+        with self:
+            self.driver.cuStreamWaitEvent(self.stream, event, 0)
+
+    def connect(self, other: "Gpu") -> None:
+        """Lets copies go straight to a peer, where the hardware can. Otherwise the driver takes them by the host."""
+        if self.driver.new("cuDeviceCanAccessPeer", self._device, other._device, kind=ctypes.c_int):
+            self._attempt(
+                cuda.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, self.driver.cuCtxEnablePeerAccess, other.context, 0
+            )
+
+    def is_idle(self, stream: int | None = None) -> bool:
+        return self._attempt(cuda.CUDA_ERROR_NOT_READY, self.driver.cuStreamQuery, stream or self.stream)
+
+    def synchronize(self) -> None:
+        with self:
+            self.driver.cuStreamSynchronize(self.stream)
+
+    def capture(self, issue: Callable[[], None]) -> int:
+        """A graph of the work that `issue` gives the stream, none of which runs. The context must be current."""
+        graph = ctypes.c_void_p()
+        # In the stricter modes, the garbage collector could spoil a capture by freeing another runner's memory.
+        self.driver.cuStreamBeginCapture_v2(self.stream, cuda.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            try:
+                issue()
+            except BaseException:
+                with suppress(CudaError):
+                    self.driver.cuStreamEndCapture(self.stream, ctypes.byref(graph))
+                raise
+            self.driver.cuStreamEndCapture(self.stream, ctypes.byref(graph))
+            self._graphs.add(executable := self.driver.new("cuGraphInstantiateWithFlags", graph, 0))
+            return executable
+        finally:
+            if graph:
+                self.driver.cuGraphDestroy(graph)
+
+    def drop_graph(self, graph: int) -> None:
+        self._graphs.remove(graph)
+        self.driver.cuGraphExecDestroy(graph)
+
+    def _own(self, make: str, release: str, *arguments: object, kind: type = ctypes.c_void_p) -> int:
+        with self:
+            return self.at_close(getattr(self.driver, release), self.driver.new(make, *arguments, kind=kind))
+
+    def _copy(self, function: Callable[..., None], *ends: int, size: int) -> None:
+        if size:
+            with self:
+                function(*ends, size, self.stream)
+
+    def _attempt(self, harmless: int, function: Callable[..., None], *arguments: object) -> bool:
+        """Whether the call succeeded. Only one status may say that it did not."""
+        try:
+            with self:
+                function(*arguments)
+        except CudaError as error:
+            if error.status != harmless:
+                raise
+            return False
+        return True

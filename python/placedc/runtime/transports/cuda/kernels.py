@@ -1,0 +1,57 @@
+"""A plan's CUDA kernels, loaded on one GPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from placedc.compiled import Plan
+from placedc.errors import PlanError
+from placedc.plan.program import Gemm, Launch
+from placedc.runtime.transports.cuda.blas import Blas, Product
+from placedc.runtime.transports.cuda.gpu import Gpu
+from placedc.runtime.transports.cuda.library import CudaError
+
+Kernel = Callable[[Sequence[int]], None]  # issues itself on the addresses of its inputs and its results
+PTX_ARCHITECTURE = 80
+
+
+class Kernels:
+    def __init__(self, gpu: Gpu, plan: Plan) -> None:
+        code = plan.manifest.cuda
+        assert code is not None
+        self._gpu, self._code = gpu, code
+        own = plan.images[_image_for(gpu, code.architectures) :: len(code.architectures) + 1]
+        used = {kernel.module for kernel in code.kernels if isinstance(kernel, Launch) and kernel.blocks}
+        try:
+            self._modules = {number: gpu.load_module(own[number]) for number in used}
+        except CudaError as error:
+            raise PlanError(f"cannot load the plan's code on GPU {gpu.ordinal}: {error}") from None
+        self._ready: dict[int, Kernel] = {}
+
+    def __getitem__(self, number: int) -> Kernel:
+        if number not in self._ready:
+            with self._gpu:
+                self._ready[number] = self._prepare(number)
+        return self._ready[number]
+
+    @functools.cached_property
+    def _blas(self) -> Blas:
+        return Blas(self._gpu)
+
+    def _prepare(self, number: int) -> Kernel:
+        kernel, gpu = self._code.kernels[number], self._gpu
+        if isinstance(kernel, Gemm):
+            return Product(self._blas, kernel)
+        if not kernel.blocks:  # its result is empty
+            return lambda addresses: None
+        function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())
+        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads)
+
+
+def _image_for(gpu: Gpu, architectures: list[int]) -> int:
+    """A cubin runs on its own GPU and later ones of the same major version. For others, the driver compiles PTX."""
+    if gpu.architecture < PTX_ARCHITECTURE:
+        raise PlanError(
+            f"the plan needs sm_{PTX_ARCHITECTURE} or later, and GPU {gpu.ordinal} is sm_{gpu.architecture}"
+        )
+    fitting = [x for x in architectures if x // 10 == gpu.architecture // 10 and x <= gpu.architecture]
+    return architectures.index(max(fitting)) if fitting else len(architectures)

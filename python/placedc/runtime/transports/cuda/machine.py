@@ -1,0 +1,99 @@
+"""A loaded plan that has cuda workers: which rank runs on which of this process's GPUs."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from placedc.compiled import Plan
+from placedc.errors import InputError, PlanError
+from placedc.plan.manifest import PlacedTensor
+from placedc.plan.weights import Stored
+from placedc.runtime.buffers import Binding, Memory
+from placedc.runtime.io_buffers import IoBuffers
+from placedc.runtime.machine import HOST, Machine
+from placedc.runtime.schedule import Schedule
+from placedc.runtime.transports.cuda.device_buffers import DeviceBuffers
+from placedc.runtime.transports.cuda.driver import Driver
+from placedc.runtime.transports.cuda.gpu import Gpu
+from placedc.runtime.transports.cuda.kernels import Kernels
+from placedc.runtime.transports.cuda.nccl import Nccl
+from placedc.runtime.transports.cuda.transport import CudaSchedule
+from placedc.runtime.transports.threads import ThreadTransport
+from placedc.runtime.world import World
+
+
+class CudaMachine(Machine):
+    """Each rank has an arena, and each GPU one copy of each weight."""
+
+    def __init__(self, plan: Plan, stored: Stored, threads: int, world: World, wanted: object) -> None:
+        self._driver, self._process, self.gpus = Driver(), os.getpid(), dict[int, Gpu]()  # by ordinal
+        ranks = sorted(worker.rank for worker in plan.manifest.workers if worker.device == "cuda")
+        with ExitStack() as self._resources:
+            held, count = list(filter(world.holds, ranks)), self._driver.gpu_count
+            self.gpu_of_rank = {rank: self.open(_ordinal(wanted, rank, count)) for rank in held}
+            self.kernels = {gpu: Kernels(gpu, plan) for gpu in self.gpus.values()}
+            for gpu, peer in itertools.permutations(self.kernels, 2):
+                gpu.connect(peer)
+            self.nccl = Nccl(self.gpu_of_rank[held[0]], ranks, held[0]) if 0 < len(held) < len(ranks) else None
+            super().__init__(plan, stored, threads, world)
+            self._resources = self._resources.pop_all()
+
+    def open(self, ordinal: int) -> Gpu:
+        if ordinal not in self.gpus:
+            self.gpus[ordinal] = Gpu(self._driver, ordinal)
+            self._resources.callback(self.gpus[ordinal].close)
+        return self.gpus[ordinal]
+
+    def start(self, seed: int | None) -> None:
+        if self.world.job:  # processes without a GPU take part too
+            invitation = max(self.world.job.group.gather(self.nccl.invitation() if self.nccl else b"", bytes))
+            if self.nccl:
+                self.nccl.join(invitation)
+                self._resources.callback(self.nccl.close)
+        super().start(seed)
+
+    def synchronize(self) -> None:
+        """With NCCL, that depends on other processes, which may have failed."""
+        for gpu in self.gpus.values():
+            if self.nccl and self.world.job:
+                self.world.job.group.wait_until(gpu.is_idle)
+            else:
+                gpu.synchronize()
+
+    def cpu_schedule(self, bindings: Sequence[Binding]) -> Schedule:
+        """For programs without commands."""
+        assert self.executor
+        return Schedule(bindings, ThreadTransport(bindings), self.executor, self._teams)
+
+    def close(self) -> None:
+        super().close()
+        if os.getpid() == self._process:  # a forked child must not call CUDA
+            self._resources.close()
+
+    def _memory(self, worker: int) -> Memory:
+        device, rank = self.manifest.workers[worker]
+        return HOST if device == "cpu" else self.gpu_of_rank[rank]
+
+    def _io_buffers(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool) -> IoBuffers:
+        return DeviceBuffers(tensor, is_written, self)
+
+    def _schedule(self, bindings: Sequence[Binding], outputs: Sequence[IoBuffers]) -> CudaSchedule:
+        return CudaSchedule(bindings, [x.fetch for x in outputs if isinstance(x, DeviceBuffers)], self)
+
+
+def _ordinal(wanted: object, rank: int, count: int) -> int:
+    """By default ranks take the GPUs in turn."""
+    if wanted is None:
+        return rank % count
+    if isinstance(wanted, Sequence) and not isinstance(wanted, str):
+        wanted = dict(enumerate(wanted))
+    if not isinstance(wanted, Mapping):
+        raise InputError(f"`devices` must map cuda ranks to GPUs, as in {{0: 0, 1: 0}}, not be {wanted!r}")
+    if not isinstance(wanted.get(rank), int | np.integer):
+        raise InputError(f"`devices` must give the number of a GPU for rank {rank}, not {wanted.get(rank)!r}")
+    if not 0 <= wanted[rank] < count:
+        raise PlanError(f"rank {rank} is to run on GPU {wanted[rank]}, and this machine has GPUs 0 to {count - 1}")
+    return int(wanted[rank])

@@ -1,0 +1,228 @@
+"""A process that runs one rank of a plan, and the checks that keep it in step with the others."""
+
+import atexit
+import functools
+import os
+import sys
+import time
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from placedc.compiled import Plan
+from placedc.errors import InputError, PlacedError, PlanError, RankError
+from placedc.layout.global_tensor import GlobalTensor
+from placedc.layout.shards import join_shards, shard_index
+from placedc.plan.file import PlanFile
+from placedc.plan.manifest import Manifest, PlacedTensor
+from placedc.plan.weights import Stored
+from placedc.runtime.buffers import Binding
+from placedc.runtime.capacity import available_cores
+from placedc.runtime.executor import Executor
+from placedc.runtime.transports.mpi.group import Group
+from placedc.runtime.transports.mpi.thread_level import require_threads_allowed, using_mpi
+from placedc.runtime.transports.mpi.transport import Functions, MpiTransport
+from placedc.runtime.transports.mpi.watchdog import ranks_text
+from placedc.runtime.world import World
+
+T = TypeVar("T")
+
+CLOSE = "closes the runner"
+# A process that has raised waits this long for the others to close too, as they will if they have raised as well.
+GRACE_SECONDS = 5.0
+SHARED_ERRORS: dict[str, type[PlacedError]] = {kind.__name__: kind for kind in (InputError, PlanError)}
+
+
+class Report(NamedTuple):
+    """What one process is doing, and what went wrong."""
+
+    purpose: str
+    error: str = ""  # the name of its class
+    message: str = ""
+
+
+class MpiWorld(World):
+    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
+        with using_mpi():
+            self.group = Group(comm, timeout)
+        self.job, self.rank, self._watchdog, self._process = self, comm.rank, self.group.watchdog, os.getpid()
+        self._functions, self._replicas = Functions.of(self.group.comm), functools.cache(_replicas)
+        self._shared: PlacedError | None = None  # the latest error that all processes raised
+        atexit.register(self._leave_at_exit)
+
+    def holds(self, rank: int) -> bool:
+        return rank == self.rank
+
+    def admit(self, plan: Plan | PlanFile) -> int:
+        """Checks that the plan is the job's. Gives this process's share of the cores that those on its host may use."""
+        fingerprint = plan.fingerprint() if isinstance(plan, Plan) else plan.fingerprint
+        self._agree(f"opens the plan {fingerprint}", PlanError)
+        self._workers = plan.manifest.workers
+        if (needed := max(worker.rank for worker in self._workers) + 1) != self.group.size:
+            problem = f"the plan is for {needed} processes, one for each rank"
+            self._raise_in_all(PlanError(f"{problem}, and the communicator has {self.group.size}"))
+        host, cores = MPI.Get_processor_name(), sorted(os.sched_getaffinity(0))
+        here = [theirs for name, theirs in self.group.gather((host, cores), tuple[str, list[int]]) if name == host]
+        users = Counter(core for theirs in here for core in theirs)
+        return max(1, min(int(sum(1 / users[core] for core in cores) + 1e-6), available_cores(len(here))))
+
+    def adopt(self, executor: Executor, threads: int) -> None:
+        require_threads_allowed(threads)
+        self.group.executor = executor
+
+    def held_shards(self, manifest: Manifest) -> list[int]:
+        """What this rank's kernels read, its states' first values, and its share of what only `state_dict` needs."""
+        held = {number for number, shard in enumerate(manifest.shards) if self.holds(shard.rank % self.group.size)}
+        for program in manifest.programs:
+            for position, worker in enumerate(program.workers):
+                if self.holds(manifest.workers[worker].rank):
+                    held.update(numbers[position] for numbers in program.parameters)
+        for key, state in manifest.states.items():
+            if self.rank in state.layout.placement.ranks:
+                held.update(manifest.shards_of.get(key, ()))
+        return sorted(held)
+
+    def transport(self, bindings: Sequence[Binding]) -> MpiTransport:
+        return MpiTransport(bindings, self._functions, self._workers)
+
+    def watch(self) -> None:
+        state = self._functions
+        if state.error:
+            self._watchdog.fail(f"rank {state.peer} cannot be reached: MPI gave the error code {state.error}")
+        if state.waiting_since:
+            self._watchdog.watch((time.monotonic_ns() - state.waiting_since) / 1e9, [state.peer])
+        else:
+            self._watchdog.watch(0, [])
+
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        self._watchdog.require_health()
+        with using_mpi():
+            try:
+                yield
+            except BaseException as error:
+                if error is not self._shared:
+                    self._watchdog.keep(error)  # its frames have the memory of the messages that are abandoned
+                    self._watchdog.condemn(f"rank {self.rank} {_raised(error)}")
+                raise
+
+    def together(self, purpose: str, work: Callable[[], T], describe: Callable[[T], str] | None = None) -> T:
+        try:
+            result = work()
+        except (InputError, PlanError) as error:
+            self.group.is_unanimous(f"rank {self.rank} failed")  # the others find that it is not
+            self._resolve(Report(purpose, type(error).__name__, str(error)), InputError)
+        self._agree(f"{purpose} {describe(result)}" if describe else purpose, InputError)
+        return result
+
+    def first(self, value: int) -> int:
+        return self.group.gather(value, int)[0]
+
+    def share_failure(self, failure: str | None) -> None:
+        """Of several failures the lowest rank's is reported, as in one process."""
+        if not self.group.is_unanimous(failure or ""):
+            failure = next(filter(None, self.group.gather(failure or "", str)))
+        if failure:
+            self._raise_in_all(InputError(failure))
+
+    def fill_in(self, whole: np.ndarray, tensor: PlacedTensor) -> None:
+        """Adds the other processes' shards to an array that has ours. One that is dense there arrives in place."""
+        parts = [
+            (ranks, region, np.require(whole[region], requirements="C")) for ranks, region in self._replicas(tensor)
+        ]
+        self.group.spread((ranks, part) for ranks, _, part in parts)
+        for ranks, region, part in parts:
+            if self.rank not in ranks and not np.may_share_memory(part, whole):
+                whole[region] = part
+
+    def gather(self, tensor: GlobalTensor) -> np.ndarray:
+        layout, shape = tensor.layout, tensor.shape
+
+        def shard_of(ranks: list[int]) -> np.ndarray:
+            if outside := [rank for rank in ranks if rank >= self.group.size]:
+                raise InputError(f"a GlobalTensor is on {tensor.placement}, but the job has no {ranks_text(outside)}")
+            is_here = self.rank in ranks
+            return (
+                tensor.to_local(self.rank) if is_here else np.empty(layout.local_shape(shape, ranks[0]), tensor.dtype)
+            )
+
+        purpose = f"gathers a {tensor.dtype}{list(shape)} from {layout}"
+        parts = self.together(purpose, lambda: [(ranks, shard_of(ranks)) for ranks in layout.replicas(shape)])
+        self.group.spread(parts)
+        return join_shards({rank: shard for ranks, shard in parts for rank in ranks}, layout, shape)
+
+    def whole_weight(self, key: str, manifest: Manifest, stored: Stored) -> dict[int, np.ndarray]:
+        """By number, every stored shard of this weight."""
+        shards, parts = {}, []
+        for number in manifest.shards_of[key]:
+            owner, own = manifest.shards[number].rank % self.group.size, stored[number]
+            is_here = own is not None and self.holds(owner)
+            shards[number] = np.asarray(own) if is_here else np.empty(manifest.shards[number].stored_bytes, np.uint8)
+            parts.append(([owner], shards[number]))
+        self.group.spread(parts)
+        return shards
+
+    def leave(self, error: BaseException | None) -> None:
+        self._watchdog.keep(self.group.executor and self.group.executor.series)  # a stream's messages may never end
+        if self._watchdog.verdict or MPI.Is_finalized():
+            return
+        with self.operation():
+            atexit.unregister(self._leave_at_exit)
+            if error is None or error is self._shared or (isinstance(error, SystemExit) and not error.code):
+                self._close(_raised(error) if error else "closed the runner")
+                return
+            # This process's own error says more than that the others are still at work.
+            with suppress(RankError), self._watchdog.hurried(GRACE_SECONDS, f"rank {self.rank} {_raised(error)}"):
+                self._close(_raised(error))
+
+    def _leave_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self.leave(getattr(sys, "last_value", None))
+
+    def _close(self, reason: str) -> None:
+        if self.group.executor and self.group.executor.series:  # the others count on our part of a stream's calls
+            self.group.executor.settle()
+        if not self.group.is_unanimous(CLOSE):
+            self._resolve(Report(CLOSE, message=reason), InputError)
+        self._watchdog.dismiss()
+        self.group.comm.Free()
+
+    def _agree(self, purpose: str, mismatch: type[PlacedError]) -> None:
+        if not self.group.is_unanimous(purpose):
+            self._resolve(Report(purpose), mismatch)
+
+    def _resolve(self, mine: Report, mismatch: type[PlacedError]) -> NoReturn:
+        """The processes disagree. They learn how, and all raise the same error."""
+        reports = self.group.gather(mine, Report)
+        for rank, report in enumerate(reports):
+            if report.purpose == CLOSE:
+                self._watchdog.fail(f"rank {rank} {report.message}, while other ranks went on")
+        for report in reports:
+            if report.error:
+                ranks = [rank for rank, other in enumerate(reports) if other == report]
+                where = f"on {ranks_text(ranks)}: " if len(ranks) < len(reports) else ""
+                self._raise_in_all(SHARED_ERRORS[report.error](where + report.message))
+        purposes = defaultdict(list)
+        for rank, report in enumerate(reports):
+            purposes[report.purpose].append(rank)
+        doing = "; ".join(f"{ranks_text(ranks)}: {purpose}" for purpose, ranks in purposes.items())
+        self._raise_in_all(mismatch(f"every process must do the same, but they differ ({doing})"))
+
+    def _raise_in_all(self, error: PlacedError) -> NoReturn:
+        self._shared = error
+        raise error from None
+
+
+def _replicas(tensor: PlacedTensor) -> list[tuple[list[int], tuple[Any, ...]]]:
+    """The ranks that hold each distinct shard, and where it lies in the whole."""
+    layout, shape = tensor.layout, tensor.shape
+    return [(ranks, shard_index(layout, shape, ranks[0])) for ranks in layout.replicas(shape)]
+
+
+def _raised(error: BaseException) -> str:
+    return f"raised {traceback.format_exception_only(error)[0].strip()}"
