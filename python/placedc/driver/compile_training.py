@@ -51,8 +51,8 @@ def compile_training(
 ) -> Plan:
     """Compiles a training step. Each call of the plan makes one step, and gives the loss before it.
 
-    `model` is an nn.Module that returns the loss, or a dict that has it under "loss". `optimizer` is a torch.optim SGD, Adam or AdamW over
-    its parameters. The plan starts from their present state, and changes neither of them.
+    `model` is an nn.Module that returns the loss, or a dict that has it under "loss". `optimizer` is a torch.optim SGD,
+    Adam or AdamW over its parameters. The plan starts from their present state, and changes neither of them.
     `schedule` orders the microbatches: "gpipe", "1f1b", "interleaved" or "zero_bubble".
     `zero` shares out the optimizer's state (1), also the gradients (2), and also the parameters (3), over the ranks
     that share the batch; with a search, over all ranks.
