@@ -60,7 +60,7 @@ def test_the_moments_of_a_constant(device):
     calls = [
         (moments, torch.full((2, 3, 42), 100.1)),
         (lambda x: (x.mean() - 0.1, x.std()), torch.full((1, 1, 42), 0.1, dtype=torch.float64)),
-        (lambda x: (x.sum() / 41 - 3,), torch.tensor([[[1.0, 122]]])),
+        (lambda x: (x.sum() / 41 - 1,), torch.tensor([[[-58.0, 99]]])),
     ]
     sbp = {"inputs*": pc.split(2)}
     for results, _ in run(calls, placement=f"{device}:0,1", sbp=sbp):

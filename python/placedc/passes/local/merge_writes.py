@@ -148,7 +148,8 @@ class _Merger:
             return term
         inner = _unshaped(term) if self._density(term) <= SPARSE else term
         result = build.elementwise("add", build.reshape(total, shape_of(inner)), inner)
-        self._visit(result.owner.opview)
+        with before(op := result.owner.opview):
+            self._visit(op)
         return build.reshape(self.replaced.get(result, result), shape_of(term))
 
     def _density(self, value: ir.Value) -> float:
