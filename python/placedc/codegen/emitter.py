@@ -6,6 +6,7 @@ inputs. The nest remembers what it has and hoists what it can, which is how a la
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from mlir import ir
 
@@ -14,7 +15,16 @@ from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, constant
-from placedc.ir.access import concat_parts, indexed_position, moved, reduced_position, start_variable, view
+from placedc.ir.access import (
+    concat_parts,
+    indexed_position,
+    is_static_view,
+    moved,
+    reduced_position,
+    start_variable,
+    view,
+)
+from placedc.ir.build import constant_value, defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.table import OpTable
@@ -23,7 +33,7 @@ from placedc.ir.types import dtype_of, shape_of
 # A float sum of more steps than this is added up in blocks, so that its error grows with the logarithm of its length.
 SUM_BLOCK = 256
 
-_emit: OpTable[Callable[["Emitter", ir.OpView, Position], Register]] = OpTable()
+_emit: OpTable[Callable[["Emitter", Any, Position], Register]] = OpTable()
 
 
 class Emitter:
@@ -39,12 +49,12 @@ class Emitter:
             return self.nest.cached(value, position, self.supplied[value])
         if value in self.buffers:
             return self.nest.cached(value, position, lambda: self.buffers[value][flatten(position, shape_of(value))])
-        op = value.owner.opview
-        if op in view:
+        op = defining_op(value)
+        if is_static_view(op):
             return self.at(op.input, view[op](op, position))
         return self.nest.cached(value, position, lambda: _emit[op](self, op, position))
 
-    def look_up(self, op: ir.OpView, picks: Position) -> tuple[list[Index], Register]:
+    def look_up(self, op: placed.GatherOp | placed.ScatterOp, picks: Position) -> tuple[list[Index], Register]:
         """The indices of a gather or a scatter, forced into range, and whether they were in it."""
         indices, valid = [], constant(1, elements.register_type(dtypes.BOOL))
         for operand, size in zip(op.indices, shape_of(op.input)[op.batch.value :], strict=False):
@@ -108,7 +118,7 @@ def lanes_of(position: Position) -> int:
 
 @_emit(placed.ConstantOp)
 def _constant(emitter: Emitter, op: placed.ConstantOp, position: Position) -> Register:
-    return elements.number(op.value.value, dtype_of(op.result))
+    return elements.number(constant_value(op), dtype_of(op.result))
 
 
 @_emit(placed.IotaOp)

@@ -1,6 +1,7 @@
 """The least that a kernel has to compute and to move: the two sides of its roofline."""
 
 from placedc import dtypes
+from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
@@ -20,7 +21,7 @@ def demand_of(kernel: placed.KernelOp) -> Demand:
         looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
     sizes = [bytes_of(value) for value in (*kernel.inputs, *kernel.results)]
     if looks_up:  # of a table, only as much is touched as there is to pick or to write
-        last = stored_values(kernel)[0].owner.opview
+        last = defining_op(stored_values(kernel)[0])
         touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.results[0])
         sizes = sizes if flops else [min(size, touched) for size in sizes]
     return Demand(int(flops), sizes)

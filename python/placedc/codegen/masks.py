@@ -9,8 +9,10 @@ from placedc import dtypes
 from placedc.codegen import elements
 from placedc.codegen.emitter import Emitter
 from placedc.codegen.register import Register, long
+from placedc.ir.build import constant_value
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position
-from placedc.ir.masks import BAND, Masked, evaluate_mask
+from placedc.ir.masks import BAND, Masked, MaskStep, evaluate_mask
 from placedc.ir.types import dtype_of, shape_of
 
 
@@ -25,9 +27,9 @@ def bias_at(emitter: Emitter, op: Masked, position: Position) -> Register:
     if not len(op.terms):
         return elements.number(0, dtype)
 
-    def apply(step: ir.OpView, operands: list[Register]) -> Register:
-        if not operands:
-            return elements.number(step.value.value, dtype_of(step.result))
+    def apply(step: MaskStep, operands: list[Register]) -> Register:
+        if isinstance(step, placed.ConstantOp):
+            return elements.number(constant_value(step), dtype_of(step.result))
         return emitter.apply(step.fn.value, operands, dtype_of(step.operands[-1]), dtype_of(step.result))
 
     mask = evaluate_mask(op, [_broadcast_at(emitter, term, position) for term in op.terms], apply)

@@ -9,6 +9,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
+from placedc.ir.build import constant_value
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of, shape_of
 
@@ -39,7 +40,7 @@ def bounds(x: ir.Value, depth: int = _DEPTH) -> tuple[int, int]:
 
 def _extremes(op: ir.OpView, depth: int) -> list[int]:
     if isinstance(op, placed.ConstantOp):
-        return [op.value.value]
+        return [int(constant_value(op))]
     if isinstance(op, placed.IotaOp | placed.SortOp):
         return [0, max(shape_of(op.result)[-1] - 1, 0)]
     if isinstance(op, _VIEWS):

@@ -78,11 +78,13 @@ def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
         yield
         return
     # A block is a linked list: counting or indexing its ops would make the import quadratic.
-    op = bookmark = build.constant(0, dtypes.BOOL).owner
+    bookmark = build.defining_op(build.constant(0, dtypes.BOOL))
     yield
-    while (op := ir.InsertionPoint.after(op).ref_operation) is not None:
+    op = ir.InsertionPoint.after(bookmark).ref_operation
+    while op is not None:
         for name, attribute in attributes.items():
             op.attributes[name] = attribute
+        op = ir.InsertionPoint.after(op).ref_operation
     bookmark.erase()
 
 

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -75,7 +76,7 @@ class _Reader:
         if x not in self._known:
             op = build.producer(x)
             is_readable = isinstance(op, _READABLE) and depth < MAX_DEPTH and 0 not in shape_of(x)
-            formula = self._read_op(op, depth) if is_readable else None
+            formula = self._read_op(op, depth) if op is not None and is_readable else None
             self._known[x] = Value(x) if formula is None or _count_steps(formula) > MAX_STEPS else formula
         return self._known[x]
 
@@ -155,7 +156,7 @@ def _constant_behind(term: ir.Value) -> float | None:
     op = build.producer(term)
     if isinstance(op, placed.ReshapeOp | placed.TransposeOp):
         return _constant_behind(op.input)
-    return op.value.value if isinstance(op, placed.ConstantOp) else None
+    return build.constant_value(op) if isinstance(op, placed.ConstantOp) else None
 
 
 def _concatenated(op: placed.ConcatOp, parts: list[Formula]) -> Formula:
@@ -219,7 +220,7 @@ def _to_global(op: placed.ToGlobalOp, term: Value) -> Value:
     return Value(placed.ToGlobalOp(term.ir.type, term.ir, placement=op.placement, device=op.device).result)
 
 
-_VIEWS: dict[type, Callable[[ir.OpView, Value], Value]] = {
+_VIEWS: dict[type, Callable[[Any, Value], Value]] = {
     placed.ReshapeOp: _reshape,
     placed.SliceOp: _slice,
     placed.TransposeOp: lambda op, term: term.transpose(op.order),

@@ -201,8 +201,9 @@ def apply(fn: str, *operands: Operand) -> Value:
     inputs = [x.expand(shape) if isinstance(x, Value) else full(shape, x, dtype) for x in operands]
     sources = [build.producer(x.ir) for x in inputs]
     # The gradient of a mean starts as one number. Computed for each element, it would be stored for each.
-    if all(isinstance(source, placed.BroadcastOp) and not shape_of(source.input) for source in sources):
-        return Value(build.elementwise(fn, *(source.input for source in sources if source))).expand(shape)
+    scalars = [op.input for op in sources if isinstance(op, placed.BroadcastOp) and not shape_of(op.input)]
+    if len(scalars) == len(inputs):
+        return Value(build.elementwise(fn, *scalars)).expand(shape)
     return Value(build.elementwise(fn, *(x.ir for x in inputs)))
 
 

@@ -16,7 +16,7 @@ from placedc.dtypes import BOOL, FLOAT64, DType
 from placedc.ir import build
 from placedc.ir.build import elementwise
 from placedc.ir.dialect import placed
-from placedc.ir.types import dtype_of
+from placedc.ir.types import dtype_of, shape_of
 
 # Up to here, f64 gives sums, products and whole quotients of integers exactly.
 MAX_EXACT_INTEGER = 2**52
@@ -48,8 +48,7 @@ class Intervals:
         low64, high64 = (build.expand(build.cast(x, FLOAT64), self._shape) for x in (low, high))
         return self._checked(low64, high64, dtype_of(low))
 
-    def apply(self, op: ir.OpView, operands: list[Interval]) -> Interval:
-        """Of a constant or an elementwise op."""
+    def apply(self, op: placed.ConstantOp | placed.ElementwiseOp, operands: list[Interval]) -> Interval:
         dtype = dtype_of(op.result)
         if isinstance(op, placed.ConstantOp):
             return self.between(*[build.constant(build.constant_value(op), dtype)] * 2)
@@ -139,7 +138,7 @@ def _absolute(a: Interval) -> Ends:
         elementwise("max", a.low, elementwise("neg", a.high)),
         elementwise("max", a.high, elementwise("neg", a.low)),
     )
-    return elementwise("max", low, build.full(low.type.shape, 0, FLOAT64)), high
+    return elementwise("max", low, build.full(shape_of(low), 0, FLOAT64)), high
 
 
 _ARITHMETIC: dict[str, Callable[..., Ends]] = {

@@ -13,6 +13,7 @@ from placedc.ir.rewrite import block_recipe, copy_op
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 
 Masked: TypeAlias = placed.AttentionOp | placed.AttentionGradientOp
+MaskStep: TypeAlias = placed.ConstantOp | placed.ElementwiseOp
 Element = TypeVar("Element")
 
 BAND = 64  # the queries that share one of `key_ranges`
@@ -23,16 +24,15 @@ def mask_shape(op: Masked) -> tuple[int, int, int, int]:
     return batch, heads, queries, shape_of(op.key)[1]
 
 
-def evaluate_mask(
-    op: Masked, terms: Sequence[Element], apply: Callable[[ir.OpView, list[Element]], Element]
-) -> Element:
+def evaluate_mask(op: Masked, terms: Sequence[Element], apply: Callable[[MaskStep, list[Element]], Element]) -> Element:
     """The mask, in whatever form `terms` has. `apply` gives the result of a constant or of an elementwise op."""
     if not len(op.mask.blocks):
         return terms[0]
     block = op.mask.blocks[0]
-    values = dict(zip(block.arguments, terms, strict=True))
+    values: dict[ir.Value, Element] = dict(zip(block.arguments, terms, strict=True))
     *steps, end = block.operations
     for step in steps:
+        assert isinstance(step, MaskStep)
         values[step.result] = apply(step, [values[operand] for operand in step.operands])
     return values[end.operands[0]]
 

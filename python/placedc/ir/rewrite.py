@@ -44,7 +44,7 @@ def recipe_of(op: ir.OpView) -> Hashable:
 
 
 def block_recipe(block: ir.Block) -> Hashable:
-    numbers = {argument: number for number, argument in enumerate(block.arguments)}
+    numbers: dict[ir.Value, int] = {argument: number for number, argument in enumerate(block.arguments)}
     ops = []
     for op in block.operations:
         ops.append((recipe_of(op), tuple(numbers[operand] for operand in op.operands)))

@@ -19,12 +19,12 @@ annotation = torch.ops.placedc
 
 @lowers(annotation.to_global)
 def to_global(call: Call, x: Value, placement: str | None, sbp: str | None) -> Value:
-    asked = {}
-    if placement is not None:
-        asked["placement"] = to_attribute(as_placement(placement))
+    if placement is None and sbp is None:
+        return x
+    where, axes = None if placement is None else to_attribute(as_placement(placement)), None
     if sbp is not None:
-        asked["sbp"] = to_attribute(Layout.of(placement, sbp, x.shape).sbp if placement else fit_sbp(sbp, x.shape))
-    return Value(placed.ToGlobalOp(x.ir.type, x.ir, **asked).result) if asked else x
+        axes = to_attribute(Layout.of(placement, sbp, x.shape).sbp if placement else fit_sbp(sbp, x.shape))
+    return Value(placed.ToGlobalOp(x.ir.type, x.ir, placement=where, sbp=axes).result)
 
 
 @lowers(annotation.to_local)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-from mlir import ir
 
 from placedc import dtypes
 from placedc.dtypes import DType
@@ -83,7 +82,7 @@ class Call:
     def check(self, condition: Value, problem: str) -> None:
         """Fails the call, naming the source line, unless every element is true."""
         if condition.size:
-            build.check(condition.ir, source.describe(ir.Location.current, problem, is_for_plan=True))
+            build.check(condition.ir, source.describe(source.current_location(), problem, is_for_plan=True))
 
 
 @dataclass(frozen=True)

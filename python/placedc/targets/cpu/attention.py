@@ -19,8 +19,9 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, long
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index, flatten, unflatten
-from placedc.ir.kernels import stored_value
+from placedc.ir.kernels import stored_op
 from placedc.ir.masks import BAND
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.frame import Frame, Work
@@ -39,7 +40,7 @@ def generate_attention(frame: Frame) -> Work:
 class _Attention:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, self.at = frame, frame.nest, frame.emitter.at
-        self.op = op = stored_value(frame.kernel).owner.opview
+        self.op = op = stored_op(frame.kernel, placed.AttentionOp)
         self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         _, self.keys, self.groups, self.width = shape_of(op.value)
         self.dtype = dtypes.accumulator(dtype_of(op.result))

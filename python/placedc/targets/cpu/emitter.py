@@ -12,15 +12,15 @@ from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer, as_index
 from placedc.codegen.emitter import Emitter, Reduction
 from placedc.codegen.nest import Nest, Registers
-from placedc.codegen.register import Register, integer_type
-from placedc.ir.access import view
+from placedc.codegen.register import Register, bits_of, integer_type
+from placedc.ir.access import is_static_view, view
 from placedc.ir.build import producer
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
 
 # What glibc's libmvec has had from its start. f32 exp is quicker as our own polynomial, and f64 pow misses 10 ** -5.
-_VECTOR_MATH = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "exp")}
+_VECTOR_MATH: dict[int, tuple[str, ...]] = {32: ("log", "sin", "cos", "pow"), 64: ("log", "sin", "cos", "exp")}
 _VECTOR_MATH_ULPS = 4
 # A round number, such as 1 or 0.5, has no more bits of fraction than this.
 _ROUND_BITS = 3
@@ -36,7 +36,7 @@ class CpuEmitter(Emitter):
         """The last dimension at this position, which may be out of range, if it is a view of memory."""
         for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
             source, position = value, (*outer, Index(column))
-            while (op := producer(source)) is not None and op in view:
+            while is_static_view(op := producer(source)):
                 source, position = op.input, view[op](op, position)
             if source in self.buffers:
                 self.buffers[source].prefetch(self.nest.compute(flatten(position, shape_of(source))))
@@ -72,7 +72,7 @@ class CpuEmitter(Emitter):
         return scalars.combine_lanes(total, reduction.combine)
 
     def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
-        if not (self._target.vector_abi and fn in _VECTOR_MATH.get(operands[0].element.width, ())):
+        if not (self._target.vector_abi and fn in _VECTOR_MATH.get(bits_of(operands[0].element), ())):
             return super().apply(fn, operands, source, target)
         # Even a scalar goes through the vector function, so that a value's bits do not depend on a kernel's shape.
         lanes, step = max(x.lanes for x in operands), self._target.lanes(source)
@@ -90,7 +90,7 @@ class CpuEmitter(Emitter):
 
     def _exact_near_round_numbers(self, fn: str, x: Register, estimate: Register, dtype: dtypes.DType) -> Register:
         """libmvec may put sin(pi / 2) an ulp below 1. The few lanes that just miss such a number ask libm."""
-        nest, bits = self.nest, estimate.convert(arith.bitcast, integer_type(estimate.element.width))
+        nest, bits = self.nest, estimate.convert(arith.bitcast, integer_type(bits_of(estimate.element)))
         low_bits = (1 << (np.finfo(dtype).nmant - _ROUND_BITS)) - 1
         is_near = ((bits + _VECTOR_MATH_ULPS) & low_bits) <= 2 * _VECTOR_MATH_ULPS
         misses = is_near & (bits & low_bits).compare("ne", 0)
@@ -114,9 +114,8 @@ class CpuEmitter(Emitter):
     def _call(self, fn: str, operands: Sequence[Register]) -> Register:
         """Names follow the x86-64 vector function ABI."""
         first, types = operands[0], [x.type for x in operands]
-        name = (
-            f"_ZGV{self._target.vector_abi}N{first.lanes}{'v' * len(operands)}_{fn}{'f' * (first.element.width == 32)}"
-        )
+        suffix = "f" if bits_of(first.element) == 32 else ""
+        name = f"_ZGV{self._target.vector_abi}N{first.lanes}{'v' * len(operands)}_{fn}{suffix}"
         if name not in ir.SymbolTable(self._module):
             with ir.InsertionPoint.at_block_begin(self._module.regions[0].blocks[0]):
                 func.FuncOp(name, (types, [first.type]), visibility="private")

@@ -16,7 +16,7 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import is_view, view
+from placedc.ir.access import is_static_view, is_view
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions
@@ -74,7 +74,7 @@ def _as_convolution(op: placed.MatmulOp) -> Convolution | None:
 def _pays(found: Convolution, options: "Options") -> bool:
     (batch, height, width, channels), outputs = shape_of(found.image), shape_of(found.weight)[-1]
     source = producer(found.weight)
-    while source is not None and source in view:
+    while is_static_view(source):
         source = producer(source.input)
     if not isinstance(source, placed.ParameterOp) or dtype_of(found.image) != dtypes.FLOAT32:
         return False
@@ -90,7 +90,7 @@ def _padding(x: ir.Value) -> ir.Value:
     op, shape = producer(x), shape_of(x)
     if op is not None and is_view(op):
         return copy_op(op, [_padding(operand) for operand in op.operands], [tensor_type(shape, dtypes.BOOL)]).result
-    return build.full(shape, isinstance(op, placed.ConstantOp) and op.value.value == 0, dtypes.BOOL)
+    return build.full(shape, isinstance(op, placed.ConstantOp) and build.constant_value(op) == 0, dtypes.BOOL)
 
 
 def _convolve(found: Convolution) -> ir.Value:

@@ -8,8 +8,9 @@ from placedc import dtypes
 from placedc.codegen import elements
 from placedc.codegen.masks import bias_at
 from placedc.codegen.register import Register
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
-from placedc.ir.kernels import stored_value
+from placedc.ir.kernels import stored_op
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
@@ -19,7 +20,7 @@ class Attention:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, self.emitter = frame, frame.nest, DeviceEmitter(frame)
         self.at = self.emitter.at
-        self.op = op = stored_value(frame.kernel).owner.opview
+        self.op = op = stored_op(frame.kernel, placed.AttentionOp)
         self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         _, self.keys, self.groups, self.width = shape_of(op.value)
         self.dtype = dtypes.accumulator(dtype_of(op.result))
