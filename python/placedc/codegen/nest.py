@@ -58,13 +58,19 @@ class Nest:
     def compute(self, index: Bound) -> Register:
         if not isinstance(index, Index):
             return long(index)
+        return self._compute_index(index, {})
+
+    def _compute_index(self, index: Index, known: dict[Atom, Register]) -> Register:
+        """Nested quotients share dividends. If each mention were emitted, the code would double at each level."""
         total = long(index.constant)
         # Scalars first, so that as little as possible is done on vectors.
         for atom, coefficient in sorted(index.terms.items(), key=lambda term: Index.of(term[0]).lanes):
-            total = total + self._compute_atom(atom) * coefficient
+            if atom not in known:
+                known[atom] = self._compute_atom(atom, known)
+            total = total + known[atom] * coefficient
         return total
 
-    def _compute_atom(self, atom: Atom) -> Register:
+    def _compute_atom(self, atom: Atom, known: dict[Atom, Register]) -> Register:
         if isinstance(atom, Variable):
             if atom in self._values:
                 return self._values[atom]
@@ -72,7 +78,8 @@ class Nest:
                 arith.index_cast, integer_type()
             )
         # Vectors divide by a constant cheaply only in 32 bits.
-        dividend = self.compute(atom.dividend).resize(integer_type(32 if atom.dividend.bounds[1] < 2**31 else 64))
+        width = 32 if atom.dividend.bounds[1] < 2**31 else 64
+        dividend = self._compute_index(atom.dividend, known).resize(integer_type(width))
         divide = arith.divui if isinstance(atom, Quotient) else arith.remui
         return Register(divide(*aligned(dividend, atom.divisor))).resize(integer_type())
 

@@ -11,7 +11,7 @@ from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.value import Value, concat, full, iota, positions, where
 
 # A loop of strided writes with a smaller step than this makes few copies of the whole.
-_MANY_COLUMNS = 4
+_MANY_COLUMNS = 12
 
 
 @lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, prims.convert_element_type, prims.view_of)

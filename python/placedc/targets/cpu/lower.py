@@ -14,8 +14,9 @@ from placedc.errors import CompileError
 from placedc.plan.cpu_features import host_architecture
 from placedc.targets.cpu.target import CpuTarget
 
+# `canonicalize` takes more than linear time, and most of what an emitter repeats is gone after `cse`.
 _TO_LLVM = (
-    "builtin.module(canonicalize,cse,convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
+    "builtin.module(cse,canonicalize,cse,convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
     "finalize-memref-to-llvm,convert-func-to-llvm{use-bare-ptr-memref-call-conv=1},convert-arith-to-llvm,"
     "convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
 )
