@@ -1,7 +1,7 @@
-"""Chooses the rows and columns in which a kernel's result is walked, by trying them in the index algebra."""
+"""Chooses the rows and columns in which a kernel's results are walked, by trying them in the index algebra."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -30,15 +30,18 @@ class Walk(NamedTuple):
     is_dense: bool  # whether no load is a gather
 
 
-def choose_walk(value: ir.Value, width: int) -> Walk:
-    """The cheapest of: the last dimension, several last dimensions as one, and one element at a time."""
-    shape = shape_of(value)
-    natural = _try(value, math.prod(shape[-1:]), width)
+def choose_walk(values: Sequence[ir.Value], width: int) -> Walk:
+    """The cheapest of: the last dimension, several last dimensions as one, and one element at a time.
+
+    The values are of one size, and the dimensions are those of the last.
+    """
+    shape = shape_of(values[-1])
+    natural = _try(values, math.prod(shape[-1:]), width)
     # Fusion counted on reductions being done once for each of the last dimension's rows.
     if natural.has_row_work or (natural.is_dense and natural.columns % width == 0 and natural.rows >= MANY_ROWS):
         return natural
     merged = dict.fromkeys(math.prod(shape[start:]) for start in range(len(shape) + 1))
-    walks = [natural if columns == natural.columns else _try(value, columns, width) for columns in merged]
+    walks = [natural if columns == natural.columns else _try(values, columns, width) for columns in merged]
     return min(walks, key=lambda walk: walk.cost)
 
 
@@ -51,16 +54,17 @@ def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
     return size_of(value) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
 
 
-def _try(value: ir.Value, columns: int, width: int) -> Walk:
-    rows, lanes = size_of(value) // columns, min(width, columns)
+def _try(values: Sequence[ir.Value], columns: int, width: int) -> Walk:
+    rows, lanes = size_of(values[-1]) // columns, min(width, columns)
     row, step, lane = Variable(rows), Variable(columns // lanes), Variable(lanes, lanes)
-    position = unflatten(Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane), shape_of(value))
+    offset = Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane)
     # A narrower vector at the end of a row takes a few more instructions than a full one.
     vectors = columns // width + 1.5 * bool(columns % width)
     cost, has_row_work, costs = 2.0 * rows, False, _Costs(lane, width)
-    for op, is_hoisted, instructions in costs.of(value, position, 1):
-        cost += instructions * rows * (1 if is_hoisted else vectors)
-        has_row_work |= is_hoisted and columns > 1 and isinstance(op, placed.ReduceOp)
+    for value in values:
+        for op, is_hoisted, instructions in costs.of(value, unflatten(offset, shape_of(value)), 1):
+            cost += instructions * rows * (1 if is_hoisted else vectors)
+            has_row_work |= is_hoisted and columns > 1 and isinstance(op, placed.ReduceOp)
     return Walk(rows, columns, width, cost, has_row_work, not costs.gathers)
 
 

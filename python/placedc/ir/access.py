@@ -1,7 +1,9 @@
 """Which elements of its operands an op reads to give the element at a position."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 from mlir import ir
@@ -109,6 +111,32 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
         lanes = max((index.lanes for index in picks), default=0)
         sizes = shape_of(op.input)[op.batch.value :][: len(op.indices)]
         yield Read(op.input, indexed_position(op, position, [Index.of(Variable(size, lanes)) for size in sizes]))
+
+
+class Reach(IntEnum):
+    """How far from the place of the element that it computes an op reads another tensor of the same size."""
+
+    NOWHERE, ELEMENT, ROW, ANYWHERE = range(4)
+
+
+def reach_into(values: Sequence[ir.Value], sources: Container[ir.Value]) -> Reach:
+    """Of the ops that lead from `sources` to `values`, which are of one size. A row is one of the last value."""
+    columns = math.prod(shape_of(values[-1])[-1:])
+    row = Index.of(Variable(size_of(values[-1]) // columns))
+    element, reach = row * columns + Index.of(Variable(columns)), Reach.NOWHERE
+    pending = [(value, unflatten(element, shape_of(value))) for value in values]
+    seen = set(pending)
+    while pending:
+        value, position = pending.pop()
+        if value in sources:
+            offset = flatten(position, shape_of(value))
+            own = Reach.ELEMENT if offset == element else Reach.ROW if offset // columns == row else Reach.ANYWHERE
+            reach = max(reach, own)
+        elif (op := producer(value)) is not None:
+            more = {(read.operand, read.position) for read in reads(op, position)} - seen
+            pending += more
+            seen |= more
+    return reach
 
 
 def counts_along(value: ir.Value, dim: int) -> bool:

@@ -65,6 +65,10 @@ def stored_op(kernel: placed.KernelOp, kind: type[Op]) -> Op:
     return downcast(defining_op(stored_value(kernel)), kind)
 
 
+def reduces(kernel: placed.KernelOp) -> bool:
+    return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
+
+
 def find_op(kernel: placed.KernelOp, *classes: type[Op]) -> Op:
     return next(op for op in body_of(kernel).operations if isinstance(op, classes))
 

@@ -13,6 +13,7 @@ from placedc.passes.local.fold_constants import fold_constants
 from placedc.passes.local.fuse import fuse
 from placedc.passes.local.hoist_slices import hoist_slices
 from placedc.passes.local.legalize import legalize
+from placedc.passes.local.merge_kernels import merge_kernels
 from placedc.passes.local.merge_writes import merge_writes
 from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
@@ -85,6 +86,7 @@ LOCAL_PASSES: tuple[Pass, ...] = (
     split_reductions,
     fuse,
     overlap_exchanges,
+    merge_kernels,
     bufferize,
     plan_memory,
     lower_exchanges,

@@ -14,7 +14,7 @@ from mlir.dialects import func
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, device_of, functions, result_ports, terminator
-from placedc.ir.kernels import body_of, copy_kernel
+from placedc.ir.kernels import body_of, copy_kernel, reduces
 from placedc.ir.memory import IN_PLACE, RESULT, is_scatter, is_temporary, last_uses, set_destination, storage_of
 from placedc.ir.rewrite import before, users
 from placedc.ir.types import size_of
@@ -64,22 +64,18 @@ def _is_on_gpu(kernel: placed.KernelOp) -> bool:
     return "placed.device" in function.attributes and device_of(function) == "cuda"
 
 
-def _reduces(kernel: placed.KernelOp) -> bool:
-    """On a GPU, all the threads that share a reduction read the other operands too, while one of them stores.
-    On a CPU, a kernel that reduces stores a row of one result before it computes that of the next.
-    """
-    return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
-
-
 def _may_overwrite(
-    kernel: placed.KernelOp, state: ir.Value, last: dict[ir.Value, int], times: dict[ir.OpView, int]
+    kernel: placed.KernelOp, state: ir.Value, last: dict[ir.Value, int], times: dict[ir.Value, int]
 ) -> bool:
     """Whether the state is dead by then, or the kernel reads each of its elements only to store the same element."""
-    if last[state] != times[kernel]:
-        return last[state] < times[kernel]
+    time = times[kernel.results[0]]
+    if last[state] != time:
+        return last[state] < time
     pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
     pending = [argument for value, argument in pairs if storage_of(value)[0] == state]
-    if kernel.kind.value != "rows" or (_reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1)):
+    # Where a GPU reduces, a team's threads read while one of them stores. Where a CPU does, it stores a row of one
+    # result before it computes that of the next.
+    if kernel.kind.value != "rows" or (reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1)):
         return False
     seen = set(pending)
     while pending:
@@ -94,7 +90,7 @@ def _may_overwrite(
 def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
     end, last = terminator(function), last_uses(function)
     ops = body_ops(function)
-    times = {op: time for time, op in enumerate(ops)}
+    times = {x: time for time, op in enumerate(ops) for x in op.results}  # an op's hash changes with its attributes
     waiting = []
     for number, port in enumerate(result_ports(function)):
         value = end.operands[number]
@@ -105,7 +101,7 @@ def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
             continue
         is_free = state is None or (is_temporary(storage) and _may_overwrite(storage.owner.opview, state, last, times))
         if not is_free and is_temporary(storage) and last[state] < len(ops):
-            with ir.InsertionPoint.after(ops[max(last[state], times[value.owner.opview])]), value.location:
+            with ir.InsertionPoint.after(ops[max(last[state], times[value])]), value.location:
                 storage = end.operands[number] = copy_kernel(value)
             is_whole = is_free = True
         if not (is_whole and is_temporary(storage) and is_free):

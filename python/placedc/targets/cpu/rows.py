@@ -5,11 +5,13 @@ import math
 from mlir import ir
 
 from placedc.codegen import serial
+from placedc.codegen.buffer import Buffer
 from placedc.codegen.vectorise import Walk, choose_walk, cost_across
+from placedc.ir.access import Reach, reach_into
 from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import stored_op, stored_value
+from placedc.ir.kernels import stored_op, stored_value, stored_values
 from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.targets.cpu.frame import Frame, Work
@@ -24,18 +26,20 @@ MIN_SQUARE = 4
 # Instructions for each vector that is scattered.
 SCATTER_COST = 4
 
+_Results = list[tuple[ir.Value, Buffer]]
+
 
 def generate_rows(frame: Frame) -> Work:
-    value, width = stored_value(frame.kernel), frame.emitter.width
-    if not size_of(value):
+    values, width = stored_values(frame.kernel), frame.emitter.width
+    if not size_of(values[0]):
         return Work(0, 0)
-    narrow, wide = (choose_walk(value, width * count) for count in (1, INTERLEAVE))
-    is_settled = narrow.is_dense and narrow.columns >= width
-    squares = () if is_settled else _squares(value, width, _may_step_back(frame))
+    narrow, wide = (choose_walk(values, width * count) for count in (1, INTERLEAVE))
+    is_settled = len(values) > 1 or (narrow.is_dense and narrow.columns >= width)
+    squares = () if is_settled else _squares(values[0], width, _may_step_back(frame))
     cost, dim, side = min(squares, default=(math.inf, 0, 0))
     if cost < narrow.cost and not narrow.has_row_work:
-        return Work(_in_squares(frame, value, dim, side), cost)
-    return Work(_in_rows(frame, value, wide if wide.cost * INTERLEAVE <= narrow.cost * 1.5 else narrow), narrow.cost)
+        return Work(_in_squares(frame, values[0], dim, side), cost)
+    return Work(_in_rows(frame, values, wide if wide.cost * INTERLEAVE <= narrow.cost * 1.5 else narrow), narrow.cost)
 
 
 def _may_step_back(frame: Frame) -> bool:
@@ -43,34 +47,55 @@ def _may_step_back(frame: Frame) -> bool:
     return IN_PLACE not in frame.kernel.attributes
 
 
-def _in_rows(frame: Frame, value: ir.Value, walk: Walk) -> int:
+def _in_rows(frame: Frame, values: list[ir.Value], walk: Walk) -> int:
     nest, emitter = frame.nest, frame.emitter
     rows, columns, emitter.width = walk.rows, walk.columns, walk.width
+    results, rest = list(zip(values, frame.results, strict=True)), columns % walk.width
 
-    def store(offset: Index) -> None:
-        frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
+    def store(results: _Results, offset: Index) -> None:
+        """All are computed before any is stored, since a result may be where an input is."""
+        computed = [emitter.at(value, unflatten(offset, shape_of(value))) for value, _ in results]
+        for (_, buffer), register in zip(results, computed, strict=True):
+            buffer[offset] = register
 
-    rest = columns % walk.width
-
-    def store_rest(row: Index) -> None:
+    def store_rest(results: _Results, row: Index) -> None:
         last = emitter.last_vector(columns) if _may_step_back(frame) else nest.lanes(rest) + (columns - rest)
-        store(row * columns + last)
+        store(results, row * columns + last)
+
+    def store_row(results: _Results, row: Index) -> None:
+        nest.sweep(columns - rest, walk.width, lambda column: store(results, row * columns + column))
+        if rest:
+            store_rest(results, row)
 
     if rows > 1 or walk.has_row_work or columns < walk.width:
+        *early, last = results
         with nest.loop(rows, frame.begin, frame.end) as row:
-            nest.sweep(columns - rest, walk.width, lambda column: store(row * columns + column))
-            if rest:
-                store_rest(row)
+            if _reads_back(values, walk):
+                store_row(early, row)
+                emitter.buffers.update(early)
+                store_row([last], row)
+            else:
+                store_row(results, row)
         return rows
 
     # One long row: a task is a vector, and the last task takes what is left over.
     vectors = columns // walk.width
     with nest.loop(vectors, frame.begin, frame.end) as step:
-        store(step * walk.width + nest.lanes(walk.width))
+        store(results, step * walk.width + nest.lanes(walk.width))
     if rest:
         with nest.only_if(frame.end >= vectors):
-            store_rest(Index())
+            store_rest(results, Index())
     return vectors
+
+
+def _reads_back(values: list[ir.Value], walk: Walk) -> bool:
+    """Whether the last result's passes over a row can read the other results, and need not compute them again.
+
+    Not with a single row: the nest would hoist those reads out of the loop, and so before the stores.
+    """
+    *early, last = values
+    is_by_row = walk.has_row_work and walk.rows > 1 and walk.columns == shape_of(last)[-1]
+    return is_by_row and reach_into([last], early) == Reach.ROW
 
 
 def _squares(value: ir.Value, width: int, may_step_back: bool) -> list[tuple[float, int, int]]:

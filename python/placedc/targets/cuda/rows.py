@@ -8,7 +8,7 @@ from placedc.codegen.register import Register
 from placedc.codegen.vectorise import choose_walk
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import body_of, stored_value
+from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import shape_of, size_of
 from placedc.targets.cuda.emitter import DeviceEmitter
@@ -17,8 +17,8 @@ from placedc.targets.cuda.team import Team, interleaving, team_size
 
 
 def generate_rows(frame: Frame) -> None:
-    value = stored_value(frame.kernel)
-    rows, columns, _, _, has_row_work, _ = choose_walk(value, frame.width)
+    values = stored_values(frame.kernel)
+    rows, columns, _, _, has_row_work, _ = choose_walk(values, frame.width)
     width = math.gcd(columns, frame.width)
     reductions = [op for op in body_of(frame.kernel).operations if isinstance(op, placed.ReduceOp)]
     depth = max((size_of(op.input) // size_of(op.result) for op in reductions), default=1)
@@ -31,7 +31,7 @@ def generate_rows(frame: Frame) -> None:
         )
         return
     # A team makes one vector. Without a reduction, it is one thread.
-    tasks = size_of(value) // width
+    tasks = size_of(values[0]) // width
     shape = (team_size(tasks, -(-depth // frame.width)), 1) if columns == 1 else interleaving(tasks, depth)
     team = Team(frame, tasks, *shape)
     emitter, offset = DeviceEmitter(frame, team), team.task * width + team.lanes(width)
@@ -41,8 +41,8 @@ def generate_rows(frame: Frame) -> None:
 
 
 def store(frame: Frame, emitter: Emitter, offset: Index, is_wanted: Register) -> None:
-    """Every thread computes the kernel's value, since that may take all of a team. Only some store it."""
-    value = stored_value(frame.kernel)
-    computed = emitter.at(value, unflatten(offset, shape_of(value)))
+    """Every thread computes the kernel's values, since that may take all of a team. Only some store them."""
+    computed = [emitter.at(value, unflatten(offset, shape_of(value))) for value in stored_values(frame.kernel)]
     with frame.nest.only_if(is_wanted):
-        frame.result[offset] = computed
+        for result, register in zip(frame.results, computed, strict=True):
+            result[offset] = register
