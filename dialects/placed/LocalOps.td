@@ -113,10 +113,11 @@ def Placed_KernelOp : Placed_Op<"kernel", [Pure, IsolatedFromAbove, SingleBlock]
   let summary = "Ops that run as one piece of code";
   let description = [{
     The operands and the results are dense arrays in memory; nothing inside is. `kind` names the generator:
-    `rows`, or the one op in the body that needs a loop nest of its own. A `scatter` kernel works in the memory
-    of its first operand.
+    `rows`, or the one op in the body that needs a loop nest of its own. A `gemm` is a matmul that a GPU's library
+    runs. A `scatter` kernel works in the memory of its first operand. A `rows` kernel may have several results of one
+    size, and an `attention_gradient` kernel one for each gradient. The other kinds have one.
   }];
-  let arguments = (ins Placed_Keyword<["rows", "matmul", "attention", "attention_gradient", "scan", "sort",
+  let arguments = (ins Placed_Keyword<["rows", "matmul", "gemm", "attention", "attention_gradient", "scan", "sort",
                                        "scatter"]>:$kind,
                        Variadic<Placed_Tensor>:$inputs);
   let results = (outs Variadic<Placed_Tensor>:$outputs);

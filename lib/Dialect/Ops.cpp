@@ -318,6 +318,9 @@ LogicalResult PackedMatmulOp::verify() {
 }
 
 LogicalResult KernelOp::verifyRegions() {
+  auto sizes = llvm::map_range(getResults(), [](Value result) { return typeOf(result).getNumElements(); });
+  if (getNumResults() > 1 && getKind() != "attention_gradient" && (getKind() != "rows" || !llvm::all_equal(sizes)))
+    return emitOpError("may have several results only as an attention's gradients, or as rows of one size");
   Block &block = getBody().front();
   auto yield = dyn_cast<YieldOp>(block.back());
   return require(*this,

@@ -2,11 +2,11 @@
 
 // cuBLASLt reads a transposed weight where it lies and adds a bias. It has no tanh, so that is a kernel of its own.
 // CHECK-LABEL: func.func @many_rows
-// CHECK: placed.kernel matmul
+// CHECK: placed.kernel gemm
 // CHECK: placed.transpose
 // CHECK: placed.matmul
 // CHECK: placed.elementwise add
-// CHECK: placed.kernel matmul
+// CHECK: placed.kernel gemm
 // CHECK-NOT: placed.elementwise
 // CHECK: placed.kernel rows
 // CHECK: placed.elementwise tanh

@@ -41,3 +41,13 @@ func.func @dense_view(%x: !t) -> tensor<2x32xf32> {
   %0 = placed.slice %x dim 0 start 3 step 1 : !t -> tensor<2x32xf32>
   return %0 : tensor<2x32xf32>
 }
+
+// CHECK-LABEL: @gradients_of_one_attention
+// CHECK-NEXT: %{{.*}}:2 = placed.kernel attention_gradient(%arg0, %arg1)
+// CHECK-NOT: placed.kernel
+!heads = tensor<1x6x2x4xf32>
+func.func @gradients_of_one_attention(%g: !heads, %x: !heads) -> (!heads, !heads) {
+  %dq = placed.attention_gradient query %g, %x, %x, %x {scale = 0.5} : !heads, !heads, !heads, !heads -> !heads
+  %dv = placed.attention_gradient value %g, %x, %x, %x {scale = 0.5} : !heads, !heads, !heads, !heads -> !heads
+  return %dq, %dv : !heads, !heads
+}

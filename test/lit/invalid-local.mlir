@@ -91,3 +91,14 @@ func.func @f(%a: tensor<4xf32>) {
   %0 = placed.alias %a start 0 : tensor<4xf32> -> tensor<2xi32>
   return
 }
+
+// -----
+
+func.func @f(%a: tensor<4xf32>, %b: tensor<5xf32>) {
+  // expected-error@below {{several results only as an attention's gradients, or as rows of one size}}
+  %0:2 = placed.kernel rows(%a, %b) : (tensor<4xf32>, tensor<5xf32>) -> (tensor<4xf32>, tensor<5xf32>) {
+  ^bb0(%x: tensor<4xf32>, %y: tensor<5xf32>):
+    placed.yield %x, %y : tensor<4xf32>, tensor<5xf32>
+  }
+  return
+}

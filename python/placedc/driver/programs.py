@@ -27,7 +27,7 @@ from placedc.passes.local.partition import GLOBAL_TYPE
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Slot
-from placedc.targets.cuda.backend import alignments_of
+from placedc.targets.cuda.buffer import alignments_of
 
 
 class ProgramWriter:

@@ -7,10 +7,12 @@ Ops are visited last to first, and each knows at which positions, in which loops
 algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
 it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
 that reads it once and in order, as its epilogue; one that a GPU's library runs, only if the library has that epilogue.
+
+A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library can run gets the kind `gemm`.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -20,18 +22,19 @@ from mlir.dialects import func
 from placedc.ir import build
 from placedc.ir.access import dense_source, is_view, reads
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.functions import body_ops, device_of, functions, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
-from placedc.ir.kernels import new_kernel
+from placedc.ir.kernels import body_of, new_kernel
 from placedc.ir.masks import attention_key
 from placedc.ir.rewrite import before, clean_up
+from placedc.ir.source import SourceError
 from placedc.ir.training import PINNED
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
 from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
-from placedc.targets.cuda.epilogue import match_epilogue
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
+from placedc.targets.cuda.library import epilogue_inputs, library_call
 
 # A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
 MAX_EVALUATIONS = 3.5
@@ -64,19 +67,22 @@ class Group:
 
 @dataclass(frozen=True)
 class Use:
+    """A read of a value by a kernel."""
+
     group: Group
     position: Position
     loops: tuple[Variable, ...]  # around the read, outermost first
-    pinned: int = 0  # how many of the loops the read cannot be hoisted out of
-    share: float = 1.0
+    floor: int = 0  # how many of the loops the read cannot be hoisted out of
+    share: float = 1.0  # of the loops' iterations that make the read
     is_indirect: bool = False  # behind a condition or an index that comes from data
-    views_only: bool = False
+    views_only: bool = False  # the generator reads memory here, and computes nothing
     depth: int = field(default=0, compare=False)
 
     @property
     def level(self) -> int:
+        """How many of the loops are around the read, once it is hoisted as far as it can be."""
         variables = {variable for index in self.position for variable in index.variables}
-        return max([self.pinned, *(level for level, loop in enumerate(self.loops, 1) if loop in variables)])
+        return max([self.floor, *(level for level, loop in enumerate(self.loops, 1) if loop in variables)])
 
     @property
     def evaluations(self) -> float:
@@ -85,11 +91,29 @@ class Use:
 
 def fuse(module: ir.Module, options: Options) -> None:
     for function in functions(module):
+        _require_packed(function)
         _Fuser(function).run()
     clean_up(module)
+    for function in functions(module):
+        _mark_library_calls(function)
+
+
+def _require_packed(function: func.FuncOp) -> None:
+    if "placed.device" in function.attributes and device_of(function) == "cpu":
+        for op in body_ops(function):
+            if isinstance(op, placed.MatmulOp):
+                raise SourceError(op.location, "a CPU has no kernel for a plain matmul: run pack-weights before fuse")
+
+
+def _mark_library_calls(function: func.FuncOp) -> None:
+    for kernel in (op for op in body_ops(function) if isinstance(op, placed.KernelOp)):
+        has_gpu_matmul = any(isinstance(op, placed.MatmulOp) for op in body_of(kernel).operations)
+        if has_gpu_matmul and library_call(kernel) is not None:
+            kernel.kind = ir.StringAttr.get("gemm")
 
 
 def _is_free(op: ir.OpView | None) -> bool:
+    """Whether the op computes nothing, so that every user may have a copy of it."""
     return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
 
 
@@ -101,17 +125,40 @@ def _has_strided_rows(value: ir.Value) -> bool:
     return isinstance(op, placed.TransposeOp) and list(op.order)[-1] != len(op.order) - 1
 
 
-def _is_library_call(op: ir.OpView) -> bool:
-    return isinstance(op, placed.MatmulOp) and suits_library(op)
+def _repeats(op: ir.OpView, uses: list[Use]) -> float:
+    """How often each element would be computed inside its users."""
+    return sum(use.evaluations for use in uses) / size_of(op.result)
 
 
-def _library_reads(op: placed.MatmulOp, group: Group) -> list[ir.Value] | None:
-    """What the library reads to do the rest of the group as its epilogue, or None if it cannot."""
-    epilogue = match_epilogue(op, group.root.result)
-    if epilogue is None:
-        return None
-    sources = [term.source for term in (epilogue.bias, epilogue.addend) if term is not None]
-    return None if any(op.result in sources for op in group.ops) else sources
+def _is_too_much_code(uses: list[Use]) -> bool:
+    most_reads = max(Counter(use.group for use in uses).values())
+    return most_reads > MAX_READS or any(use.depth >= MAX_DEPTH for use in uses)
+
+
+def _joins_rows(op: placed.ReduceOp, uses: list[Use]) -> bool:
+    """Whether a reduction should run inside the kernel that reads it."""
+    group = uses[0].group
+    if group.kind != "rows" or any(use.is_indirect for use in uses):
+        return False
+    # Alone it has results enough for all threads, and inside a kernel with few results it would not.
+    would_lose_threads = is_lopsided(op, group.root) and not is_lopsided(op, op)
+    return _repeats(op, uses) <= 1 and not would_lose_threads
+
+
+def _takes_epilogue(op: ir.OpView, uses: list[Use]) -> bool:
+    """Whether a matmul should finish each element with the kernel that reads it."""
+    use, group = uses[0], uses[0].group
+    if group.kind != "rows" or group.reduces or len(uses) > 1 or use.is_indirect:
+        return False
+    is_whole = size_of(op.result) == size_of(group.root.result)
+    is_in_order = flatten(use.position, shape_of(op.result)) == group.offset
+    if not (is_whole and is_in_order):
+        return False
+    if isinstance(op, placed.MatmulOp) and suits_library(op):
+        inputs = epilogue_inputs(op, group.root.result)
+        # The library reads its inputs from memory, so the kernel must not be computing them.
+        return inputs is not None and not any(member.result in inputs for member in group.ops)
+    return True
 
 
 class _Fuser:
@@ -119,7 +166,7 @@ class _Fuser:
         self.function = function
         self.uses: dict[ir.Value, dict[Use, None]] = defaultdict(dict)
         self.stored: set[ir.Value] = set(terminator(function).operands)
-        self.opaque: set[ir.Value] = set()  # views that are stored, and read only from there
+        self.opaque: set[ir.Value] = set()  # values that are stored, and read only from there
         self.groups: list[Group] = []
         self.gradients: dict[Hashable, Group] = {}  # by their attention
         self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
@@ -138,9 +185,7 @@ class _Fuser:
             self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
         if PINNED in op.attributes:
             self.opaque.add(op.result)
-        is_stored = op.result in self.stored
-        is_free = _is_free(op) and op.result not in self.opaque and not (is_stored and isinstance(op, placed.ConcatOp))
-        if uses and self._fits_in(uses) and (is_free or (not is_stored and not _is_free(op) and self._pays(op, uses))):
+        if uses and self._should_inline(op, uses):
             for use in uses:
                 self._inline(op, use)
         elif uses:
@@ -148,27 +193,23 @@ class _Fuser:
         if op.result in self.stored:
             self._store(op)
 
-    def _fits_in(self, uses: list[Use]) -> bool:
-        per_group: dict[Group, int] = defaultdict(int)
-        for use in uses:
-            per_group[use.group] += 1
-        return max(per_group.values()) <= MAX_READS and max(use.depth for use in uses) < MAX_DEPTH
-
-    def _pays(self, op: ir.OpView, uses: list[Use]) -> bool:
-        first, group = uses[0], uses[0].group
-        if type(op) in OWN_LOOPS or any(use.group is not group or use.views_only for use in uses):
+    def _should_inline(self, op: ir.OpView, uses: list[Use]) -> bool:
+        """Whether all the op's users should compute it themselves. If not, they read it from memory."""
+        if _is_too_much_code(uses) or op.result in self.opaque:
             return False
-        repeats = sum(use.evaluations for use in uses) / size_of(op.result)
+        if op.result in self.stored:
+            # Reading through a view costs no more than reading its copy. A concat's conditions do.
+            return _is_free(op) and not isinstance(op, placed.ConcatOp)
+        if _is_free(op):
+            return True
+        # Arithmetic goes into one kernel only, and only where that kernel's generator can emit it.
+        if type(op) in OWN_LOOPS or len({use.group for use in uses}) > 1 or any(use.views_only for use in uses):
+            return False
         if isinstance(op, MATMULS):
-            in_order = len(uses) == 1 and flatten(first.position, shape_of(op.result)) == group.offset
-            is_whole = size_of(op.result) == size_of(group.root.result)
-            fits = in_order and is_whole and group.kind == "rows" and not group.reduces and not first.is_indirect
-            return fits and (not _is_library_call(op) or _library_reads(op, group) is not None)
+            return _takes_epilogue(op, uses)
         if isinstance(op, placed.ReduceOp):
-            if is_lopsided(op, group.root) and not is_lopsided(op, op):
-                return False
-            return repeats <= 1 and group.kind == "rows" and not any(use.is_indirect for use in uses)
-        return repeats <= MAX_EVALUATIONS
+            return _joins_rows(op, uses)
+        return _repeats(op, uses) <= MAX_EVALUATIONS
 
     def _store(self, op: ir.OpView) -> None:
         if size_of(op.result) and (found := dense_source(op.result, self.stored.__contains__)):
@@ -213,19 +254,19 @@ class _Fuser:
             if loops:
                 inner = replace(inner, loops=use.loops[:level] + loops)
             if is_indirect:
-                inner = replace(inner, pinned=level, is_indirect=True)
+                inner = replace(inner, floor=level, is_indirect=True)
             # Equal reads are one read, whatever loops lie inside the level at which it is made.
             self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
 
-    def _read_factors(self, op: ir.OpView, group: Group) -> None:
+    def _read_factors(self, op: placed.MatmulOp | placed.PackedMatmulOp, group: Group) -> None:
         """A CPU kernel reads panels and long runs, a library evenly spaced elements, and a GPU kernel any view."""
         if isinstance(op, placed.PackedMatmulOp):
             left = left_of(op)
             self.opaque.add(left.source if is_worth_reading(op, left) else op.lhs)
             self._read_operand(op.lhs, group)
             self.stored.add(op.rhs)
-        elif _is_library_call(op):
-            self.stored.update(_library_reads(op, group) or ())
+        elif suits_library(op):
+            self.stored.update(epilogue_inputs(op, group.root.result) or ())
             for operand, matrix in zip(op.operands, as_matrices(op), strict=True):
                 if matrix is None:
                     self.stored.add(operand)

@@ -13,6 +13,7 @@ from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.masks import Masked
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
@@ -47,7 +48,8 @@ def _without_empties(op: ir.OpView) -> ir.Value:
             return op.input
         if isinstance(op, placed.ReduceOp):
             return build.full(shape, dtypes.identity(op.combiner.value, dtype), dtype)
-        if isinstance(op, placed.AttentionOp) and size_of(op.value):  # no depth: every score is zero
+        if isinstance(op, Masked) and size_of(op.value) and not shape_of(op.query)[3]:  # no depth: every score is zero
             query, key = (build.full((*shape_of(x)[:-1], 1), 0, dtype) for x in (op.query, op.key))
-            return copy_op(op, [query, key]).result
+            first = [op.gradient] if isinstance(op, placed.AttentionGradientOp) else []
+            return copy_op(op, [*first, query, key]).result
     return build.full(shape, 0, dtype)

@@ -1,6 +1,5 @@
 """Compiles the CUDA kernels of a program."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,21 +8,25 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from placedc.ir.dialect import placed
-from placedc.ir.memory import storage_of
+from placedc.ir.downcast import downcast
 from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
-from placedc.plan.program import CudaKernel, Launch
+from placedc.plan.program import CudaKernel, Gemm, Launch
+from placedc.targets.cuda.buffer import alignments_of
 from placedc.targets.cuda.generate import generate_kernel
 from placedc.targets.cuda.library import library_call
 from placedc.targets.cuda.lower import to_cubin, to_llvm_ir, to_ptx
-from placedc.targets.cuda.target import VECTOR_BYTES, GpuTarget
+from placedc.targets.cuda.target import GpuTarget
 
 KERNELS_PER_MODULE = 16
 
 
-def alignments_of(kernel: placed.KernelOp) -> tuple[int, ...]:
-    """Of the inputs and the results, in bytes. The runtime aligns whole buffers; an alias may start anywhere in one."""
-    return tuple(math.gcd(VECTOR_BYTES, storage_of(value)[1]) for value in (*kernel.inputs, *kernel.results))
+def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
+    if kernel.kind.value == "gemm":
+        return downcast(library_call(kernel), Gemm)
+    if not size_of(kernel.results[0]):
+        return Launch(module, symbol, 0, 0)
+    return Launch(module, symbol, *generate_kernel(kernel, symbol, alignments_of(kernel)))
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
@@ -33,10 +36,8 @@ def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tupl
     with ir.InsertionPoint(module.body):
         body = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
     for position, kernel in enumerate(kernels, number * KERNELS_PER_MODULE):
-        symbol, alignments = f"{kernel.kind.value}_{position}", alignments_of(kernel)
-        record = library_call(kernel, alignments) if size_of(kernel.results[0]) else Launch(number, symbol, 0, 0)
         with ir.InsertionPoint(body), kernel.location:
-            records.append(record or Launch(number, symbol, *generate_kernel(kernel, symbol, alignments)))
+            records.append(_generate(kernel, number, f"{kernel.kind.value}_{position}"))
     module.operation.verify()
     return module, records
 

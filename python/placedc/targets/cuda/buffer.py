@@ -12,7 +12,9 @@ from placedc.codegen.buffer import Buffer, as_index
 from placedc.codegen.register import Register, shaped
 from placedc.codegen.scalars import lane_of
 from placedc.dtypes import DType
+from placedc.ir.dialect import placed
 from placedc.ir.index import Index
+from placedc.ir.memory import storage_of
 from placedc.ir.types import element_type
 from placedc.targets.cuda.target import VECTOR_BYTES
 
@@ -20,6 +22,11 @@ from placedc.targets.cuda.target import VECTOR_BYTES
 def memory_type(dtype: DType) -> ir.Type:
     """Unlike a CPU, a GPU converts to bf16 in one instruction."""
     return element_type(dtype) if dtypes.is_float(dtype) else elements.memory_type(dtype)
+
+
+def alignments_of(kernel: placed.KernelOp) -> tuple[int, ...]:
+    """Of the inputs and the results, in bytes. The runtime aligns whole buffers; an alias may start anywhere in one."""
+    return tuple(math.gcd(VECTOR_BYTES, storage_of(value)[1]) for value in (*kernel.inputs, *kernel.results))
 
 
 def from_lanes(lanes: list[Register]) -> Register:

@@ -8,6 +8,7 @@ The weights `%p` are stored, so a long sequence is taken a chunk of queries at a
 
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 from mlir import ir
 
@@ -19,13 +20,15 @@ from placedc.ir.masks import attention_key, mask_shape, masked_softmax, zeros_un
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of
-from placedc.passes.options import Options
+
+if TYPE_CHECKING:
+    from placedc.passes.options import Options
 
 CHUNK_QUERIES = 1024
 _HEADS_FIRST = (0, 2, 1, 3)  # and back again
 
 
-def expand_attention_gradient(module: ir.Module, options: Options) -> None:
+def expand_attention_gradient(module: ir.Module, options: "Options") -> None:
     for function in (function for function in functions(module) if device_of(function) == "cuda"):
         attentions: dict[Hashable, list[placed.AttentionGradientOp]] = defaultdict(list)
         for op in body_ops(function):

@@ -1,7 +1,6 @@
-"""Describes a matmul kernel as a call of cuBLASLt, if it is one."""
+"""Decides which matmul kernels are calls of cuBLASLt, and describes those calls."""
 
 import math
-from collections.abc import Sequence
 
 from mlir import ir
 
@@ -9,15 +8,22 @@ from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of, find_op, stored_value
 from placedc.ir.types import dtype_of
 from placedc.plan.program import Gemm, Matrix
+from placedc.targets.cuda.buffer import alignments_of
 from placedc.targets.cuda.epilogue import ALIGNMENT, match_epilogue
 from placedc.targets.cuda.gemm import Strided, as_matrices, extents_of, suits_library
 
 
-def library_call(kernel: placed.KernelOp, alignments: Sequence[int]) -> Gemm | None:
-    if kernel.kind.value != "matmul" or not suits_library(op := find_op(kernel, placed.MatmulOp)):
-        return None
+def epilogue_inputs(op: placed.MatmulOp, result: ir.Value) -> list[ir.Value] | None:
+    """What the library reads to go on from the product to `result`, or None if it has no such epilogue."""
+    epilogue = match_epilogue(op, result)
+    return None if epilogue is None else [x.source for x in (epilogue.bias, epilogue.addend) if x is not None]
+
+
+def library_call(kernel: placed.KernelOp) -> Gemm | None:
+    """The call that does all that a kernel with a matmul does, if there is one."""
+    op, alignments = find_op(kernel, placed.MatmulOp), alignments_of(kernel)
     (lhs, rhs), epilogue = as_matrices(op), match_epilogue(op, stored_value(kernel))
-    if lhs is None or rhs is None or epilogue is None:
+    if not suits_library(op) or lhs is None or rhs is None or epilogue is None:
         return None
     arguments, dtype = list[ir.Value](body_of(kernel).arguments), dtype_of(op.lhs)
     if any(x is not None and x.source not in arguments for x in (lhs, rhs, epilogue.bias, epilogue.addend)):
