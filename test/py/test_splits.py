@@ -78,7 +78,7 @@ def going_through():
         "written rows": (Case(lambda x, i: x.index_fill(0, i, 1), [(distinct(301, 2), "S0"), (ids, None)]), 0),
         "softmax": (Case(lambda x: x.softmax(1), wide), 2 * 2 * all_reduce),
         "log softmax": (Case(lambda x: x.log_softmax(1), wide), 2 * 2 * all_reduce),
-        "layer norm": (Case(lambda x: F.layer_norm(x, [301]), wide), 2 * 2 * all_reduce),
+        "layer norm": (Case(lambda x: F.layer_norm(x, [301]), wide), 3 * 2 * all_reduce),  # its mean is an f64
         "rms norm": (Case(lambda x: F.rms_norm(x, [301]), wide), 2 * all_reduce),
         "argmax": (Case(lambda x: x.argmax(1), wide), 3 * 2 * all_reduce),
         "cross entropy": (Case(F.cross_entropy, [*wide, (torch.tensor([300, 7]), None)]), 3 * 2 * all_reduce),
