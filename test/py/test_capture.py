@@ -195,6 +195,11 @@ def through_data(m, x):
     return old * 1
 
 
+def delayed(m, x):
+    oldest, m.h, m.g = m.h, m.g, x * 1
+    return oldest * 1
+
+
 def cached(m, x):
     if m.cache is None:
         m.cache = (torch.arange(2.0) * m.h, len(x))
@@ -202,9 +207,9 @@ def cached(m, x):
     return x + m.cache[0]
 
 
-@pytest.mark.parametrize("forward", [running_sum, through_data, cached])
+@pytest.mark.parametrize("forward", [running_sum, through_data, delayed, cached])
 def test_attributes_that_work(forward):
-    model = model_of(forward, h=torch.ones(2), cache=None)
+    model = model_of(forward, h=torch.ones(2), g=torch.zeros(2), cache=None)
     before = dict(vars(model))
     Interpreted(model, (torch.ones(2),))
     assert vars(model).keys() == before.keys() and all(vars(model)[name] is x for name, x in before.items())
@@ -222,6 +227,7 @@ def history(m, x):
 
 
 def first_input(m, x):
+    m.cost = x.sum()
     m.first = x if m.first is None else m.first
     return x - m.first
 
@@ -252,7 +258,7 @@ def reseeded(m, x):
     ],
 )
 def test_attributes_that_are_refused(forward, message):
-    model = model_of(forward, n=0, seen=[], first=None, steps=iter(range(99)))
+    model = model_of(forward, n=0, cost=None, seen=[], first=None, steps=iter(range(99)))
     model.register_buffer("count", torch.tensor(1))
     with pytest.raises(pc.CompileError, match=message):
         Interpreted(model, (torch.ones(2),))

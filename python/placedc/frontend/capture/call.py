@@ -152,6 +152,10 @@ class Call:
         flags = {id(x): fake.requires_grad for x, fake in self._fakes.leaves()}
         return Leftovers(self._traced, fixed, flags)
 
+    def has_read(self, leftover: object) -> bool:
+        """Whether an op was given this tensor, which an earlier call left behind."""
+        return id(leftover) in self._fakes.asked_for
+
     def toggled(self) -> list[str]:
         """The tensors that the call left with another `requires_grad`, if that matters."""
         if self.job.parameters is None:

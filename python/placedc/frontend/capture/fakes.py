@@ -65,10 +65,12 @@ class Fakes:
         """`needs_gradient` has, by their ids, the tensors whose `requires_grad` an earlier call changed."""
         self.bases: dict[Hashable, Base] = {}  # by memory
         self.pairs: dict[int, tuple[torch.Tensor, Any]] = {}  # each real tensor and its fake, by the former's id
+        self.asked_for: set[int] = set()
         self._recorder, self._held, self._needs_gradient = recorder, held, needs_gradient
         self._reals: dict[int, torch.Tensor] = {}
 
     def of(self, tensor: torch.Tensor) -> Any:
+        self.asked_for.add(id(tensor))
         if id(tensor) not in self.pairs:
             with torch._C.DisableTorchFunction(), torch.inference_mode(False), temporarily_clear_interpreter_stack():
                 self.pair(tensor, self._make(tensor))

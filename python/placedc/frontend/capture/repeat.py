@@ -45,7 +45,7 @@ def _require_repeatable(first: Call, start: Snapshot) -> None:
         results_again, left_again = second.fingerprint()
         if not (moving := differences(left, left_again)) and results == results_again:
             return
-        names = moving or names
+        names = moving or [x for x in names if second.has_read(first.after.values.get(x))] or names
     raise _refusal(names, first.job, start, first.after)
 
 

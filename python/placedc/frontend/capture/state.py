@@ -30,9 +30,10 @@ def next_values(fakes: Fakes, held: Held, before: Snapshot, after: Snapshot) -> 
 def _take_assignments(fakes: Fakes, held: Held, before: Snapshot, after: Snapshot) -> dict[Hashable, dict[str, Any]]:
     """By memory, what each of its names holds now. The model, and `after`, get back the tensors that were replaced.
 
-    An attribute that is assigned without being read is no state, and neither is one that changes its type.
+    An attribute that is assigned without being read or moved is no state, and neither is one that changes its type.
     """
-    used = set(fakes.pairs)
+    moved = (x for name, x in after.tensors().items() if x is not before.values.get(name))
+    used = {*fakes.pairs, *map(id, moved)}
     found: dict[Hashable, dict[str, Any]] = defaultdict(dict)
     for name, old in before.tensors().items():
         new, place = after.values.get(name), after.places.get(name)
