@@ -48,9 +48,9 @@ def compile_plans(sanitizer: Sanitizer, folder: Path) -> None:
     from placedc.targets.cpu import lower
 
     (folder / "aliases.c").write_text(ALIASES)
-    sources, runtime = [*(SCRIPTS.parent / "lib" / "Runtime").glob("*.c"), folder / "aliases.c"], folder / "runtime.o"
+    sources, runtime = [*(SCRIPTS.parent / "lib" / "Runtime").glob("*.c"), folder / "aliases.c"], folder / "runtime.so"
     flags = ["-O1", "-fPIC", f"-fsanitize={sanitizer.flags}", "-fno-sanitize-recover=all"]
-    subprocess.run(["gcc", *flags, "-r", "-nostdlib", *sources, "-o", runtime], check=True)
+    subprocess.run(["gcc", *flags, "-shared", *sources, "-o", runtime], check=True)
     passes, *others = lower._OPTIMISE
     optimise = [f"{passes},forceattrs,{sanitizer.passes}", f"-force-attribute=sanitize_{sanitizer.name}", *others]
     run_tool = lower.run_tool
@@ -58,7 +58,7 @@ def compile_plans(sanitizer: Sanitizer, folder: Path) -> None:
     def keeping_symbols(command: list[str], given: bytes = b"") -> bytes:
         return run_tool([word for word in command if word != "-s"], given)
 
-    with mock.patch.multiple(lower, _executor=lambda: runtime, _OPTIMISE=optimise, run_tool=keeping_symbols):
+    with mock.patch.multiple(lower, _OPTIMISE=optimise, run_tool=keeping_symbols):
         write_plans(folder, sanitizer.cpu)
 
 

@@ -10,8 +10,8 @@ from stress import Case
 
 import placedc as pc
 from placedc import arrays
-from placedc.plan.program import Exchange
-from placedc.runtime import native
+from placedc.plan.program import Await
+from placedc.runtime import executor
 
 LIBC = ctypes.CDLL(None)
 
@@ -29,9 +29,12 @@ def exactly(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
 
 def main(mode: str, case: Case) -> None:
     arrays._aligned = exactly
+    # The sanitized build, which also has symbols that the plan's kernels need.
+    library = ctypes.CDLL(str(case.path.with_name("runtime.so")), ctypes.RTLD_GLOBAL)
+    executor.runtime_library = lambda: library
     if mode == "threads":
         for threads, cores in ((2, 2), (8, 1), (8, 8)):  # threads spin only if each has a core
-            native.available_cores = lambda cores=cores: cores
+            executor.available_cores = lambda cores=cores: cores
             case.live(threads, closes=True)
     elif mode == "processes":
         from mpi4py import MPI
@@ -44,8 +47,7 @@ def main(mode: str, case: Case) -> None:
             if mode == "spoilt-address":
                 program.arena -= arrays.ALIGNMENT
             else:  # no rank waits for another
-                for exchange in (step for step in program.steps if isinstance(step, Exchange)):
-                    exchange.needed_at, exchange.reclaims = len(program.steps), []
+                program.steps = [step for step in program.steps if not isinstance(step, Await)]
         with pc.load(plan) as run:
             for _ in range(20):  # a race shows only in some orders of events
                 run(case.ids)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import placedc as pc
+from placedc.plan import checkpoint_file
 from placedc.plan import file as plan_file
-from placedc.runtime.state import checkpoint_file
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLES = ROOT / "test" / "samples"

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from placedc import dtypes
-from placedc.dtypes import DType
+from placedc.dtypes import UINT8, DType
+from placedc.errors import InputError
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
+# Looked up once, because they are a large part of a small call.
+_empty, _ndarray = np.empty, np.ndarray
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
@@ -23,10 +26,10 @@ def round_up(size: int, multiple: int = ALIGNMENT) -> int:
 
 def empty(shape: Sequence[int], dtype: DType, size: int) -> tuple[np.ndarray, int]:
     """An aligned array of `size` bytes and its address. It is from the heap, whose pages are usually in already."""
-    raw = np.empty(size + ALIGNMENT, dtypes.UINT8)
+    raw = _empty(size + ALIGNMENT, UINT8)
     address = ctypes.addressof(_first_byte(raw))
     skipped = -address % ALIGNMENT
-    return np.ndarray(shape, dtype, raw, skipped), address + skipped
+    return _ndarray(shape, dtype, raw, skipped), address + skipped
 
 
 def reserve(size: int) -> np.ndarray:
@@ -80,6 +83,16 @@ def numpy_to_torch(array: np.ndarray) -> Any:
 
 def as_array(value: object) -> np.ndarray:
     return torch_to_numpy(value) if is_torch_tensor(value) else np.asarray(value)
+
+
+def as_host_array(value: Any, name: str) -> np.ndarray:
+    """Unlike `as_array`, it takes only what is an array already."""
+    if is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic):
+        return as_array(value)
+    if not hasattr(value, "__dlpack__"):
+        kinds = "a NumPy array, a torch tensor, a GlobalTensor or a DLPack array"
+        raise InputError(f"`{name}` must be {kinds}, not a {type(value).__name__}")
+    return np.from_dlpack(value)
 
 
 def without_loss(array: np.ndarray, dtype: DType, name: str, error: type[Exception]) -> np.ndarray:

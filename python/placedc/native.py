@@ -1,9 +1,13 @@
-"""The compiled part of the runtime, which is built from lib/Runtime."""
+"""Native code through ctypes: the compiled part of the runtime, which is built from lib/Runtime, and a plan's own."""
 
 import ctypes
 import functools
+import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from placedc.errors import PlanError
 
@@ -15,3 +19,24 @@ def runtime_library() -> ctypes.CDLL:
         if (path := Path(folder, "libPlacedRuntime.so")).exists():
             return ctypes.CDLL(str(path))
     raise PlanError("cpu ranks need the compiled part of placedc, which a source tree lacks: install it with pip")
+
+
+@contextmanager
+def loaded(shared_object: bytes) -> Iterator[ctypes.CDLL]:
+    # The loader knows a library by its path, so the file stays open, and its number taken, until it is unloaded.
+    with os.fdopen(os.memfd_create("placedc-plan"), "wb") as file:
+        file.write(shared_object)
+        file.flush()
+        library = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
+        yield library
+        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+
+
+def words(*names: str) -> list[tuple[str, Any]]:
+    """Fields of 64 bits for a structure: numbers, and addresses that keep nothing alive."""
+    return [(name, ctypes.c_int64) for name in names]
+
+
+def c_array(element: Any, items: Sequence[Any]) -> Any:
+    """ctypes keeps alive whatever a structure that it has built points to."""
+    return (element * len(items))(*items)

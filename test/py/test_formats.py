@@ -10,9 +10,9 @@ import pytest
 
 import placedc as pc
 from placedc.cli.main import main
+from placedc.plan import checkpoint_file
 from placedc.plan import file as plan_file
 from placedc.plan.cpu_features import host_architecture
-from placedc.runtime.state import checkpoint_file
 from test_mpi import JOBS, MPIEXEC, launch
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import placedc as pc
+from test_mpi import JOBS, MPIEXEC, launch
 
 ONE = np.ones(1, np.float32)
 
@@ -125,3 +126,10 @@ def test_a_handler_finishes_the_long_call_that_it_interrupts_and_starts_no_other
         run.load_state(tmp_path)
         assert_whole(state := run.state_dict())
         assert state["second"].min() == 1
+
+
+def test_processes_save_together_though_the_signal_finds_them_apart(tmp_path):
+    counters("cpu", size=2).save(tmp_path / "counters.plan")
+    for level in ("funneled", "single"):
+        job = launch(MPIEXEC, "-n", 2, sys.executable, JOBS / "signals_and_threads.py", tmp_path, level)
+        assert job.returncode == 0 and job.stdout.count("passed") == 2, job.stdout + job.stderr

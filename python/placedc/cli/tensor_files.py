@@ -12,7 +12,7 @@ from placedc.arrays import without_loss
 from placedc.errors import InputError, suggestion
 from placedc.plan.atomic import saving
 from placedc.plan.manifest import PlacedTensor
-from placedc.runtime.state.safetensors_file import SafetensorsFile
+from placedc.plan.safetensors_file import SafetensorsFile
 
 
 def read_tensors(path: str) -> dict[str, np.ndarray]:

@@ -36,12 +36,11 @@ def store_shards(shards: Sequence[Shard], weights: Mapping[str, np.ndarray]) -> 
     return stored
 
 
-def restore_weight(key: str, manifest: Manifest, stored: Stored | Mapping[int, np.ndarray]) -> np.ndarray:
+def restore_weight(key: str, manifest: Manifest, stored: Mapping[int, np.ndarray]) -> np.ndarray:
     """A new array with the whole weight."""
     parts = [(manifest.shards[number], stored[number]) for number in manifest.shards_of[key]]
     whole = np.empty(parts[0][0].tensor.shape, parts[0][0].tensor.dtype)
     for shard, memory in parts:
-        assert memory is not None
         tensor, values = shard.tensor, _typed(shard, memory)
         if not any(tensor.layout.term(shard.rank)):  # the other ranks of a partial hold only the identity
             values = shard.packing.unpack(values, tensor.local_shape(shard.rank)) if shard.packing else values

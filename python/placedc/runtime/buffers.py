@@ -33,6 +33,9 @@ class Memory:
         return Buffer(array)
 
 
+HOST = Memory()
+
+
 @dataclass
 class Binding:
     """One worker's program, and the memory that its places stand for."""
@@ -40,7 +43,7 @@ class Binding:
     worker: int
     program: Program
     position: int  # of the worker in the program's class
-    buffers: dict[Space, list[Buffer]]
+    buffers: dict[Space, list[Buffer]] = field(default_factory=dict)
     received: list[tuple[Buffer, int]] = field(default_factory=list)  # where the transport has put each piece
 
     def locate(self, place: Place) -> tuple[Buffer, int]:

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+from numpy import ndarray  # `np.ndarray` is a slow look-up, since NumPy's module has a __getattr__
 
 from placedc import arrays
 from placedc.errors import InputError
-from placedc.plan.manifest import Entry
+from placedc.plan.manifest import Entry, PlacedTensor
+from placedc.plan.program import Role
 from placedc.plan.signature import Signature
+from placedc.runtime.io_buffers import IoBuffers
 from placedc.runtime.machine import Machine
 
 
@@ -17,9 +19,15 @@ class Call:
 
     def __init__(self, entry: Entry, machine: Machine, overlaps: bool = False) -> None:
         self.entry, self._world, self._signature = entry, machine.world, Signature.from_json(entry.signature)
-        arguments = {(role, x.name): machine.io_buffers(role, x, False, overlaps) for role, x in entry.arguments}
-        results = {(role, x.name): machine.io_buffers(role, x, True, overlaps) for role, x in entry.results}
-        self.schedule = machine.link(entry, arguments, results, overlaps)
+
+        def buffers_for(role: Role, tensor: PlacedTensor, is_written: bool) -> IoBuffers:
+            if role == "state":
+                return machine.states[tensor.name]
+            return machine.io_buffers(tensor, is_written, not overlaps and (role == "output" or not is_written))
+
+        arguments = {(role, tensor.name): buffers_for(role, tensor, False) for role, tensor in entry.arguments}
+        results = {(role, tensor.name): buffers_for(role, tensor, True) for role, tensor in entry.results}
+        self.schedule = machine.link(entry.programs, arguments, results, overlaps)
         self.inputs = list(enumerate(arguments["input", name] for name in self._signature.input_names))
         self._outputs = [buffers for (role, _), buffers in results.items() if role == "output"]
         self._prepared = [buffers for buffers in self._outputs if buffers.is_prepared]
@@ -35,7 +43,7 @@ class Call:
         given = values = args if len(args) == self._flat_count and not kwargs else self._signature.flatten(args, kwargs)
         for position, buffers in self.inputs:
             value = given[position]
-            if type(value) is not np.ndarray or value.shape != buffers.shape or value.dtype is not buffers.dtype:
+            if type(value) is not ndarray or value.shape != buffers.shape or value.dtype is not buffers.dtype:
                 values = [each.accept(tensor) for (_, each), tensor in zip(self.inputs, given, strict=True)]
                 break
         if self._mutated:
@@ -64,12 +72,12 @@ class Call:
         for position in self._mutated:
             self._mutated[position].copy_to(given[position], values[position])
         if given is not values and any(map(arrays.is_torch_tensor, given)):
-            outputs = [arrays.numpy_to_torch(x) if type(x) is np.ndarray else x for x in outputs]
+            outputs = [arrays.numpy_to_torch(x) if type(x) is ndarray else x for x in outputs]
         return outputs[0] if self._gives_one_tensor else self._signature.unflatten(outputs)
 
     def _require_mutable(self, values: Sequence[Any]) -> None:
         for position, changed in self._mutated.items():
-            if isinstance(value := values[position], np.ndarray) and not value.flags.writeable:
+            if isinstance(value := values[position], ndarray) and not value.flags.writeable:
                 raise InputError(f"the model changes `{changed.name}` in place, but it is read-only")
             for other, buffers in self.inputs:
                 if other != position and changed.overlap(value, values[other]):

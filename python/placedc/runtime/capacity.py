@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from placedc.errors import PlanError
+from placedc.formatting import size_text
+
 MEMBERSHIPS, CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -21,6 +24,11 @@ def memory_capacity() -> Capacity:
         limits.append(Capacity(address_space, "the limit of `ulimit -v`"))
     settings = [*_settings("", "memory.max"), *_settings("memory", "memory.limit_in_bytes")]
     return min(limits + [Capacity(size, "the limit of this container or job") for (size,) in settings])
+
+
+def require_memory(size: int) -> None:
+    if size > (limit := memory_capacity()).size:
+        raise PlanError(f"the plan needs {size_text(size)} of memory, and {limit.source} is {size_text(limit.size)}")
 
 
 def available_cores(sharers: int = 1) -> int:

@@ -8,7 +8,7 @@ from ctypes import c_int64, c_void_p
 
 from placedc.arrays import reserve, round_up
 from placedc.errors import PlanError
-from placedc.native import runtime_library
+from placedc.native import loaded, runtime_library
 from placedc.plan.cpu_features import require_cpu
 from placedc.plan.manifest import CpuCode
 from placedc.runtime.capacity import available_cores
@@ -17,15 +17,14 @@ PENDING, CLOSED = -1, -2  # how a call can stand, besides 0 for done and the num
 
 
 class Executor:
-    """`watch` is called ten times a second during a long call, and can end it by raising."""
-
-    def __init__(self, code: bytes, needs: CpuCode, threads: int, watch: Callable[[], None]) -> None:
-        self._resources, self._process, self._watch = ExitStack(), os.getpid(), watch
+    def __init__(self, code: bytes, needs: CpuCode, threads: int) -> None:
+        self._resources, self._process = ExitStack(), os.getpid()
+        self.watch: Callable[[], None] = lambda: None  # called ten times a second in a long call, which it may end
         self.series: object = None  # the owner of the calls that a stream has started, and of their memory
         require_cpu(needs.architecture, needs.features)
         self.needs, self.library = needs, runtime_library()
         try:
-            self.code = self._load(code)
+            self.code = self._resources.enter_context(loaded(code))
             self.kernels = [ctypes.cast(self.code[kernel.symbol], c_void_p).value for kernel in needs.kernels]
         except (OSError, AttributeError) as error:
             raise PlanError(f"cannot load the plan's code: {error}") from None
@@ -41,7 +40,7 @@ class Executor:
     def finish(self, call: c_void_p | None) -> int:
         """Works until this call has ended, or with None all calls. Gives the number of the check that failed, or 0."""
         while (status := self.library.placed_finish(self.pool, call)) == PENDING:
-            self._watch()
+            self.watch()
         if status == CLOSED:
             raise PlanError("this runner is closed")
         return status
@@ -56,12 +55,3 @@ class Executor:
             self.series = None
 
     __del__ = close  # at the interpreter's exit too, the threads must end before the memory that they use goes
-
-    def _load(self, code: bytes) -> ctypes.CDLL:
-        # The loader knows a library by its path, so the file stays open, and its number taken, until `close`.
-        file = self._resources.enter_context(os.fdopen(os.memfd_create("placedc-plan"), "wb"))
-        file.write(code)
-        file.flush()
-        loaded = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
-        self._resources.callback(ctypes.CDLL(None).dlclose, c_void_p(loaded._handle))
-        return loaded

@@ -1,9 +1,11 @@
 """The buffers of one input, output or state, and how values get into and out of them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from placedc import arrays
 from placedc.errors import InputError
@@ -19,11 +21,12 @@ IN_PLACE_BYTES = 32 * 1024
 DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """A shard. Each call sets the pointer of its buffer: to `home`, or into the caller's array."""
 
     rank: int
-    own: np.ndarray  # on the host
+    own: ndarray  # on the host
     buffer: Buffer
     home: int
     region: tuple[Any, ...]  # in the whole array
@@ -35,7 +38,8 @@ class IoBuffers:
 
     def __init__(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool, world: World) -> None:
         self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
-        self.layout, self._world = tensor.layout, world
+        self.layout, self._world, self._bytes = tensor.layout, world, tensor.bytes
+        self._is_partial = self.layout.combiner is not None
         self.of_rank: dict[int, Part] = {}
         parts: dict[object, Part] = {}
         for rank in filter(world.holds, self.layout.placement.ranks):
@@ -46,9 +50,8 @@ class IoBuffers:
             self.of_rank[rank] = parts[key]
         self._parts = list(parts.values())
         self._distinct = list({self.layout.contents(self.shape, x.rank): x for x in reversed(self._parts)}.values())
-        self._is_direct = not self.layout.combiner and all(part.start is not None for part in self._parts)
-        self._bytes = tensor.bytes
-        self._result: np.ndarray | None = None
+        self._is_direct = not self._is_partial and all(part.start is not None for part in self._parts)
+        self._result: ndarray | None = None
         self._borrows = self.is_prepared = may_borrow and self._is_direct and self._bytes >= IN_PLACE_BYTES
         # The commonest case, in which Python is most of a call's time: one small buffer has the whole value.
         self.whole = self._parts[0].own if len(self._parts) == 1 and not (self._borrows or world.job) else None
@@ -67,19 +70,19 @@ class IoBuffers:
 
     def write(self, value: Any) -> None:
         """Takes an accepted value, which must last until the call has ended."""
-        if self._borrows and type(value) is np.ndarray and value.dtype.isnative and value.flags.num & DENSE == DENSE:
+        if self._borrows and type(value) is ndarray and value.dtype.isnative and value.flags.num & DENSE == DENSE:
             address = arrays.address_of(value)
             for part in self._parts:
                 part.buffer.pointer.value = address + part.start
             return
         if isinstance(value, GlobalTensor) and value.layout != self.layout:
             value = self._world.gather(value)
-        for rank, own, buffer, home, region, _ in self._parts:
-            buffer.pointer.value = home
+        for part in self._parts:
+            part.buffer.pointer.value = part.home
             if isinstance(value, GlobalTensor):
-                own[...] = value.to_local(rank)
+                part.own[...] = value.to_local(part.rank)
             else:
-                own[...] = take_shard(value, self.layout, rank) if self.layout.combiner else value[region]
+                part.own[...] = take_shard(value, self.layout, part.rank) if self._is_partial else value[part.region]
 
     def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
         """For an output that `is_prepared`: has the kernels write straight into the array that `read` will give."""
@@ -91,7 +94,7 @@ class IoBuffers:
         """A new array with the whole value. Processes read together."""
         whole, self._result = self._result, None
         if whole is None:
-            if self.layout.combiner:
+            if self._is_partial:
                 return self._world.gather(self.read_shards(copy=False))
             whole = np.empty(self.shape, self.dtype)
             for part in self._distinct:
@@ -108,31 +111,26 @@ class IoBuffers:
         """Overwrites an argument that the model mutates."""
         if arrays.is_torch_tensor(given):
             given.detach().copy_(arrays.numpy_to_torch(self.read()))
-        elif isinstance(accepted, np.ndarray):
+        elif isinstance(accepted, ndarray):
             accepted[...] = self.read()
         else:
             accepted.copy_(self.read())
 
     def overlap(self, a: Any, b: Any) -> bool:
         """Whether two accepted values share memory."""
-        return np.shares_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
+        return np.shares_memory(a, b) if isinstance(a, ndarray) and isinstance(b, ndarray) else a is b
 
     def _sharers(self, rank: int) -> object:
         """Equal for the ranks that can read one buffer."""
         return self.layout.contents(self.shape, rank)
 
-    def _allocate(self, rank: int) -> tuple[np.ndarray, Buffer]:
+    def _allocate(self, rank: int) -> tuple[ndarray, Buffer]:
         own = arrays.reserve(self.tensor.local_bytes(rank)).view(self.dtype).reshape(self.tensor.local_shape(rank))
         return own, Buffer(own)
 
     def _view(self, value: Any) -> Any:
-        if arrays.is_torch_tensor(value) or isinstance(value, np.ndarray | np.generic):
-            return arrays.as_array(value)
-        if isinstance(value, GlobalTensor):
-            if value.layout == self.layout and (missing := self.of_rank.keys() - value.local_ranks):
-                raise InputError(f"`{self.name}` lacks the shard of rank {min(missing)}")
-            return value
-        if not hasattr(value, "__dlpack__"):
-            kinds = "a NumPy array, a torch tensor, a GlobalTensor or a DLPack array"
-            raise InputError(f"`{self.name}` must be {kinds}, not a {type(value).__name__}")
-        return np.from_dlpack(value)
+        if not isinstance(value, GlobalTensor):
+            return arrays.as_host_array(value, self.name)
+        if value.layout == self.layout and (missing := self.of_rank.keys() - value.local_ranks):
+            raise InputError(f"`{self.name}` lacks the shard of rank {min(missing)}")
+        return value

@@ -5,14 +5,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+import numpy as np
+
 from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
-from placedc.formatting import size_text
 from placedc.plan.file import PlanFile
 from placedc.plan.footprint import host_bytes
 from placedc.plan.paths import PathLike
-from placedc.plan.weights import Stored, Weights
-from placedc.runtime.capacity import available_cores, default_threads, memory_capacity
+from placedc.plan.weights import Weights
+from placedc.runtime.capacity import available_cores, default_threads, require_memory
 from placedc.runtime.machine import Machine
 from placedc.runtime.runner import Runner
 from placedc.runtime.world import World
@@ -49,51 +50,52 @@ def load(
         world = join(comm, float(timeout))
 
     def link() -> tuple[Machine, Runner]:
-        opened, stored = _read(source, weights, world)
+        opened, shards = _read(source, weights, world)
         if opened.manifest.cuda:
             from placedc.runtime.transports.cuda.machine import CudaMachine
 
-            machine: Machine = CudaMachine(opened, stored, count, world, devices)
+            machine: Machine = CudaMachine(opened, shards, count, world, devices)
         else:
-            machine = Machine(opened, stored, count, world)
+            machine = Machine(opened, shards, count, world)
         on_failure.callback(machine.close)
         return machine, Runner(machine)
 
     with ExitStack() as on_failure:
         on_failure.push(lambda kind, error, traceback: world.leave(error))
         with world.operation():
-            world.together(f"loads with seed={seed}", lambda: _require_counts(threads=(threads, 1), seed=(seed, 0)))
+            world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
             source = world.together("opens a plan", lambda: plan if isinstance(plan, Plan) else PlanFile(plan))
             cores = world.job.admit(source) if world.job else available_cores()
             count = min(int(threads or default_threads(cores)), sys.maxsize)
             machine, runner = world.together("loads", link)
-            machine.start(seed)
+            machine.fold_constants()
+            if machine.states:
+                from placedc.runtime.state.variables import Variables
+
+                Variables(machine).start(seed)
         on_failure.pop_all()
     return runner
 
 
-def _require_counts(**counts: tuple[object, int]) -> None:
-    for name, (value, least) in counts.items():
+def _require_counts(threads: object, seed: object) -> None:
+    for name, value, least in (("threads", threads, 1), ("seed", seed, 0)):
         if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
             raise InputError(f"`{name}` must be a whole number of {least} or more, not {value!r}")
 
 
-def _read(source: Plan | PlanFile, weights: Weights | None, world: World) -> tuple[Plan, Stored]:
+def _read(source: Plan | PlanFile, weights: Weights | None, world: World) -> tuple[Plan, dict[int, np.ndarray]]:
     """The plan, and the shards that this process holds. It reads no others, nor any that `weights` replace."""
     manifest = source.manifest
     held = world.job.held_shards(manifest) if world.job else range(len(manifest.shards))
-    needed, there_is = host_bytes(manifest, held, world.job.rank if world.job else None), memory_capacity()
-    if needed > there_is.size:
-        limit = f"{there_is.source} is {size_text(there_is.size)}"
-        raise PlanError(f"the plan needs {size_text(needed)} of memory, and {limit}")
+    require_memory(host_bytes(manifest, held, world.job.rank if world.job else None))
+    keys = {number: manifest.shards[number].tensor.name for number in held}
     if isinstance(source, PlanFile):
-        kept = (n for n in held if weights is None or not manifest.weights[manifest.shards[n].tensor.name])
-        source = Plan.read(source, kept)
-    stored = source.stored
+        source = Plan.read(source, (number for number in held if weights is None or not manifest.weights[keys[number]]))
+    shards = {number: shard for number in held if (shard := source.stored[number]) is not None}
     if weights is not None:
-        from placedc.runtime.state.weights import with_weights
+        from placedc.runtime.state.weights import shards_from
 
-        stored = with_weights(stored, weights, manifest, held)
-    if lacking := [manifest.shards[number].tensor.name for number in held if stored[number] is None]:
+        shards |= shards_from(weights, manifest, held)
+    if lacking := [key for number, key in keys.items() if number not in shards]:
         raise PlanError(f"the plan has no values for its weights, such as {lacking[0]}: give them as `weights`")
-    return source, stored
+    return source, shards

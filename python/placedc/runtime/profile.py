@@ -55,5 +55,5 @@ def roofline(machine: Machine, threads: int) -> Roofline:
         raise PlanError("the plan has no cpu workers, so it cannot measure the cpu")
     if not isinstance(threads, numbers.Integral) or threads < 1:
         raise InputError(f"`threads` must be a whole number of 1 or more, not {threads!r}")
-    weights = sum(shard.nbytes for shard in machine.stored if shard is not None)
+    weights = sum(shard.nbytes for shard in machine.shards.values())
     return measure_roofline(machine.executor.code, threads, weights)

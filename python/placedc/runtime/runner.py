@@ -15,11 +15,10 @@ from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
 from placedc.plan.weights import Weights
 from placedc.runtime.call import Call
-from placedc.runtime.dispatch import dispatch
 from placedc.runtime.machine import Machine
-from placedc.runtime.signals import handlers_postponed
+from placedc.signals import Postponed
 
-if TYPE_CHECKING:  # these are imported when they are first used, which keeps a cold start short
+if TYPE_CHECKING:  # what a plain call does not need is imported at its first use, which keeps a cold start short
     from placedc.report.roofline import Roofline
     from placedc.runtime.profile import Event
     from placedc.runtime.state.variables import Variables
@@ -93,33 +92,33 @@ class Runner:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the whole weights and buffers, under the module's own names."""
-        with self._variables() as variables:
-            return variables.state_dict()
+        with self._turn():
+            return self._variables().state_dict()
 
     def load_state_dict(self, weights: Weights) -> None:
         """Replaces all the weights and buffers. If they do not fit, nothing changes."""
-        with self._variables() as variables:
-            variables.load_state_dict(weights)
+        with self._turn():
+            self._variables().load_state_dict(weights)
 
     def reset_state(self) -> None:
         """Gives all that calls change the values that it was loaded with. Random values go on, and do not repeat."""
-        with self._variables() as variables:
-            variables.reset()
+        with self._turn():
+            self._variables().reset()
 
     def set_learning_rate(self, rate: float | Sequence[float]) -> None:
         """For the steps from now on: one for all of the optimizer's groups, or one for each."""
-        with self._variables() as variables:
-            variables.set_learning_rate(rate)
+        with self._turn():
+            self._variables().set_learning_rate(rate)
 
     def save_state(self, folder: PathLike, weights: bool = True) -> None:
         """Writes a checkpoint, atomically. Without `weights`, it has only what calls change."""
-        with self._variables() as variables:
-            variables.save(folder, weights)
+        with self._turn():
+            self._variables().save(folder, weights)
 
     def load_state(self, folder: PathLike) -> None:
         """Continues from a checkpoint, whatever layout it was saved under. If it does not fit, nothing changes."""
-        with self._variables() as variables:
-            variables.load(folder)
+        with self._turn():
+            self._variables().load(folder)
 
     def close(self) -> None:
         """Ends the threads and frees the memory."""
@@ -129,7 +128,7 @@ class Runner:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with handlers_postponed(), self._lock:
+        with Postponed(), self._lock:
             if self._calls:
                 self._calls = {}
                 try:
@@ -150,6 +149,8 @@ class Runner:
                     call = calls[0]
                     given, values = call.accept(args, kwargs)
                 else:
+                    from placedc.runtime.dispatch import dispatch
+
                     purpose = "makes a sharded call of" if sharded else "calls"
                     call, given, values = dispatch(self._world, purpose, calls, args, kwargs)
                 call.feed(values, sharded)
@@ -159,18 +160,16 @@ class Runner:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with handlers_postponed(), self._lock:
+        with Postponed(), self._lock:
             if not self._calls:
                 raise PlanError(self._refusal)
             with self._world.operation():
                 yield
 
-    @contextmanager
-    def _variables(self) -> "Iterator[Variables]":
-        with self._turn():
-            from placedc.runtime.state.variables import Variables
+    def _variables(self) -> "Variables":
+        from placedc.runtime.state.variables import Variables
 
-            yield Variables(self._machine)
+        return Variables(self._machine)
 
 
 def _after_fork() -> None:

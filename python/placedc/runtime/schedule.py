@@ -2,24 +2,15 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, Structure, c_int64, c_void_p
-from typing import Any, Protocol
+from ctypes import POINTER, Structure, c_void_p
+from typing import Protocol
 
+from placedc.native import c_array, words
 from placedc.plan.program import Check, Command, Run, places_of
 from placedc.runtime.buffers import Binding, Buffer
 from placedc.runtime.executor import Executor
 
 RUN, WAIT, CHECK, START, COMPLETE = range(5)
-
-
-def words(*names: str) -> list[tuple[str, Any]]:
-    """Fields of 64 bits: numbers, and addresses that keep nothing alive."""
-    return [(name, c_int64) for name in names]
-
-
-def c_array(element: Any, items: Sequence[Any]) -> Any:
-    """ctypes keeps alive whatever a structure that it has built points to."""
-    return (element * len(items))(*items)
 
 
 class Operand(Structure):
@@ -56,6 +47,7 @@ class Transport(Protocol):
 
     def mailbox(self) -> tuple[int, int]:
         """The addresses of MPI's functions and of the messages that the steps name, or zeros."""
+        return 0, 0
 
 
 class Schedule:
@@ -98,8 +90,8 @@ class Schedule:
         steps: list[Step] = []
         counted = 0
         for step in binding.program.steps:
-            is_work = isinstance(step, Run | Check)
-            for linked in [self._work(binding, step)] if is_work else self._transport.steps(binding, step):
+            new = [self._work(binding, step)] if isinstance(step, Run | Check) else self._transport.steps(binding, step)
+            for linked in new:
                 if linked.action != WAIT:  # it follows its own team's step before it
                     linked.worker, linked.after = binding.worker, counted
                     counted += 1

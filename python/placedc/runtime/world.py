@@ -51,8 +51,5 @@ class World:
         if failure:
             raise InputError(failure)
 
-    def watch(self) -> None:
-        """Raises RankError if a call that is running cannot go on. Threads do not fail or go missing."""
-
     def leave(self, error: BaseException | None) -> None:
         """The last thing that a runner does, perhaps because of `error`."""

@@ -14,11 +14,11 @@ from placedc.errors import InputError, PlanError
 from placedc.formatting import tensor_text
 from placedc.layout import Layout, placement
 from placedc.layout.shards import take_shard
+from placedc.plan import learning_rates
+from placedc.plan.checkpoint_file import VERSION, Folder, Index, writers
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.paths import PathLike
 from placedc.plan.signature import LEARNING_RATES
-from placedc.runtime.state import learning_rates
-from placedc.runtime.state.checkpoint_file import VERSION, Folder, Index, writers
 from placedc.runtime.world import World
 
 

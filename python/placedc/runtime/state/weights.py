@@ -9,16 +9,15 @@ from placedc import dtypes
 from placedc.arrays import as_array, without_loss
 from placedc.errors import PlanError, suggestion
 from placedc.plan.manifest import Manifest
-from placedc.plan.weights import Stored, Weights, store_shards
-from placedc.runtime.state.safetensors_file import SafetensorsFile
+from placedc.plan.safetensors_file import SafetensorsFile
+from placedc.plan.weights import Weights, store_shards
 
 
-def with_weights(stored: Stored, given: Weights, manifest: Manifest, numbers: Sequence[int]) -> Stored:
-    """`stored`, with those of these shards that are in the module's state_dict made anew from `given`."""
+def shards_from(given: Weights, manifest: Manifest, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+    """By number, the bytes of those of these shards that are of the module's state_dict."""
     shards = [manifest.shards[number] for number in numbers]
-    values = _read_weights(given, manifest, {shard.tensor.name for shard in shards})
-    made = dict(zip(numbers, store_shards(shards, values), strict=True))
-    return [old if made.get(number) is None else made[number] for number, old in enumerate(stored)]
+    stored = store_shards(shards, _read_weights(given, manifest, {shard.tensor.name for shard in shards}))
+    return {number: shard for number, shard in zip(numbers, stored, strict=True) if shard is not None}
 
 
 def _read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> dict[str, np.ndarray]:

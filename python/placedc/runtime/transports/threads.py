@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from placedc.plan.program import Await, Check, Command, Receive, Release, Run, Send
 from placedc.runtime.buffers import Binding, Buffer
-from placedc.runtime.schedule import WAIT, Step
+from placedc.runtime.schedule import WAIT, Step, Transport
 
 
-class ThreadTransport:
+class ThreadTransport(Transport):
     def __init__(self, bindings: Sequence[Binding]) -> None:
         self._counts: dict[tuple[int, type, int], int] = {}  # by worker, command and exchange
-        self._peers: dict[tuple[int, str, int], set[int]] = {}  # by worker, side and exchange
+        self._peers: dict[tuple[int, str, int], list[int]] = {}  # by worker, side and exchange
         self._sent: dict[tuple[int, int], deque[tuple[Buffer, int]]] = defaultdict(deque)  # by source and target
         for binding in bindings:
             count = 0
@@ -30,16 +30,11 @@ class ThreadTransport:
         worker, exchange = binding.worker, command.exchange
         if isinstance(command, Send | Receive):
             peers = [piece.peers[binding.position] for piece in command.pieces]
-            self._peers[worker, command.side, exchange] = set(peers) - {worker}
+            self._peers[worker, command.side, exchange] = sorted(set(peers) - {worker})
             if isinstance(command, Receive):
                 binding.received += [self._sent[source, worker].popleft() for source in peers]
         elif isinstance(command, Await):
-            awaited, waited_for = (
-                Release if command.side == "send" else Send,
-                self._peers[worker, command.side, exchange],
-            )
-            return [Step(WAIT, peer, self._counts[peer, awaited, exchange]) for peer in sorted(waited_for)]
+            point = Release if command.side == "send" else Send
+            peers = self._peers[worker, command.side, exchange]
+            return [Step(WAIT, peer, self._counts[peer, point, exchange]) for peer in peers]
         return []
-
-    def mailbox(self) -> tuple[int, int]:
-        return 0, 0

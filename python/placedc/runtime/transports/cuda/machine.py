@@ -10,10 +10,9 @@ import numpy as np
 from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
 from placedc.plan.manifest import PlacedTensor
-from placedc.plan.weights import Stored
-from placedc.runtime.buffers import Binding, Memory
+from placedc.runtime.buffers import HOST, Binding, Memory
 from placedc.runtime.io_buffers import IoBuffers
-from placedc.runtime.machine import HOST, Machine
+from placedc.runtime.machine import Machine
 from placedc.runtime.schedule import Schedule
 from placedc.runtime.transports.cuda.device_buffers import DeviceBuffers
 from placedc.runtime.transports.cuda.driver import Driver
@@ -28,9 +27,10 @@ from placedc.runtime.world import World
 class CudaMachine(Machine):
     """Each rank has an arena, and each GPU one copy of each weight."""
 
-    def __init__(self, plan: Plan, stored: Stored, threads: int, world: World, wanted: object) -> None:
+    def __init__(self, plan: Plan, shards: dict[int, np.ndarray], threads: int, world: World, wanted: object) -> None:
         self._driver, self._process, self.gpus = Driver(), os.getpid(), dict[int, Gpu]()  # by ordinal
         ranks = sorted(worker.rank for worker in plan.manifest.workers if worker.device == "cuda")
+        self._has_joined = False
         with ExitStack() as self._resources:
             held, count = list(filter(world.holds, ranks)), self._driver.gpu_count
             self.gpu_of_rank = {rank: self.open(_ordinal(wanted, rank, count)) for rank in held}
@@ -38,7 +38,7 @@ class CudaMachine(Machine):
             for gpu, peer in itertools.permutations(self.kernels, 2):
                 gpu.connect(peer)
             self.nccl = Nccl(self.gpu_of_rank[held[0]], ranks, held[0]) if 0 < len(held) < len(ranks) else None
-            super().__init__(plan, stored, threads, world)
+            super().__init__(plan, shards, threads, world)
             self._resources = self._resources.pop_all()
 
     def open(self, ordinal: int) -> Gpu:
@@ -47,13 +47,15 @@ class CudaMachine(Machine):
             self._resources.callback(self.gpus[ordinal].close)
         return self.gpus[ordinal]
 
-    def start(self, seed: int | None) -> None:
-        if self.world.job:  # processes without a GPU take part too
+    def fold_constants(self) -> None:
+        """The first time, it also joins NCCL. Processes without a GPU take part in that too."""
+        if self.world.job and not self._has_joined:
             invitation = max(self.world.job.group.gather(self.nccl.invitation() if self.nccl else b"", bytes))
             if self.nccl:
                 self.nccl.join(invitation)
                 self._resources.callback(self.nccl.close)
-        super().start(seed)
+        self._has_joined = True
+        super().fold_constants()
 
     def synchronize(self) -> None:
         """With NCCL, that depends on other processes, which may have failed."""
@@ -62,6 +64,9 @@ class CudaMachine(Machine):
                 self.world.job.group.wait_until(gpu.is_idle)
             else:
                 gpu.synchronize()
+
+    def io_buffers(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool = False) -> IoBuffers:
+        return DeviceBuffers(tensor, is_written, self)
 
     def cpu_schedule(self, bindings: Sequence[Binding]) -> Schedule:
         """For programs without commands."""
@@ -76,9 +81,6 @@ class CudaMachine(Machine):
     def _memory(self, worker: int) -> Memory:
         device, rank = self.manifest.workers[worker]
         return HOST if device == "cpu" else self.gpu_of_rank[rank]
-
-    def _io_buffers(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool) -> IoBuffers:
-        return DeviceBuffers(tensor, is_written, self)
 
     def _schedule(self, bindings: Sequence[Binding], outputs: Sequence[IoBuffers]) -> CudaSchedule:
         return CudaSchedule(bindings, [x.fetch for x in outputs if isinstance(x, DeviceBuffers)], self)

@@ -11,9 +11,10 @@ from mpi4py import MPI
 
 from placedc.arrays import reserve
 from placedc.layout import Worker
+from placedc.native import c_array, words
 from placedc.plan.program import Await, Command, Receive, Release
 from placedc.runtime.buffers import Binding, Buffer
-from placedc.runtime.schedule import COMPLETE, START, Operand, Step, c_array, operand, words
+from placedc.runtime.schedule import COMPLETE, START, Operand, Step, operand
 from placedc.runtime.transports.mpi.group import SCHEDULE_TAG, message_spans
 
 

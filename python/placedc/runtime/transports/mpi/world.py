@@ -20,7 +20,6 @@ from placedc.layout.global_tensor import GlobalTensor
 from placedc.layout.shards import join_shards, shard_index
 from placedc.plan.file import PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
-from placedc.plan.weights import Stored
 from placedc.runtime.buffers import Binding
 from placedc.runtime.capacity import available_cores
 from placedc.runtime.executor import Executor
@@ -29,11 +28,12 @@ from placedc.runtime.transports.mpi.thread_level import require_threads_allowed,
 from placedc.runtime.transports.mpi.transport import Functions, MpiTransport
 from placedc.runtime.transports.mpi.watchdog import ranks_text
 from placedc.runtime.world import World
+from placedc.signals import Postponed
 
 T = TypeVar("T")
 
-CLOSE = "closes the runner"
-# A process that has raised waits this long for the others to close too, as they will if they have raised as well.
+CLOSE, SAVE = "closes the runner", "saves"  # how these purposes start
+# How long a process waits for what has happened to another to happen to it too: an exception, or a signal.
 GRACE_SECONDS = 5.0
 SHARED_ERRORS: dict[str, type[PlacedError]] = {kind.__name__: kind for kind in (InputError, PlanError)}
 
@@ -44,6 +44,7 @@ class Report(NamedTuple):
     purpose: str
     error: str = ""  # the name of its class
     message: str = ""
+    can_wait: bool = False  # for a signal, whose handler may save
 
 
 class MpiWorld(World):
@@ -52,7 +53,7 @@ class MpiWorld(World):
             self.group = Group(comm, timeout)
         self.job, self.rank, self._watchdog, self._process = self, comm.rank, self.group.watchdog, os.getpid()
         self._functions, self._replicas = Functions.of(self.group.comm), functools.cache(_replicas)
-        self._shared: PlacedError | None = None  # the latest error that all processes raised
+        self._shared: BaseException | None = None  # the latest error that all processes raised
         atexit.register(self._leave_at_exit)
 
     def holds(self, rank: int) -> bool:
@@ -73,7 +74,7 @@ class MpiWorld(World):
 
     def adopt(self, executor: Executor, threads: int) -> None:
         require_threads_allowed(threads)
-        self.group.executor = executor
+        self.group.executor, executor.watch = executor, self._watch
 
     def held_shards(self, manifest: Manifest) -> list[int]:
         """What this rank's kernels read, its states' first values, and its share of what only `state_dict` needs."""
@@ -90,7 +91,7 @@ class MpiWorld(World):
     def transport(self, bindings: Sequence[Binding]) -> MpiTransport:
         return MpiTransport(bindings, self._functions, self._workers)
 
-    def watch(self) -> None:
+    def _watch(self) -> None:
         state = self._functions
         if state.error:
             self._watchdog.fail(f"rank {state.peer} cannot be reached: MPI gave the error code {state.error}")
@@ -116,7 +117,7 @@ class MpiWorld(World):
             result = work()
         except (InputError, PlanError) as error:
             self.group.is_unanimous(f"rank {self.rank} failed")  # the others find that it is not
-            self._resolve(Report(purpose, type(error).__name__, str(error)), InputError)
+            self._resolve(self.group.gather(Report(purpose, type(error).__name__, str(error)), Report), InputError)
         self._agree(f"{purpose} {describe(result)}" if describe else purpose, InputError)
         return result
 
@@ -156,15 +157,14 @@ class MpiWorld(World):
         self.group.spread(parts)
         return join_shards({rank: shard for ranks, shard in parts for rank in ranks}, layout, shape)
 
-    def whole_weight(self, key: str, manifest: Manifest, stored: Stored) -> dict[int, np.ndarray]:
+    def whole_weight(self, key: str, manifest: Manifest, held: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """By number, every stored shard of this weight."""
-        shards, parts = {}, []
-        for number in manifest.shards_of[key]:
-            owner, own = manifest.shards[number].rank % self.group.size, stored[number]
-            is_here = own is not None and self.holds(owner)
-            shards[number] = np.asarray(own) if is_here else np.empty(manifest.shards[number].stored_bytes, np.uint8)
-            parts.append(([owner], shards[number]))
-        self.group.spread(parts)
+        owners = {number: manifest.shards[number].rank % self.group.size for number in manifest.shards_of[key]}
+        shards = {
+            number: held[number] if self.holds(owner) else np.empty(manifest.shards[number].stored_bytes, np.uint8)
+            for number, owner in owners.items()
+        }
+        self.group.spread(([owner], shards[number]) for number, owner in owners.items())
         return shards
 
     def leave(self, error: BaseException | None) -> None:
@@ -188,17 +188,34 @@ class MpiWorld(World):
         if self.group.executor and self.group.executor.series:  # the others count on our part of a stream's calls
             self.group.executor.settle()
         if not self.group.is_unanimous(CLOSE):
-            self._resolve(Report(CLOSE, message=reason), InputError)
+            self._resolve(self.group.gather(Report(CLOSE, message=reason), Report), InputError)
         self._watchdog.dismiss()
         self.group.comm.Free()
 
     def _agree(self, purpose: str, mismatch: type[PlacedError]) -> None:
-        if not self.group.is_unanimous(purpose):
-            self._resolve(Report(purpose), mismatch)
+        """A signal finds processes at different points. If some then save, the others wait to run their handlers."""
+        has_waited = False
+        while not self.group.is_unanimous(purpose):
+            postponed = None if has_waited or purpose.startswith(SAVE) else Postponed.current()
+            reports = self.group.gather(Report(purpose, can_wait=bool(postponed)), Report)
+            others = [report for report in reports if not report.can_wait]
+            if not 0 < len(others) < len(reports) or any(x.error or not x.purpose.startswith(SAVE) for x in others):
+                self._resolve(reports, mismatch)
+            if postponed:
+                self._run_handlers(postponed)
+                has_waited = True
 
-    def _resolve(self, mine: Report, mismatch: type[PlacedError]) -> NoReturn:
-        """The processes disagree. They learn how, and all raise the same error."""
-        reports = self.group.gather(mine, Report)
+    def _run_handlers(self, postponed: Postponed) -> None:
+        try:
+            postponed.deliver(patience=GRACE_SECONDS)
+            if self.group.comm == MPI.COMM_NULL:
+                raise PlanError("this runner is closed")
+        except BaseException as error:
+            self._shared = error  # the others' handlers will have done the same
+            raise
+
+    def _resolve(self, reports: list[Report], mismatch: type[PlacedError]) -> NoReturn:
+        """The processes disagree, and all raise the same error."""
         for rank, report in enumerate(reports):
             if report.purpose == CLOSE:
                 self._watchdog.fail(f"rank {rank} {report.message}, while other ranks went on")

@@ -23,8 +23,8 @@ from placedc.plan.atomic import replacing, sync
 from placedc.plan.consistency import tensor_problems
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.paths import PathLike, as_path, explained
+from placedc.plan.safetensors_file import SafetensorsFile
 from placedc.plan.version import require_version
-from placedc.runtime.state.safetensors_file import SafetensorsFile
 
 INDEX, VERSION = "checkpoint.json", 1
 _STAGING = ".staging"  # safetensors leaves temporary files of its own when it is killed
