@@ -63,14 +63,15 @@ class Call:
         """`failure` is what the schedule gave."""
         if failure or self._shares_failures:
             self._world.share_failure(failure)
-        outputs = []
+        outputs: list[Any] = []
         for buffers in self._outputs:  # a comprehension would cost a small call a tenth of its time
             if sharded:
                 outputs.append(buffers.read_shards())
             else:
                 outputs.append(buffers.read() if buffers.whole is None else buffers.whole.copy())
-        for position in self._mutated:
-            self._mutated[position].copy_to(given[position], values[position])
+        if self._mutated:
+            for position, changed in self._mutated.items():
+                changed.copy_to(given[position], values[position])
         if given is not values and any(map(arrays.is_torch_tensor, given)):
             outputs = [arrays.numpy_to_torch(x) if type(x) is ndarray else x for x in outputs]
         return outputs[0] if self._gives_one_tensor else self._signature.unflatten(outputs)

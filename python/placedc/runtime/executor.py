@@ -37,7 +37,7 @@ class Executor:
             raise PlanError(f"the system would not start {threads} threads: give fewer as `threads`")
         self._resources.callback(self.library.placed_close, ctypes.byref(self.pool))
 
-    def finish(self, call: c_void_p | None) -> int:
+    def finish(self, call: object) -> int:
         """Works until this call has ended, or with None all calls. Gives the number of the check that failed, or 0."""
         while (status := self.library.placed_finish(self.pool, call)) == PENDING:
             self.watch()

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, Structure, c_void_p
+from ctypes import POINTER, Structure
 from typing import Protocol
 
 from placedc.native import c_array, words
@@ -63,7 +63,7 @@ class Schedule:
             programs[binding.worker] = self._program(binding, teams[binding.worker])
         span = max(program.counted_steps for program in programs) + 1
         self.table = Table(c_array(Program, programs), len(programs), span, *transport.mailbox())
-        self._address, self._run = c_void_p(ctypes.addressof(self.table)), executor.library.placed_run
+        self._address, self._run = ctypes.byref(self.table), executor.library.placed_run
 
     def run(self, may_cancel: bool) -> str | None:
         """Gives the message of the check that failed, if one did. With `may_cancel`, Ctrl-C cuts the run short."""
