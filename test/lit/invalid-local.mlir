@@ -102,3 +102,11 @@ func.func @f(%a: tensor<4xf32>, %b: tensor<5xf32>) {
   }
   return
 }
+
+// -----
+
+func.func @f() {
+  // expected-error@below {{each piece has its sources and its offset}}
+  %0 = placed.receive 0 from [array<i64: 1>] at [] : tensor<4xf32>
+  return
+}

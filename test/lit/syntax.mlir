@@ -115,3 +115,16 @@ func.func @repair(%y: tensor<2x4xf32>, %x: tensor<2x6xf32>, %w: tensor<6x4xf32>,
   %0 = placed.repair_product %y from %x, %w without %padding : tensor<2x6xf32>, tensor<6x4xf32>, tensor<2x6xi1> -> tensor<2x4xf32>
   return
 }
+
+// CHECK-LABEL: @commands
+func.func @commands(%x: tensor<3xf32>) {
+  // CHECK: placed.send 4(%arg0) to [array<i64: 1, 0>] : tensor<3xf32>
+  placed.send 4(%x) to [array<i64: 1, 0>] : tensor<3xf32>
+  // CHECK: placed.receive 4 from [array<i64: 1, 0>] at [64] in_arena : tensor<3xf32>
+  %0 = placed.receive 4 from [array<i64: 1, 0>] at [64] in_arena : tensor<3xf32>
+  // CHECK: placed.await receive 4
+  placed.await receive 4
+  // CHECK: placed.release 4
+  placed.release 4
+  return
+}
