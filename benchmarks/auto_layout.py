@@ -25,7 +25,7 @@ from placedc.driver.arguments import pass_options
 from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
-from placedc.passes.phases import GLOBAL_PASSES, search_sbp
+from placedc.passes.phases import GLOBAL_PHASES, search_sbp, steps_of
 from placedc.search.simulate import forecast
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -130,7 +130,7 @@ def search_8b(arguments: argparse.Namespace) -> None:
     options = dataclasses.replace(pass_options(mesh, "native", None, 1, "8GiB", None), search=True)
     with new_context(), ir.Location.unknown():
         module = import_model(Text(llama(4096, 14336, 32).eval()), {"main": ((ids, ids.clone()), {})}, {}).module
-        for step in GLOBAL_PASSES:
+        for step in steps_of(GLOBAL_PHASES):
             wall, cpu = time.perf_counter(), time.process_time()
             step(module, options)
             if step is search_sbp:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 import re
 import textwrap
@@ -13,7 +14,8 @@ from layout_pictures import pictures
 import placedc as pc
 from placedc.cli import main as command
 from placedc.cli import opt
-from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, name_of
+from placedc.ir.attributes import DECLARATIONS
+from placedc.passes.phases import PHASES, name_of
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
@@ -111,15 +113,23 @@ def dialect() -> Iterator[str]:
                 example = re.search(rf"^( +)(%\w+ = )?placed\.{name}\b.*(\n\1[ ^}}].*)*", syntax, re.MULTILINE)
                 assert example, f"test/lit/syntax.mlir needs an example of placed.{name}"
                 yield f"```mlir\n{textwrap.dedent(example[0])}\n```"
+    yield "## Attributes that passes leave for each other"
+    yield "`ir/attributes.py` declares them. A port is an argument or a result of a function."
+    rows = (
+        (f"`{name}`", holder, kind.description, lifetime.made_in, lifetime.removed_in or "", meaning)
+        for (holder, name), (kind, lifetime, meaning) in DECLARATIONS.items()
+    )
+    yield table(["Attribute", "On", "Type", "Made in", "Removed in", "Meaning"], rows)
 
 
 def passes() -> Iterator[str]:
-    for heading, steps in (("On the whole program", GLOBAL_PASSES), ("On what each worker runs", LOCAL_PASSES)):
-        yield f"## {heading}"
-        for step in steps:
+    for phase in PHASES:
+        yield f"## The {phase.name} phase"
+        yield importlib.import_module(f"placedc.passes.{phase.name}").__doc__
+        for step in phase.steps:
             yield f"### `{name_of(step)}`"
             for paragraph in inspect.getdoc(inspect.getmodule(step)).split("\n\n"):
-                yield f"```\n{paragraph}\n```" if paragraph.startswith("Before:") else paragraph
+                yield f"```\n{paragraph}\n```" if paragraph.startswith(("Before:", "Refused:")) else paragraph
 
 
 def current_files() -> dict[Path, str]:

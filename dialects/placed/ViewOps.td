@@ -46,3 +46,19 @@ def Placed_ConcatOp : Placed_ValueOp<"concat"> {
   let arguments = (ins Variadic<Placed_Tensor>:$inputs, I64Attr:$dim);
   let assemblyFormat = "$inputs `dim` $dim attr-dict `:` type($inputs) `->` type($result)";
 }
+
+// These two are views of all of their input. They are there to tell the passes something.
+
+def Placed_BarrierOp : Placed_ValueOp<"barrier"> {
+  let summary = "Its input, as a new value, so that what is computed from it is computed again";
+  let description = [{ Equal ops merge unless barriers with different `id`s keep them apart. It costs nothing to run. }];
+  let arguments = (ins Placed_Tensor:$input, I64Attr:$id);
+  let assemblyFormat = "$input `id` $id attr-dict `:` type($input) `->` type($result)";
+}
+
+def Placed_PinOp : Placed_ValueOp<"pin"> {
+  let summary = "Its input, stored in memory";
+  let description = [{ The op that gives the input runs where it stands, and not in the kernel of a later user. }];
+  let arguments = (ins Placed_Tensor:$input);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}

@@ -263,6 +263,10 @@ LogicalResult ConcatOp::verify() {
                  "needs inputs whose sizes add up to the result's");
 }
 
+LogicalResult BarrierOp::verify() { return expectResult(*this, shapeOf(getInput())); }
+
+LogicalResult PinOp::verify() { return expectResult(*this, shapeOf(getInput())); }
+
 // ---- Layout ops
 
 LogicalResult ToGlobalOp::verify() { return expectResult(*this, shapeOf(getInput())); }

@@ -3,6 +3,8 @@
 // RUN: placedc-opt --placement cpu:0,1 --assign-placements --infer-sbp --locations %s \
 // RUN:   | placedc-opt --resume-after infer-sbp | diff - %t.whole
 // RUN: FileCheck %s < %t.whole
+// RUN: placedc-opt --placement cpu:0,1 --phase prepare --phase place --phase pipeline --phase shard %s \
+// RUN:   | placedc-opt --phase local --phase link | diff - %t.whole
 // CHECK: placed.send
 
 // RUN: not placedc-opt --pack-weights %s 2>&1 | FileCheck %s --check-prefix=ORDER

@@ -1,17 +1,17 @@
 // RUN: placedc-opt --repeat-collectives %s | FileCheck %s
 
 // CHECK-LABEL: @gathers
-// CHECK: %[[FIRST:.*]] = placed.slice %arg0 {{.*}}placed.barrier = 0
+// CHECK: %[[FIRST:.*]] = placed.barrier %arg0 id 0
 // CHECK-NEXT: placed.to_global %[[FIRST]]
 // CHECK-NEXT: elementwise exp
-// CHECK-NEXT: %[[SECOND:.*]] = placed.slice %arg0 {{.*}}placed.barrier = 1
+// CHECK-NEXT: %[[SECOND:.*]] = placed.barrier %arg0 id 1
 // CHECK-NEXT: placed.to_global %[[SECOND]]
 // CHECK-NEXT: elementwise mul
 !t = tensor<4xf32, #placed.placement<cpu, [0, 1]>>
 func.func @gathers(%shard: !t) -> !t attributes {placed.schedule = "1f1b"} {
   %w = placed.to_global %shard {sbp = #placed.sbp<[B]>, placed.gathers} : !t to !t
-  %a = placed.elementwise exp %w {placed.phase = "forward", placed.phase_stage = 0} : !t -> !t
-  %b = placed.elementwise mul %a, %w {placed.phase = "backward", placed.phase_stage = 0} : !t, !t -> !t
+  %a = placed.elementwise exp %w {placed.task = "forward", placed.task_stage = 0} : !t -> !t
+  %b = placed.elementwise mul %a, %w {placed.task = "backward", placed.task_stage = 0} : !t, !t -> !t
   return %b : !t
 }
 

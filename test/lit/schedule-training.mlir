@@ -7,8 +7,8 @@
 // CHECK-NEXT: elementwise sin
 !t = tensor<2x4xf32>
 func.func @one_forward_one_backward(%x: !t) -> !t attributes {placed.schedule = "1f1b"} {
-  %a = placed.elementwise exp %x {placed.phase = "forward", placed.phase_stage = 0} : !t -> !t
-  %b = placed.elementwise sin %a {placed.phase = "backward", placed.phase_stage = 0} : !t -> !t
+  %a = placed.elementwise exp %x {placed.task = "forward", placed.task_stage = 0} : !t -> !t
+  %b = placed.elementwise sin %a {placed.task = "backward", placed.task_stage = 0} : !t -> !t
   return %b : !t
 }
 
@@ -18,7 +18,7 @@ func.func @one_forward_one_backward(%x: !t) -> !t attributes {placed.schedule = 
 // CHECK: elementwise exp
 // CHECK-COUNT-2: elementwise sin
 func.func @all_forwards_first(%x: !t) -> !t attributes {placed.schedule = "gpipe"} {
-  %a = placed.elementwise exp %x {placed.phase = "forward", placed.phase_stage = 0} : !t -> !t
-  %b = placed.elementwise sin %a {placed.phase = "backward", placed.phase_stage = 0} : !t -> !t
+  %a = placed.elementwise exp %x {placed.task = "forward", placed.task_stage = 0} : !t -> !t
+  %b = placed.elementwise sin %a {placed.task = "backward", placed.task_stage = 0} : !t -> !t
   return %b : !t
 }

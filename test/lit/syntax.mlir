@@ -66,6 +66,10 @@ func.func @views(%x: tensor<2x6xf32>) {
   %2 = placed.broadcast %x [0, 2] : tensor<2x6xf32> -> tensor<2x5x6xf32>
   // CHECK: placed.slice %arg0 dim 1 start 5 step -2
   %3 = placed.slice %x dim 1 start 5 step -2 : tensor<2x6xf32> -> tensor<2x3xf32>
+  // CHECK: placed.barrier %arg0 id 2
+  %again = placed.barrier %x id 2 : tensor<2x6xf32> -> tensor<2x6xf32>
+  // CHECK: placed.pin %arg0
+  %stored = placed.pin %x : tensor<2x6xf32> -> tensor<2x6xf32>
   // CHECK: placed.windows %arg0 dim 1 stride 2 dilation 3
   %4 = placed.windows %x dim 1 stride 2 dilation 3 : tensor<2x6xf32> -> tensor<2x2x2xf32>
   // CHECK: placed.concat %arg0, %3 dim 1

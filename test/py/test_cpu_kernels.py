@@ -14,7 +14,7 @@ from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, functions
 from placedc.passes.options import Options
-from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES
+from placedc.passes.phases import PHASES, steps_of
 from placedc.plan.cpu_features import host_architecture
 from placedc.targets.cpu.backend import generate_module
 from placedc.targets.cpu.lower import compile_llvm_ir, to_llvm_ir
@@ -241,7 +241,7 @@ def test_one_generator_serves_each_instruction_set(cpu, multiply_add, absent):
     options = Options(pc.placement("cpu:0"), CpuTarget.named(cpu))
     with new_context(), ir.Location.unknown():
         module = import_model(layer, {"main": ((torch.randn(2, 24, 64),), {})}, {}).module
-        for step in (*GLOBAL_PASSES, *LOCAL_PASSES):
+        for step in steps_of(PHASES):
             step(module, options)
         kernels = [op for f in functions(module) for op in body_ops(f) if isinstance(op, placed.KernelOp)]
         assert {kernel.kind.value for kernel in kernels} == {"rows", "matmul", "attention"}

@@ -91,6 +91,8 @@ EXAMPLES = {
         build.scatter("sum", build.full((2, 5, 3), 0, FLOAT64), [ids(2, 7)], x(2, 7, 3), 1),
     ],
     placed.ToGlobalOp: lambda: [placed.ToGlobalOp(x(4, 3).type, x(4, 3)).result],
+    placed.BarrierOp: lambda: [placed.BarrierOp(x(4, 3).type, x(4, 3), 0).result],
+    placed.PinOp: lambda: [placed.PinOp(x(4, 3).type, x(4, 3)).result],
     placed.TransposeOp: lambda: [build.transpose(x(2, 3, 4), (2, 0, 1))],
     placed.BroadcastOp: lambda: [build.broadcast(x(4, 3), (4, 5, 3), (0, 2))],
     placed.WindowsOp: lambda: [build.windows(x(4, 9, 2), 1, 3, stride=2, dilation=2)],

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,11 +21,14 @@ from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.source import SourceError
 from placedc.passes.options import Options
-from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, name_of, run_pass
+from placedc.passes.phases import PHASES, name_of, steps_of
+from placedc.passes.verification import require_declared
 from placedc.targets.cpu.backend import generate_module
 from placedc.targets.cuda import backend as cuda_backend
 
-PASSES = (*GLOBAL_PASSES, *LOCAL_PASSES)
+PASSES = tuple(steps_of(PHASES))
+# The first pass of a phase counts on what the phase before it leaves.
+PRECONDITIONS = {phase.passes[0]: earlier.verifiers for earlier, phase in itertools.pairwise(PHASES)}
 SEPARATOR = "// -----"
 
 
@@ -76,12 +80,22 @@ def make_parser() -> argparse.ArgumentParser:
         "--verify-diagnostics", action="store_true", help="succeed if the errors match the expected-error comments"
     )
 
-    group = parser.add_argument_group("passes", "They run in the order in which they are given.")
+    group = parser.add_argument_group(
+        "passes", "They run in the order in which they are given. The first of a phase verifies its input."
+    )
     parser.set_defaults(passes=[])
     for step in PASSES:
         summary = (inspect.getdoc(inspect.getmodule(step)) or "").partition("\n")[0].replace("%", "%%")
         group.add_argument(f"--{name_of(step)}", dest="passes", action="append_const", const=[step], help=summary)
-    group.add_argument("--pipeline", dest="passes", action="append_const", const=PASSES, help="All passes, in order.")
+    group.add_argument("--pipeline", dest="passes", action="append_const", const=PASSES, help="All phases, in order.")
+    group.add_argument(
+        "--phase",
+        dest="passes",
+        action="append",
+        type=_passes_of,
+        metavar="PHASE",
+        help=f"The passes of one phase, and then its verifier: {', '.join(phase.name for phase in PHASES)}.",
+    )
     group.add_argument(
         "--resume-after",
         dest="passes",
@@ -97,6 +111,13 @@ def make_parser() -> argparse.ArgumentParser:
         "--codegen-cuda", action="store_true", help="At the end, print the CUDA kernels in the gpu dialect."
     )
     return parser
+
+
+def _passes_of(name: str) -> Sequence[object]:
+    for phase in PHASES:
+        if phase.name == name:
+            return phase.steps
+    raise argparse.ArgumentTypeError(f"there is no phase {name!r}: choose from {', '.join(x.name for x in PHASES)}")
 
 
 def _passes_after(name: str) -> Sequence[object]:
@@ -116,9 +137,13 @@ def _parts(text: str) -> Iterator[str]:
 
 def _transform(text: str, arguments: argparse.Namespace, options: Options) -> str:
     module = ir.Module.parse(text)
+    require_declared(module, None)
     for step in (step for steps in arguments.passes for step in steps):
         with _attempt(name_of(step), module):
-            run_pass(step, module, options)
+            for verifier in PRECONDITIONS.get(step, ()):
+                verifier(module, options)
+            step(module, options)
+            module.operation.verify()
     if arguments.codegen:
         with _attempt("codegen", module):
             generated, _ = generate_module(_kernels(module, "cpu"), options.cpu)

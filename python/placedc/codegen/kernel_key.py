@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
+from placedc.ir.attributes import IN_PLACE, STREAMED
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of
-from placedc.ir.memory import IN_PLACE, STREAMED
 from placedc.ir.rewrite import block_recipe
 
 

@@ -9,7 +9,7 @@ from placedc.errors import CompileError
 from placedc.frontend.importer import Imported
 from placedc.ir.functions import functions
 from placedc.passes.options import Options
-from placedc.passes.phases import GLOBAL_PASSES
+from placedc.passes.phases import GLOBAL_PHASES
 from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.search.limit import TooLittleMemory
 from placedc.search.simulate import forecast
@@ -24,7 +24,7 @@ def best_arrangement(import_module: Callable[[Options], Imported], candidates: S
     for options in candidates:
         try:
             module = ir.Module.parse(import_module(options).module.operation.get_asm(enable_debug_info=True))
-            for step in GLOBAL_PASSES:
+            for step in (step for phase in GLOBAL_PHASES for step in phase.passes):  # the winner is verified later
                 step(module, options)
         except CompileError as error:
             failures.append(error)

@@ -20,7 +20,7 @@ from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
 from placedc.layout import Placement, placement
 from placedc.layout.limits import MAX_RANKS
-from placedc.passes.phases import GLOBAL_PASSES
+from placedc.passes.phases import GLOBAL_PHASES, steps_of
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.runtime.load import load
 from placedc.search.simulate import forecast
@@ -100,7 +100,7 @@ def _probes(ranks: int) -> Iterator[_Probe]:
 def _laid_out(program: torch.export.ExportedProgram, probe: _Probe, mesh: Placement) -> ir.Module:
     module = import_model(program, entry_examples((), None, None), probe.sbp).module
     options = pass_options(mesh, "native", None, 1, None, None)
-    for step in GLOBAL_PASSES:
+    for step in steps_of(GLOBAL_PHASES):
         step(module, options)
     return module
 

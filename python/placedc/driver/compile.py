@@ -24,7 +24,7 @@ from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
 from placedc.passes.options import Options
-from placedc.passes.phases import GLOBAL_PASSES, LOCAL_PASSES, Pass, name_of, run_pass
+from placedc.passes.phases import GLOBAL_PHASES, LOCAL_PHASES, PHASES, Phase, name_of
 from placedc.passes.prepare.narrow_weights import encodings_of
 from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.plan.footprint import footprints
@@ -104,14 +104,19 @@ def _build(
     dump_ir: str | os.PathLike[str] | None,
     progress: bool | None,
 ) -> Plan:
-    steps = len(GLOBAL_PASSES) + len(LOCAL_PASSES) + 3
+    steps = sum(len(phase.passes) + 1 for phase in PHASES) + 3
     with new_context(), ir.Location.unknown(), Progress(steps, progress, dump_ir) as tracker:
 
-        def run_passes(passes: Sequence[Pass]) -> None:
-            for step in passes:
-                with tracker.step(name_of(step)):
-                    run_pass(step, module, options)
-                    tracker.dump(module)
+        def run_phases(phases: Sequence[Phase]) -> None:
+            for phase in phases:
+                for step in phase.passes:
+                    with tracker.step(name_of(step)):
+                        step(module, options)
+                        tracker.dump(module)
+                with tracker.step(f"verify-{phase.name}"):
+                    module.operation.verify()
+                    for verifier in phase.verifiers:
+                        verifier(module, options)
 
         with tracker.step("import"):
             options, *others = request.candidates
@@ -120,10 +125,10 @@ def _build(
             imported = import_module(options)
             module = imported.module
             tracker.dump(module)
-        run_passes(GLOBAL_PASSES)
+        run_phases(GLOBAL_PHASES)
         described, boxings = describe_entries(module, imported.signatures, options.hardware), describe_boxings(module)
         chosen = take_chosen(module)
-        run_passes(LOCAL_PASSES)
+        run_phases(LOCAL_PHASES)
 
         workers, encodings = workers_of(module), encodings_of(module)
         weights = stored_weights(imported.weights, encodings)

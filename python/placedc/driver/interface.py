@@ -7,11 +7,11 @@ from mlir.dialects import func
 
 from placedc.formatting import tensor_text
 from placedc.ir.access import is_view
+from placedc.ir.attributes import MICROBATCHES
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, portable_source
-from placedc.ir.stages import MICROBATCHES
 from placedc.ir.types import dtype_of, integer_from, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements

@@ -7,6 +7,7 @@ from mlir.dialects import func
 
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
+from placedc.ir.attributes import ARENA, GLOBAL_TYPE, INIT, OFFSET, RESULT
 from placedc.ir.dialect import placed
 from placedc.ir.functions import (
     argument_ports,
@@ -19,11 +20,9 @@ from placedc.ir.functions import (
     terminator,
     workers_of,
 )
-from placedc.ir.memory import ARENA, OFFSET, RESULT, destination_of, storage_of
+from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.types import bytes_of, dtype_of, layout_from
-from placedc.passes.local.fold_constants import INIT
-from placedc.passes.local.partition import GLOBAL_TYPE
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Slot

@@ -15,7 +15,15 @@ from placedc.ir.table import OpTable
 from placedc.ir.types import shape_of, size_of
 
 # Views of one operand, whose index map is known at compile time.
-StaticView: TypeAlias = placed.ReshapeOp | placed.TransposeOp | placed.BroadcastOp | placed.SliceOp | placed.WindowsOp
+StaticView: TypeAlias = (
+    placed.ReshapeOp
+    | placed.TransposeOp
+    | placed.BroadcastOp
+    | placed.SliceOp
+    | placed.WindowsOp
+    | placed.BarrierOp
+    | placed.PinOp
+)
 view: OpTable[Callable[[Any, Position], Position]] = OpTable()
 
 
@@ -45,6 +53,11 @@ def _windows(op: placed.WindowsOp, position: Position) -> Position:
     dim = op.dim.value
     window, tap = position[dim : dim + 2]
     return (*position[:dim], window * op.stride.value + tap * op.dilation.value, *position[dim + 2 :])
+
+
+@view(placed.BarrierOp, placed.PinOp)
+def _identity(op: ir.OpView, position: Position) -> Position:
+    return position
 
 
 def moved(position: Position, dim: int, index: Index) -> Position:

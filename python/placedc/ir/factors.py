@@ -84,6 +84,26 @@ class Factors:
             for shape, layout in zip(shapes, layouts_of(placement, signatures), strict=False)
         )
 
+    def matching(self, layouts: Sequence[Layout]) -> list[Signature] | None:
+        """The signature of each mesh axis that gives these layouts of the operands and the result, if there is one."""
+        per_axis = map(self._with_sbps, zip(*(layout.sbp for layout in layouts), strict=True))
+        for signatures in itertools.product(*per_axis):
+            if all(self.compatible(*pair) for pair in itertools.combinations(signatures, 2)):
+                return list(signatures)
+        return None
+
+    def menu(self) -> str:
+        """For a message."""
+        texts = (f"{'; '.join(map(repr, x.operands))} -> {x.result}".strip() for x in self.signatures())
+        return f"on each mesh axis it takes one of {', '.join(map(repr, texts))}"
+
+    def _with_sbps(self, sbps: tuple[Sbp, ...]) -> list[Signature]:
+        """An op with no result has no SBP for one."""
+        pairs = zip((*self.operands, self.result), sbps, strict=False)
+        choices = (exact_choice(dims, sbp) for dims, sbp in pairs if isinstance(sbp, Split))
+        options = [*self.signatures(), *map(self.splitting, filter(None, choices))]
+        return [x for x in dict.fromkeys(options) if (*x.operands, x.result)[: len(sbps)] == sbps]
+
     def _dims(self) -> Iterator[Dim]:
         return (dim for dims in (*self.operands, self.result) for dim in dims)
 

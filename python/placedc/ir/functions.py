@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import ASKED_SBP, CLASS, DEVICE, ENTRY, INPUT, OUTPUT, STATE, WORKER_NAMES
 from placedc.ir.types import entries_from, integers, integers_from, items_from, sbp_from, string_from, to_attribute
 from placedc.layout import Sbp, Worker, placement
 from placedc.plan.program import Role
 
-_ROLES: tuple[Role, ...] = ("input", "state", "output")
+_ROLES: dict[Role, str] = {"input": INPUT, "state": STATE, "output": OUTPUT}
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Port:
     sbp: tuple[Sbp, ...] | None = None  # what the user asked for
 
     def to_attribute(self) -> ir.Attribute:
-        asked = {} if self.sbp is None else {"placed.sbp": to_attribute(self.sbp)}
-        return ir.DictAttr.get({f"placed.{self.role}": ir.StringAttr.get(self.name), **asked})
+        asked = {} if self.sbp is None else {ASKED_SBP: to_attribute(self.sbp)}
+        return ir.DictAttr.get({_ROLES[self.role]: ir.StringAttr.get(self.name), **asked})
 
 
 def functions(module: ir.Module) -> list[func.FuncOp]:
@@ -37,6 +38,12 @@ def functions(module: ir.Module) -> list[func.FuncOp]:
 def body_ops(function: func.FuncOp) -> list[ir.OpView]:
     """The ops before the return."""
     return list(function.entry_block.operations)[:-1]
+
+
+def values_by_type(function: func.FuncOp) -> list[ir.Value]:
+    """The first value of each type."""
+    values = [*function.arguments, *(result for op in body_ops(function) for result in op.results)]
+    return list({value.type: value for value in reversed(values)}.values())[::-1]
 
 
 def terminator(op: ir.OpView) -> ir.OpView:
@@ -54,6 +61,13 @@ def arguments_of(function: func.FuncOp) -> list[tuple[ir.Value, Port]]:
 
 def result_ports(function: func.FuncOp) -> list[Port]:
     return list(_ports(function, "res_attrs", len(function.type.results), "output"))
+
+
+def written_back(function: func.FuncOp) -> list[tuple[Port, ir.Value, ir.Value]]:
+    """Each state or input that the function changes: the port of its result, its old value and its new one."""
+    arguments = {(port.role, port.name): argument for argument, port in arguments_of(function)}
+    results = zip(result_ports(function), terminator(function).operands, strict=True)
+    return [(port, arguments[key], new) for port, new in results if (key := (port.role, port.name)) in arguments]
 
 
 def new_function(name: str, arguments: Sequence[tuple[Port, ir.Type]]) -> func.FuncOp:
@@ -86,33 +100,33 @@ def update_type(function: func.FuncOp) -> None:
 def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterator[Port]:
     given = map(entries_from, items_from(function.attributes[key])) if key in function.attributes else [{}] * count
     for position, attributes in enumerate(given):
-        sbp = sbp_from(attributes["placed.sbp"]) if "placed.sbp" in attributes else None
-        role = next((role for role in _ROLES if f"placed.{role}" in attributes), None)
-        yield Port(role, string_from(attributes[f"placed.{role}"]), sbp) if role else Port(default, str(position), sbp)
+        sbp = sbp_from(attributes[ASKED_SBP]) if ASKED_SBP in attributes else None
+        role = next((role for role in _ROLES if _ROLES[role] in attributes), None)
+        yield Port(role, string_from(attributes[_ROLES[role]]), sbp) if role else Port(default, str(position), sbp)
 
 
 # After `partition`, the module lists its workers, and each function the entry and the workers that it is for.
 
 
 def workers_of(module: ir.Module) -> list[Worker]:
-    names = items_from(module.operation.attributes["placed.workers"])
+    names = items_from(module.operation.attributes[WORKER_NAMES])
     return [placement(string_from(name)).workers[0] for name in names]
 
 
 def class_of(function: func.FuncOp) -> list[int]:
     """The workers that run a function, as positions in `workers_of`."""
-    return integers_from(function.attributes["placed.workers"])
+    return integers_from(function.attributes[CLASS])
 
 
 def device_of(function: func.FuncOp) -> str:
-    return string_from(function.attributes["placed.device"])
+    return string_from(function.attributes[DEVICE])
 
 
 def set_class(function: func.FuncOp, device: str, workers: Sequence[int]) -> None:
-    function.attributes["placed.device"] = ir.StringAttr.get(device)
-    function.attributes["placed.workers"] = integers(workers)
+    function.attributes[DEVICE] = ir.StringAttr.get(device)
+    function.attributes[CLASS] = integers(workers)
 
 
 def entry_of(function: func.FuncOp) -> str | None:
     """None for an init function."""
-    return string_from(function.attributes["placed.entry"]) if "placed.entry" in function.attributes else None
+    return string_from(function.attributes[ENTRY]) if ENTRY in function.attributes else None

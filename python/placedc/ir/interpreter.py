@@ -227,6 +227,8 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.WindowsOp: _windows,
     placed.ConcatOp: lambda op, shape, *parts: np.concatenate(parts, op.dim.value),
     placed.AliasOp: lambda op, shape, x: x.ravel()[op.start.value :][: math.prod(shape)].reshape(shape),
+    placed.BarrierOp: lambda op, shape, x: x,
+    placed.PinOp: lambda op, shape, x: x,
     placed.ToGlobalOp: lambda op, shape, x: x,
     placed.BoxingOp: lambda op, shape, x: x,
     placed.ToLocalOp: lambda op, shape, x: take_shard(x, layout_from(op.layout), op.rank.value),

@@ -14,7 +14,21 @@ Op = TypeVar("Op", bound=ir.OpView)
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
 _DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
-SORTED = "placed.sorted"  # on a sort: only this many of its first positions are read
+MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
+# The other ops that need a loop nest of their own, with the kind of the kernel that holds one.
+OWN_LOOPS = {
+    placed.AttentionOp: "attention",
+    placed.AttentionGradientOp: "attention_gradient",
+    placed.ScanOp: "scan",
+    placed.SortOp: "sort",
+    placed.ScatterOp: "scatter",
+}
+# The ops that are in no kernel: their operands and results are memory.
+IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
+
+
+def kind_for(op: ir.OpView) -> str:
+    return "matmul" if isinstance(op, MATMULS) else OWN_LOOPS.get(type(op), "rows")
 
 
 def new_kernel(kind: str, ops: Sequence[ir.OpView], stored: Sequence[ir.Value]) -> placed.KernelOp:

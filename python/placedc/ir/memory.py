@@ -3,19 +3,13 @@
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import IN_PLACE, RESULT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.types import dtype_of, integers
 
 MAX_GROWTH = 2  # a folded constant is stored only if it is at most this many times as large as its sources
-RESULT = "placed.result"  # on a kernel: the result of its function that each of its own is written to, or -1
-IN_PLACE = "placed.in_place"  # on such a kernel: it reads what it overwrites, so it may store no element twice
-OFFSET = "placed.offset"  # on a kernel: where in the arena each of its other results is written, or -1
-STREAMED = "placed.streamed"  # on such a kernel: it should write past its own caches, for other cores to read
-RECEIVE_OFFSETS = "placed.receive_offsets"  # on an exchange in a plan with a GPU: where in the arena each piece arrives
-ARENA = "placed.arena"  # on a function: the size of its arena
-RECLAIMS = "placed.reclaims"  # on an exchange: earlier ones, whose pieces may be overwritten after it
 
 
 def destination_of(value: ir.Value, name: str) -> int | None:

@@ -162,7 +162,7 @@ def scatter(op: placed.ScatterOp) -> Factors:
     return Factors((target, batch + picks + rest, *[batch + picks] * len(op.indices)), target)
 
 
-@rule(placed.ToGlobalOp)
+@rule(placed.ToGlobalOp, placed.BarrierOp, placed.PinOp)
 def identity(op: ir.OpView) -> Factors:
     dims = each("d", shape_of(op.result))
     return Factors((dims,), dims, _passes_partials())

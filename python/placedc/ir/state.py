@@ -15,8 +15,6 @@ from placedc.ir.rewrite import users
 from placedc.ir.types import shape_of, size_of
 from placedc.plan.signature import RANDOM_STATE
 
-GUARD = "placed.guard"  # on a check: every change of state already depends on it
-
 
 class Update(NamedTuple):
     """A state that a function changes."""

@@ -10,13 +10,13 @@ from mlir.dialects import func
 
 from placedc.errors import LayoutError
 from placedc.ir.access import is_view
+from placedc.ir.attributes import ZERO_SPLIT, ZERO_STATES
 from placedc.ir.build import asked_sbp, is_cast
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, each, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, module_of
-from placedc.ir.training import SHARED_OUT
 from placedc.ir.types import bytes_of, items_from, layout_from, placement_of, shape_of, string_from
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.search.cost import is_free
@@ -78,7 +78,7 @@ class _Finder:
 
     def run(self, function: func.FuncOp) -> None:
         arguments, attributes = {}, function.attributes
-        shared_out = set(map(string_from, items_from(attributes[SHARED_OUT]))) if SHARED_OUT in attributes else set()
+        shared_out = set(map(string_from, items_from(attributes[ZERO_STATES]))) if ZERO_STATES in attributes else set()
         for argument, port in arguments_of(function):
             site = arguments[port.role, port.name] = self._free_standing(None, argument, port.sbp)
             site.is_resident, site.key = True, port.name if port.role == "state" else None
@@ -110,7 +110,7 @@ class _Finder:
                 site.factors = factors_of(op)
                 site.menu = (*self._splits(site.factors, [*op.operands, *op.results]), *_passes(site.factors, operands))
         site.operands = [origin for origin, _ in operands]
-        site.is_shared_out = SHARED_OUT in op.attributes
+        site.is_shared_out = ZERO_SPLIT in op.attributes
         site.is_constant = all(origin.is_constant for origin in site.operands)
         for position, (origin, broadcasts) in enumerate(operands):
             origin.uses.append(Use(site, position, broadcasts, site.step))

@@ -11,6 +11,7 @@ from mlir import ir
 from mlir.dialects import func
 from torch.fx import Node
 
+from placedc.ir.attributes import ORIGIN
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions
@@ -22,8 +23,6 @@ from placedc.passes.place.assign_placements import assign_placements
 from placedc.passes.place.cut_stages import cut_stages
 from placedc.passes.place.refine_splits import refine_splits
 from placedc.passes.shard.infer_sbp import infer_sbp
-
-ORIGIN = "placed.origin"  # on an op of the surveyed module: a position in the list of origins
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,16 @@ from placedc.frontend.tensors import element_of
 from placedc.frontend.value import Value
 from placedc.frontend.weights import Weight
 from placedc.ir import source
+from placedc.ir.attributes import ORIGIN, REGION, ZERO_STATES
 from placedc.ir.functions import Port, functions
 from placedc.ir.stages import stage_attributes
-from placedc.ir.training import REGION, SHARED_OUT, Part, Settings, set_settings
+from placedc.ir.training import Part, Settings, set_settings
 from placedc.ir.types import integer, set_where
 from placedc.layout import Layout
 from placedc.layout.limits import MAX_MESH_AXES
 from placedc.passes.options import Options
 from placedc.plan.signature import LEARNING_RATES
-from placedc.training.forward_layouts import ORIGIN, Survey, survey
+from placedc.training.forward_layouts import Survey, survey
 from placedc.training.optimizers import STEP, trained_parameters
 from placedc.training.update import Layouts, clipped
 
@@ -88,7 +89,7 @@ class _Step:
         for function in functions(imported.module):
             set_settings(function, self.recipe.settings)
             if self.recipe.zero and options.search:
-                function.attributes[SHARED_OUT] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, self._shared_out())))
+                function.attributes[ZERO_STATES] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, self._shared_out())))
         groups: list[list[str]] = [[] for _ in self.recipe.optimizer.param_groups]
         for key, trained in self.trained.items():
             groups[trained.group_number].append(key)

@@ -10,8 +10,9 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.frontend.value import Value, apply, as_value
+from placedc.ir.attributes import GATHERS, SCATTERS, ZERO_SPLIT
 from placedc.ir.dialect import placed
-from placedc.ir.training import GATHERS, SCATTERS, SHARED_OUT, pin
+from placedc.ir.markers import pin
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Layout, Placement, Sbp, Shape, Split, broadcast
 
@@ -65,7 +66,7 @@ class Layouts:
         pin(combined.ir if self.is_shared_out else combined.ir.owner.operands[0])
 
     def _marked(self, x: Value, mark: str) -> Value:
-        for name in (mark, SHARED_OUT) if self.is_open else (mark,):
+        for name in (mark, ZERO_SPLIT) if self.is_open else (mark,):
             x.ir.owner.attributes[name] = ir.UnitAttr.get()
         return x
 

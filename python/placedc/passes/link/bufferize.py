@@ -11,11 +11,12 @@ memory that stays as it is until the peers have read it may be sent.
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import DEVICE, IN_PLACE, RESULT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, device_of, functions, result_ports, terminator
 from placedc.ir.kernels import body_of, copy_kernel, reduces
-from placedc.ir.memory import IN_PLACE, RESULT, is_scatter, is_temporary, last_uses, set_destination, storage_of
+from placedc.ir.memory import is_scatter, is_temporary, last_uses, set_destination, storage_of
 from placedc.ir.rewrite import before, users
 from placedc.ir.types import size_of
 from placedc.passes.options import Options
@@ -61,7 +62,7 @@ def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
 
 def _is_on_gpu(kernel: placed.KernelOp) -> bool:
     function = kernel.parent.opview
-    return "placed.device" in function.attributes and device_of(function) == "cuda"
+    return DEVICE in function.attributes and device_of(function) == "cuda"
 
 
 def _may_overwrite(

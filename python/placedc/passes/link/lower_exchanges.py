@@ -12,9 +12,10 @@ given them room from their exchange on.
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import RECEIVE_OFFSETS, RECLAIMS
 from placedc.ir.dialect import placed
 from placedc.ir.functions import functions
-from placedc.ir.memory import RECEIVE_OFFSETS, RECLAIMS, first_uses, last_uses
+from placedc.ir.memory import first_uses, last_uses
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
 from placedc.plan.exchanges import Exchange, Verb, inbox_offsets, order_commands

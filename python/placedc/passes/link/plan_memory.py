@@ -18,21 +18,11 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.arrays import round_up
+from placedc.ir.attributes import ARENA, DEVICE, OFFSET, RECEIVE_OFFSETS, RECLAIMS, STREAMED
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, entry_of, functions
-from placedc.ir.memory import (
-    ARENA,
-    OFFSET,
-    RECEIVE_OFFSETS,
-    RECLAIMS,
-    STREAMED,
-    is_scatter,
-    is_temporary,
-    last_uses,
-    set_destination,
-    storage_of,
-)
+from placedc.ir.memory import is_scatter, is_temporary, last_uses, set_destination, storage_of
 from placedc.ir.types import bytes_of, integer, integers
 from placedc.passes.options import Options
 
@@ -49,9 +39,7 @@ class Lifetime(NamedTuple):
 
 def plan_memory(module: ir.Module, options: Options) -> None:
     done_by = _retirements(module)
-    has_gpu = any(
-        device_of(function) == "cuda" for function in functions(module) if "placed.device" in function.attributes
-    )
+    has_gpu = any(device_of(function) == "cuda" for function in functions(module) if DEVICE in function.attributes)
     for function in functions(module):
         ops = body_ops(function)
         last = last_uses(function)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import INIT
 from placedc.ir.dialect import placed
 from placedc.ir.functions import class_of, entry_of, functions, workers_of
 from placedc.ir.memory import first_uses, last_uses
 from placedc.ir.source import SourceError
 from placedc.layout import Worker
-from placedc.passes.local.fold_constants import INIT
 from placedc.passes.options import Options
 
 Class = tuple[int, ...]  # its workers

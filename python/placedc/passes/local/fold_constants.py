@@ -13,6 +13,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.access import dense_source, is_view
+from placedc.ir.attributes import INIT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import (
@@ -33,7 +34,6 @@ from placedc.passes.options import Options
 from placedc.targets.cuda.gemm import as_matrices, suits_library
 
 MANY_READS = 32
-INIT = "placed.init"  # on a function: the name of its init function
 
 
 def fold_constants(module: ir.Module, options: Options) -> None:

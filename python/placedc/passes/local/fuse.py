@@ -21,14 +21,14 @@ from mlir.dialects import func
 
 from placedc.ir import build
 from placedc.ir.access import dense_source, is_view, reads
+from placedc.ir.attributes import DEVICE
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
-from placedc.ir.kernels import body_of, new_kernel
+from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, new_kernel
 from placedc.ir.masks import attention_key
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.source import SourceError
-from placedc.ir.training import PINNED
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
@@ -41,16 +41,6 @@ MAX_EVALUATIONS = 3.5
 # Bounds the code of one kernel, and the depth to which its generator recurses.
 MAX_DEPTH = 48
 MAX_READS = 64
-
-MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
-OWN_LOOPS = {
-    placed.AttentionOp: "attention",
-    placed.AttentionGradientOp: "attention_gradient",
-    placed.ScanOp: "scan",
-    placed.SortOp: "sort",
-    placed.ScatterOp: "scatter",
-}
-IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
 
 
 @dataclass(eq=False)
@@ -99,7 +89,7 @@ def fuse(module: ir.Module, options: Options) -> None:
 
 
 def _require_packed(function: func.FuncOp) -> None:
-    if "placed.device" in function.attributes and device_of(function) == "cpu":
+    if DEVICE in function.attributes and device_of(function) == "cpu":
         for op in body_ops(function):
             if isinstance(op, placed.MatmulOp):
                 raise SourceError(op.location, "a CPU has no kernel for a plain matmul: run pack-weights before fuse")
@@ -183,7 +173,7 @@ class _Fuser:
         uses = list(self.uses.pop(op.result, ()))
         if isinstance(op, placed.WindowsOp) and _has_strided_rows(op.input):
             self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
-        if PINNED in op.attributes:
+        if isinstance(op, placed.PinOp):
             self.opaque.add(op.result)
         if uses and self._should_inline(op, uses):
             for use in uses:

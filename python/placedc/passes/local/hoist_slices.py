@@ -15,7 +15,6 @@ from placedc.ir.factors import Dim, Factor
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.rules import factors_of
-from placedc.ir.training import PINNED
 from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
 from placedc.passes.options import Options
 
@@ -36,7 +35,7 @@ def hoist_slices(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         # Last first, so that each op's users have already become slices if they can.
         for op in reversed([op for op in body_ops(function) if isinstance(op, CROSSED)]):
-            if PINNED not in op.attributes and (wanted := _only_slice(op.result)):
+            if wanted := _only_slice(op.result):
                 _hoist(op, *wanted)
     clean_up(module)
 

@@ -21,7 +21,6 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.rewrite import before, clean_up, drop_dead_ops, users
-from placedc.ir.training import PINNED
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
 
@@ -89,7 +88,7 @@ class _Merger:
         drop_dead_ops(function)
 
     def _visit(self, op: ir.OpView) -> None:
-        if isinstance(op, placed.ReshapeOp) and PINNED not in op.attributes:
+        if isinstance(op, placed.ReshapeOp):
             # In `x[i, j] = y`, this finds the row that the last write left.
             if isinstance(producer(op.input), placed.ReshapeOp):
                 self._replace(op.result, build.reshape(op.input, shape_of(op.result)))
@@ -191,11 +190,7 @@ class _Merger:
 def _is_piecewise(op: ir.OpView) -> bool:
     is_span = isinstance(op, placed.SliceOp) and op.step.value == 1
     is_sum = isinstance(op, placed.ElementwiseOp) and op.fn.value == "add"
-    return (
-        (is_span or is_sum or isinstance(op, placed.ConcatOp))
-        and PINNED not in op.attributes
-        and size_of(op.result) > 0
-    )
+    return (is_span or is_sum or isinstance(op, placed.ConcatOp)) and size_of(op.result) > 0
 
 
 def _is_read_whole(value: ir.Value) -> bool:

@@ -14,6 +14,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir import build
+from placedc.ir.attributes import ENTRY, GLOBAL_TYPE, WORKER_NAMES
 from placedc.ir.build import anchor_of
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
@@ -27,23 +28,21 @@ from placedc.ir.functions import (
     result_ports,
     set_class,
     terminator,
+    values_by_type,
 )
 from placedc.ir.rewrite import clean_up
 from placedc.ir.shrink import shrunk_copy
-from placedc.ir.source import SourceError
 from placedc.ir.training import set_settings, settings_of
-from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type, where_of
-from placedc.layout import Layout, Worker
+from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type
+from placedc.layout import Worker
 from placedc.passes.local.lower_boxing import MAX_STEPS, Boxing, lower_boxing, per_worker
 from placedc.passes.options import Options
-
-GLOBAL_TYPE = "placed.global"  # on a parameter: which shard of the weight it is
 
 
 def partition(module: ir.Module, options: Options) -> None:
     entries = functions(module)
-    workers = sorted({worker for function in entries for x in _typical_values(function) for worker in _workers(x)})
-    module.operation.attributes["placed.workers"] = ir.ArrayAttr.get([ir.StringAttr.get(str(w)) for w in workers])
+    workers = sorted({worker for function in entries for x in values_by_type(function) for worker in _workers(x)})
+    module.operation.attributes[WORKER_NAMES] = ir.ArrayAttr.get([ir.StringAttr.get(str(w)) for w in workers])
     numbers = {worker: number for number, worker in enumerate(workers)}
     for function in entries:
         for position, members in enumerate(_classes(function)):
@@ -53,16 +52,8 @@ def partition(module: ir.Module, options: Options) -> None:
     clean_up(module)
 
 
-def _typical_values(function: func.FuncOp) -> list[ir.Value]:
-    """One value of each type."""
-    values = [*function.arguments, *(result for op in body_ops(function) for result in op.results)]
-    return list({value.type: value for value in values}.values())
-
-
 def _workers(value: ir.Value) -> tuple[Worker, ...]:
-    if not isinstance(layout := where_of(value), Layout):
-        raise SourceError(value.location, "partition needs a layout on every value")
-    return layout.placement.workers
+    return layout_of(value).placement.workers
 
 
 def _boxing(op: placed.BoxingOp) -> Boxing:
@@ -70,7 +61,7 @@ def _boxing(op: placed.BoxingOp) -> Boxing:
 
 
 def _classes(function: func.FuncOp) -> list[list[Worker]]:
-    tensors = list({(shape_of(value), layout_of(value)): None for value in _typical_values(function)})
+    tensors = list({(shape_of(value), layout_of(value)): None for value in values_by_type(function)})
     boxings = list({_boxing(op): None for op in body_ops(function) if isinstance(op, placed.BoxingOp)})
     classes: dict[Hashable, list[Worker]] = defaultdict(list)
     for worker in sorted({worker for _, layout in tensors for worker in layout.placement.workers}):
@@ -94,7 +85,7 @@ class _Localiser:
             pair for pair in zip(argument_ports(function), function.arguments, strict=True) if self._holds(pair[1])
         ]
         local = new_function(name, [(Port(port.role, port.name), self._type(value)) for port, value in arguments])
-        local.attributes["placed.entry"] = function.name
+        local.attributes[ENTRY] = function.name
         if settings := settings_of(function):
             set_settings(local, settings)
         set_class(local, self.workers[0].device, [self.numbers[worker] for worker in self.workers])

@@ -20,8 +20,8 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.index import Index, Position, Variable, flatten
+from placedc.ir.markers import pin
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
-from placedc.ir.training import pin
 from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
 from placedc.passes.options import Options
 

@@ -10,10 +10,10 @@ as channels-first.
 from mlir import ir
 
 from placedc.ir import build
+from placedc.ir.attributes import SORTED
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
-from placedc.ir.kernels import SORTED
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integer, shape_of, tensor_type
 from placedc.passes.options import Options

@@ -12,8 +12,8 @@ from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.markers import pin
 from placedc.ir.rewrite import before, replace
-from placedc.ir.training import pin
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 

@@ -12,8 +12,9 @@ from mlir import ir
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.markers import pin
 from placedc.ir.stages import microbatch_of
-from placedc.ir.training import part_of, pin, settings_of
+from placedc.ir.training import part_of, settings_of
 from placedc.passes.options import Options
 
 

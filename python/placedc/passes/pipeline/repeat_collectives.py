@@ -14,13 +14,15 @@ import math
 from mlir import ir
 
 from placedc.ir.access import is_view
+from placedc.ir.attributes import GATHERS, SCATTERS
 from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.markers import barrier
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, users
 from placedc.ir.stages import microbatch_of
-from placedc.ir.training import GATHERS, SCATTERS, barrier, part_of, settings_of
+from placedc.ir.training import part_of, settings_of
 from placedc.ir.types import where_of
 from placedc.passes.options import Options
 

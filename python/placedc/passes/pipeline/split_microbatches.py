@@ -17,6 +17,7 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.errors import CompileError
 from placedc.ir import build
+from placedc.ir.attributes import MICROBATCHES
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Signature, exact_choice
@@ -24,7 +25,7 @@ from placedc.ir.functions import arguments_of, body_ops, functions, terminator
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
-from placedc.ir.stages import MICROBATCHES, set_microbatch
+from placedc.ir.stages import set_microbatch
 from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split
 from placedc.passes.options import Options

@@ -18,12 +18,13 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.access import is_view
+from placedc.ir.attributes import GUARD
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, recipe_of, replace
 from placedc.ir.stages import take_stage
-from placedc.ir.state import GUARD, scatters_of, select, update_only_if, updates_of
+from placedc.ir.state import scatters_of, select, update_only_if, updates_of
 from placedc.ir.training import take_part
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options

@@ -14,6 +14,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.access import is_static_view, view
+from placedc.ir.attributes import ENCODINGS
 from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
@@ -33,8 +34,6 @@ from placedc.ir.types import (
 )
 from placedc.passes.options import Options
 from placedc.plan.encoding import Encoding, Precision, scale_key, stored_dtype
-
-_ENCODINGS = "placed.encodings"  # on the module
 
 
 class Product(NamedTuple):
@@ -64,13 +63,13 @@ def narrow_weights(module: ir.Module, options: Options) -> None:
         weight.widen_other_uses()
     for function in functions(module):
         drop_dead_ops(function)
-    module.operation.attributes[_ENCODINGS] = ir.DictAttr.get({key: _to_attribute(x) for key, x in encodings.items()})
+    module.operation.attributes[ENCODINGS] = ir.DictAttr.get({key: _to_attribute(x) for key, x in encodings.items()})
 
 
 def encodings_of(module: ir.Module) -> dict[str, Encoding]:
-    if _ENCODINGS not in module.operation.attributes:
+    if ENCODINGS not in module.operation.attributes:
         return {}
-    return {key: _from_attribute(x) for key, x in entries_from(module.operation.attributes[_ENCODINGS]).items()}
+    return {key: _from_attribute(x) for key, x in entries_from(module.operation.attributes[ENCODINGS]).items()}
 
 
 def _from_attribute(attribute: ir.Attribute) -> Encoding:

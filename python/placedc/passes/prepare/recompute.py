@@ -9,11 +9,13 @@ its position, so dropout repeats exactly.
 
 from mlir import ir
 
+from placedc.ir.attributes import REGION
 from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.markers import barrier
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
-from placedc.ir.training import REGION, Part, barrier, part_of, set_part, settings_of
+from placedc.ir.training import Part, part_of, set_part, settings_of
 from placedc.ir.types import integer_from
 from placedc.passes.options import Options
 

@@ -15,11 +15,12 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc import dtypes
+from placedc.ir.attributes import GUARD
 from placedc.ir.build import boxing
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before
-from placedc.ir.state import GUARD, Update, select, update_only_if, updates_of
+from placedc.ir.state import Update, select, update_only_if, updates_of
 from placedc.ir.types import layout_of, shape_of, tensor_type
 from placedc.layout import Layout, Partial, Placement, Split, broadcast
 from placedc.layout.routes import moved_elements

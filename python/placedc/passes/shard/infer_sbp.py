@@ -14,6 +14,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.errors import LayoutError
+from placedc.ir.attributes import NEEDS
 from placedc.ir.build import anchor_of, asked_sbp, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Factors, Signature, choices_near, exact_choice, layouts_of
@@ -34,7 +35,6 @@ from placedc.layout.routes import moved_on_axis
 from placedc.passes.options import Options
 from placedc.passes.shard.layout_overrides import Pins
 
-NEEDS = "placed.needs"
 Settled = dict[tuple[str, Placement], Layout]  # weights and state, which all entries share
 
 

@@ -9,6 +9,7 @@ so that chains of `to_global` collapse.
 
 from mlir import ir
 
+from placedc.ir.attributes import NEEDS
 from placedc.ir.build import boxing, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator, update_type
@@ -18,7 +19,6 @@ from placedc.ir.types import dtype_of, layout_from, layout_of, shape_of, tensor_
 from placedc.layout import Layout
 from placedc.layout.routes import moved_elements
 from placedc.passes.options import Options
-from placedc.passes.shard.infer_sbp import NEEDS
 
 
 def insert_boxing(module: ir.Module, options: Options) -> None:

@@ -9,16 +9,17 @@ from mlir import ir
 
 from placedc.errors import CompileError, LayoutError, suggestion
 from placedc.formatting import any_layer
+from placedc.ir.attributes import CHOSEN_OPS, CHOSEN_TENSORS
 from placedc.ir.build import anchor_of
 from placedc.ir.dialect import placed
-from placedc.ir.factors import Factors, Signature, exact_choice, layouts_of
+from placedc.ir.factors import Factors, Signature, layouts_of
 from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.source import SourceError, kind_of, module_of
 from placedc.ir.types import entries_from, placement_of, shape_of, string_from
-from placedc.layout import Layout, Placement, Sbp, Split, as_sbp, sbp_text
+from placedc.layout import Layout, Placement, Sbp, sbp_text
 from placedc.search.sites import is_move
 
-_TABLES = ("placed.chosen_tensors", "placed.chosen_ops")
+_TABLES = (CHOSEN_TENSORS, CHOSEN_OPS)
 
 
 class Chosen(NamedTuple):
@@ -139,18 +140,13 @@ def _require_known(table: Mapping[str, str], names: set[str], what: str) -> None
 @lru_cache(maxsize=4096)
 def _read(text: str, factors: Factors, placement: Placement, shapes: tuple[tuple[int, ...], ...]) -> list[Signature]:
     operands, arrow, result = text.partition("->")
-    parts, dims = [*operands.split(";"), result], (*factors.operands, factors.result)
-    if not arrow or len(parts) != len(dims):
+    parts = [*operands.split(";"), result]
+    if not arrow or len(parts) != len(factors.operands) + 1:
         raise LayoutError(f"expected the form '{'; '.join(['operand'] * len(factors.operands))} -> result'")
-    sbps = (Layout.of(placement, x, shape).sbp for x, shape in zip(parts, shapes, strict=False))
-    chosen = []
-    for axis in zip(*sbps, *[as_sbp(result)] * (len(parts) - len(shapes)), strict=False):
-        choices = (exact_choice(x, sbp) for x, sbp in zip(dims, axis, strict=True) if isinstance(sbp, Split))
-        options = [*factors.signatures(), *map(factors.splitting, filter(None, choices))]
-        chosen += [option for option in options if (*option.operands, option.result) == axis][:1]
-    if len(chosen) != len(placement.mesh) or not factors.allows(placement, chosen, shapes):
-        possible = (f"{'; '.join(map(repr, x.operands))} -> {x.result}" for x in factors.signatures())
-        raise LayoutError(f"on each mesh axis it takes one of {', '.join(map(repr, possible))}")
+    layouts = [Layout.of(placement, x, shape) for x, shape in zip(parts, shapes, strict=False)]
+    chosen = factors.matching(layouts)
+    if chosen is None or not factors.allows(placement, chosen, shapes):
+        raise LayoutError(factors.menu())
     return chosen
 
 

@@ -10,10 +10,10 @@ from placedc.codegen.buffer import Buffer, as_index, buffer_type
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, long
 from placedc.dtypes import DType
+from placedc.ir.attributes import STREAMED
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.kernels import body_of
-from placedc.ir.memory import STREAMED
 from placedc.ir.types import dtype_of
 from placedc.targets.cpu.emitter import CpuEmitter
 from placedc.targets.cpu.target import CpuTarget

@@ -8,11 +8,11 @@ from placedc.codegen import serial
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.vectorise import Walk, choose_walk, cost_across
 from placedc.ir.access import Reach, reach_into
+from placedc.ir.attributes import IN_PLACE
 from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import stored_op, stored_value, stored_values
-from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.targets.cpu.frame import Frame, Work
 from placedc.targets.cpu.tiles import transpose

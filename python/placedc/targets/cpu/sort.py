@@ -13,9 +13,10 @@ from placedc import dtypes
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, bits_of, integer_type, long
 from placedc.codegen.scalars import any_lane
+from placedc.ir.attributes import SORTED
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import SORTED, stored_op
+from placedc.ir.kernels import stored_op
 from placedc.ir.types import dtype_of, integer_from, shape_of
 from placedc.targets.cpu.frame import Frame, Work
 from placedc.targets.cpu.rows import generate_serial

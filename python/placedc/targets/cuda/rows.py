@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from placedc.codegen.emitter import Emitter
 from placedc.codegen.register import Register
 from placedc.codegen.vectorise import choose_walk
+from placedc.ir.attributes import IN_PLACE
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import body_of, stored_values
-from placedc.ir.memory import IN_PLACE
 from placedc.ir.types import shape_of, size_of
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame

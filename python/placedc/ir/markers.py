@@ -1,0 +1,27 @@
+"""Builders of `barrier` and `pin`, the views that tell later passes not to merge or fuse."""
+
+from mlir import ir
+
+from placedc.ir.access import is_view
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.rewrite import users
+from placedc.ir.types import shape_of, size_of
+
+
+def barrier(x: ir.Value, number: int) -> ir.Value:
+    """What is computed from the result is computed anew. A scalar needs no barrier: keeping it costs nothing."""
+    return placed.BarrierOp(x.type, x, number).result if shape_of(x) and size_of(x) else x
+
+
+def pin(x: ir.Value) -> None:
+    """Has the op behind `x` store its result, and so run where it stands, not in the kernel of a later user."""
+    while isinstance(op := producer(x), placed.ReshapeOp | placed.TransposeOp):
+        x = op.input
+    if op is None or not op.operands or is_view(op) or not size_of(x):
+        return
+    readers = users(x)
+    with ir.InsertionPoint.after(op), op.location:
+        pinned = placed.PinOp(x.type, x).result
+    for reader, position in readers:
+        reader.operands[position] = pinned

@@ -1,0 +1,55 @@
+"""Verify that every value has its memory, and that no exchange is left.
+
+Each result of a kernel is a result of its function, or lies inside the arena. A scatter works in its operand's memory.
+Each result of a function is written, or is a state that has been changed in place.
+"""
+
+from mlir import ir
+from mlir.dialects import func
+
+from placedc.ir.attributes import ARENA, OFFSET, RESULT
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, functions, result_ports, terminator, written_back
+from placedc.ir.memory import destination_of, is_scatter, storage_of
+from placedc.ir.source import SourceError
+from placedc.ir.types import bytes_of, integer_from, integers_from
+from placedc.passes.options import Options
+from placedc.passes.verification import require_declared
+
+
+def verify_link(module: ir.Module, options: Options) -> None:
+    require_declared(module, "link")
+    for function in functions(module):
+        if ARENA not in function.attributes:
+            raise SourceError(function.location, f"a function must have `{ARENA}`")
+        arena = integer_from(function.attributes[ARENA])
+        written: dict[int, ir.Value] = {}
+        for op in body_ops(function):
+            if isinstance(op, placed.KernelOp) and not is_scatter(op):
+                _require_memory(op, arena, written)
+        _require_results(function, written)
+
+
+def _require_memory(kernel: placed.KernelOp, arena: int, written: dict[int, ir.Value]) -> None:
+    for name in (RESULT, OFFSET):
+        if name in kernel.attributes and len(integers_from(kernel.attributes[name])) != len(kernel.results):
+            raise SourceError(kernel.location, f"`{name}` must have a number for each result of the kernel")
+    for value in kernel.results:
+        number, offset = destination_of(value, RESULT), destination_of(value, OFFSET)
+        if (number is None) == (offset is None):
+            raise SourceError(kernel.location, f"each result of a kernel needs either `{RESULT}` or `{OFFSET}`")
+        if offset is not None and offset + bytes_of(value) > arena:
+            raise SourceError(kernel.location, f"the kernel writes past the end of its arena of {arena} bytes")
+        if number is not None and written.setdefault(number, value) != value:
+            raise SourceError(kernel.location, f"another kernel writes result {number} too")
+
+
+def _require_results(function: func.FuncOp, written: dict[int, ir.Value]) -> None:
+    end = terminator(function)
+    states = {port: old for port, old, _ in written_back(function) if port.role == "state"}
+    for number, (port, value) in enumerate(zip(result_ports(function), end.operands, strict=True)):
+        home = written.pop(number, states.get(port))
+        if home is None or storage_of(value) != (home, 0):
+            raise SourceError(end.location, f"no kernel writes result {number}")
+    for number, value in written.items():
+        raise SourceError(value.location, f"the function has no result {number}")
