@@ -1,8 +1,10 @@
 """What a loaded plan takes from its files and its machine, and what it says of paths and arguments that are wrong."""
 
+import mmap
 import os
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from torch import nn
 
 import placedc as pc
-from placedc.plan import blob_file
+from placedc.plan import blob_file, huge_pages
 from placedc.runtime import capacity
 
 IDS = np.array([3, 0, 4])
@@ -74,9 +76,23 @@ def test_a_plan_is_read_once_by_several_threads_or_else_mapped(plan, path, monke
     assert str(path) in Path("/proc/self/maps").read_text()
     del mapped
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    for mmap in (False, True):
+    for is_mapped in (False, True):
         with pytest.raises(pc.PlanError, match="is damaged"):
-            pc.Plan.open(path, mmap=mmap)
+            pc.Plan.open(path, mmap=is_mapped)
+
+
+def test_huge_pages_that_are_slow_come_after_the_start(tmp_path, monkeypatch):
+    plan = pc.compile(nn.Embedding(1100, 1000), (IDS,))
+    plan.save(tmp_path / "large.plan")
+    advice, advise, before = [], huge_pages._advise, set(threading.enumerate())
+    monkeypatch.setattr(huge_pages, "_advise", lambda *given: advice.append(given[-1]) or advise(*given))
+    for name, value in {"SLOW_SECONDS": -1, "LEAST_BYTES": 4 << 20, "DELAY_SECONDS": 0.1}.items():
+        monkeypatch.setattr(huge_pages, name, value)
+    opened = pc.Plan.open(tmp_path / "large.plan")
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert advice[0] == mmap.MADV_NOHUGEPAGE and advice[-3:] == [mmap.MADV_HUGEPAGE, *[huge_pages.MADV_COLLAPSE] * 2]
+    np.testing.assert_equal(opened.stored, plan.stored)
 
 
 def test_a_plan_names_no_folder_of_its_authors(path, tmp_path):

@@ -1,5 +1,6 @@
 """Checksummed spans of a file, read into memory of our own so that nothing done to the file later can reach them."""
 
+import functools
 import itertools
 import mmap
 import os
@@ -15,6 +16,7 @@ import xxhash
 
 from placedc.arrays import prefer_huge_pages, reserve
 from placedc.errors import PlanError
+from placedc.plan.huge_pages import Filling
 from placedc.plan.paths import explained
 
 CHUNK_BYTES = 512 << 10  # hashed as soon as it is read, while it is still in the core's cache
@@ -57,7 +59,9 @@ class BlobFile:
             shares: list[list[tuple[Span, np.ndarray]]] = [[] for _ in range(readers)]
             for span, part, start in zip(spans, parts, starts, strict=True):
                 shares[(start + span.size // 2) * readers // (total + 1)].append((span, part))
-            _in_threads(self._fill, shares)
+            filling = Filling(block)
+            _in_threads(functools.partial(self._fill, filling), shares)
+            filling.finish()
         for part in parts:
             part.flags.writeable = False
         return parts
@@ -71,11 +75,13 @@ class BlobFile:
             self._verify(span, xxhash.xxh3_64_intdigest(part.data))
         return parts
 
-    def _fill(self, span: Span, memory: np.ndarray) -> None:
+    def _fill(self, filling: Filling, span: Span, memory: np.ndarray) -> None:
         digest, done = xxhash.xxh3_64(), 0
         while done < span.size:
             chunk = memory.data[done : done + CHUNK_BYTES]
-            if not (count := os.preadv(self._descriptor, [chunk], span.offset + done)):
+            with filling.write():
+                count = os.preadv(self._descriptor, [chunk], span.offset + done)
+            if not count:
                 raise PlanError(f"{self._path} was cut short while it was being read: load it again")
             digest.update(chunk[:count])
             done += count
