@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import placedc as pc
-from placedc.plan import blob_file, huge_pages
+from placedc.plan import blob_file, cpu_features, huge_pages
 from placedc.runtime import capacity
 
 IDS = np.array([3, 0, 4])
@@ -209,3 +209,14 @@ def test_a_child_that_is_forked_during_a_save_holds_no_lock(plan, tmp_path, monk
     with pc.load(plan) as run:
         run.save_state(tmp_path)
     assert statuses == [0, 0]
+
+
+@pytest.mark.skipif(cpu_features.host_architecture() != "x86_64", reason="CPUID is x86's")
+def test_cpu_features_come_from_cpuid(plan, monkeypatch):
+    listed = {flag.replace("_", "") for flag in Path("/proc/cpuinfo").read_text().split()}
+    known = cpu_features.FEATURES["x86_64"]
+    assert cpu_features.host_features() == tuple(name for name in known if name.replace(".", "") in listed)
+    # As if the system did not save the registers that it needs.
+    monkeypatch.setitem(known, "ssse3", known["ssse3"]._replace(states=1 << 31))
+    with pytest.raises(pc.PlanError, match="lacks: ssse3"):
+        pc.load(plan)
