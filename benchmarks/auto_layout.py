@@ -26,7 +26,7 @@ from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import functions
 from placedc.passes.phases import GLOBAL_PHASES, search_sbp, steps_of
-from placedc.search.simulate import forecast
+from placedc.search.simulate import simulate
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from small_gpt import MEGATRON, Gpt
@@ -135,7 +135,7 @@ def search_8b(arguments: argparse.Namespace) -> None:
             step(module, options)
             if step is search_sbp:
                 spent = f"{time.perf_counter() - wall:.1f} s ({time.process_time() - cpu:.1f} s of CPU)"
-        predicted = forecast(functions(module)[0], options.hardware).seconds
+        predicted = simulate(functions(module)[0], options.hardware).seconds
     print(f"8B, 8 x 2048 tokens, 4x8 GPUs of 8 GiB: searched in {spent}; predicted {predicted * 1e3:.1f} ms a call")
 
 

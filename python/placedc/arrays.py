@@ -20,8 +20,12 @@ _empty, _ndarray = np.empty, np.ndarray
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 def empty(shape: Sequence[int], dtype: DType, size: int) -> tuple[np.ndarray, int]:

@@ -149,7 +149,7 @@ def test_convolutions_read_their_patches_in_place(geometry):
 
 
 def _products(plan):
-    return sum(kernel.demand.flops for kernel in plan.manifest.cpu.kernels) // 2
+    return sum(kernel.cost.flops for kernel in plan.manifest.cpu.kernels) // 2
 
 
 @pytest.mark.parametrize(("shape", "padding"), [((1, 48, 12, 14), 1), ((2, 51, 13, 11), 0)])

@@ -57,7 +57,7 @@ def traffic(plan):
     """The bytes that the kernels of one call write."""
     (entry,) = plan.manifest.entries
     runs = [step for program in entry.programs for step in program.steps if isinstance(step, Run)]
-    return sum(plan.manifest.cpu.kernels[step.kernel].demand.sizes[-1] for step in runs)
+    return sum(plan.manifest.cpu.kernels[step.kernel].cost.sizes[-1] for step in runs)
 
 
 @pytest.mark.parametrize("loop", [rows, overlapping_columns, strides, elements, looked_up])

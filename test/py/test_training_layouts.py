@@ -8,7 +8,7 @@ from small_gpt import MEGATRON
 from torch import nn
 
 import placedc as pc
-from placedc.passes.pipeline.microbatch_order import SCHEDULES, timetable
+from placedc.passes.pipeline.microbatch_order import SCHEDULES, task_times
 from placedc.plan.program import Await, Run, Send
 from training_models import (
     EVERYTHING,
@@ -90,7 +90,7 @@ def test_a_loss_that_couples_the_microbatches():
 @pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (2, 1), (2, 8), (4, 8), (4, 3), (5, 11)])
 def test_timetables(stages, microbatches):
     def length(schedule, homes):
-        spans = timetable(schedule, homes, microbatches)
+        spans = task_times(schedule, homes, microbatches)
         assert len(spans) == len(homes) * microbatches * (3 if schedule == "zero_bubble" else 2)
         return max(span.end for span in spans.values()) / (len(homes) // stages)
 

@@ -97,10 +97,10 @@ def _kernel(manifest: Manifest, event: Event) -> CpuKernel:
 
 def _least_seconds(kernel: CpuKernel, event: Event, roofline: Roofline) -> float:
     """Seconds on the whole machine, if weights and state come from memory and the rest from the cache."""
-    places = zip(event.step.operands, kernel.demand.sizes, strict=True)
+    places = zip(event.step.operands, kernel.cost.sizes, strict=True)
     far = sum(size for place, size in places if place.space in ("parameter", "folded", "argument"))
     return max(
-        kernel.demand.flops / roofline.flops,
+        kernel.cost.flops / roofline.flops,
         far / roofline.memory_bytes,
-        sum(kernel.demand.sizes) / roofline.cache_bytes,
+        sum(kernel.cost.sizes) / roofline.cache_bytes,
     )

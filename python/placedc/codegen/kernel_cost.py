@@ -5,10 +5,10 @@ from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
-from placedc.plan.program import Demand
+from placedc.plan.program import KernelCost
 
 
-def demand_of(kernel: placed.KernelOp) -> Demand:
+def kernel_cost(kernel: placed.KernelOp) -> KernelCost:
     flops, looks_up = 0.0, False
     for op in body_of(kernel).operations:
         if isinstance(op, placed.MatmulOp | placed.PackedMatmulOp):
@@ -24,4 +24,4 @@ def demand_of(kernel: placed.KernelOp) -> Demand:
         last = defining_op(stored_values(kernel)[0])
         touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.results[0])
         sizes = sizes if flops else [min(size, touched) for size in sizes]
-    return Demand(int(flops), sizes)
+    return KernelCost(int(flops), sizes)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from placedc.arrays import ceil_div
 from placedc.codegen.emitter import lanes_of, sign_test
 from placedc.ir.access import concat_parts, reads
 from placedc.ir.build import producer
@@ -49,7 +50,7 @@ def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
     """Of the whole kernel, with vectors along `dim` in place of the last dimension."""
     shape, lane = shape_of(value), Variable(lanes, lanes)
     before, after = (Index.of(Variable(math.prod(sizes))) for sizes in (shape[:dim], shape[dim + 1 :]))
-    along = Index.of(Variable(-(-shape[dim] // lanes))) * lanes + Index.of(lane)
+    along = Index.of(Variable(ceil_div(shape[dim], lanes))) * lanes + Index.of(lane)
     position = (*unflatten(before, shape[:dim]), along, *unflatten(after, shape[dim + 1 :]))
     return size_of(value) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
 
@@ -83,7 +84,7 @@ class _Costs:
         if isinstance(op, placed.ReduceOp) and not lanes:  # it has vectors of its own
             ((operand, inner, loops, _),) = reads(op, position)
             lane = next((loop for loop in reversed(loops) if loop.extent > 1), self.lane)
-            steps = math.prod(-(-loop.extent // self.width) if loop is lane else loop.extent for loop in loops)
+            steps = math.prod(ceil_div(loop.extent, self.width) if loop is lane else loop.extent for loop in loops)
             yield op, True, sum(cost for _, _, cost in _Costs(lane, self.width).of(operand, inner, trips * steps))
         elif op is not None:
             for operand, inner, loops, share in reads(op, position):

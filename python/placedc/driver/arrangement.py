@@ -1,4 +1,4 @@
-"""Picks the stages, the meshes and the microbatches, by searching under each arrangement and comparing forecasts."""
+"""Picks the stages, the meshes and the microbatches, by searching under each arrangement and comparing simulated times."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from placedc.passes.options import Options
 from placedc.passes.phases import GLOBAL_PHASES
 from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.search.limit import TooLittleMemory
-from placedc.search.simulate import forecast
+from placedc.search.simulate import simulate
 
 # A later arrangement has more stages, axes or microbatches, and has to be worth them.
 MARGIN = 0.02
@@ -29,7 +29,7 @@ def best_arrangement(import_module: Callable[[Options], Imported], candidates: S
         except CompileError as error:
             failures.append(error)
             continue
-        seconds = sum(forecast(function, options.hardware).seconds for function in functions(module))
+        seconds = sum(simulate(function, options.hardware).seconds for function in functions(module))
         if seconds < least_seconds * (1 - MARGIN):
             best, least_seconds = replace(options, chosen=take_chosen(module)), seconds
     if best is None:

@@ -23,7 +23,7 @@ from placedc.layout.limits import MAX_RANKS
 from placedc.passes.phases import GLOBAL_PHASES, steps_of
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.runtime.load import load
-from placedc.search.simulate import forecast
+from placedc.search.simulate import simulate
 
 SECONDS, MIN_CALLS = 0.3, 5  # for each probe
 ROUNDS = 4  # of fitting, since every probe depends a little on the other figures
@@ -62,7 +62,7 @@ def calibrate(ranks: int, threads: int | None) -> Hardware:
             timed.append((probe.figure, module, seconds))
         for figure, module, measured in timed * ROUNDS:
             trials = hardware, _slowed(hardware, figure, 2)
-            predicted, slower = (forecast(functions(module)[0], trial).seconds for trial in trials)
+            predicted, slower = (simulate(functions(module)[0], trial).seconds for trial in trials)
             share = slower - predicted
             # Noise in the other figures must not explain all of the time away.
             hardware = _slowed(hardware, figure, max(measured - (predicted - share), measured / 4) / share)

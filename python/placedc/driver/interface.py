@@ -19,7 +19,7 @@ from placedc.plan.hardware import Hardware
 from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
-from placedc.search.simulate import boxing_reason, forecast
+from placedc.search.simulate import boxing_reason, simulate
 
 
 def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], hardware: Hardware) -> list[Entry]:
@@ -33,7 +33,7 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], har
             programs=[],
             stages=_stages(function),
             microbatches=integer_from(function.attributes[MICROBATCHES]) if MICROBATCHES in function.attributes else 1,
-            overview=forecast(function, hardware),
+            overview=simulate(function, hardware),
         )
         for function in functions(module)
     ]

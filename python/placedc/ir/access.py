@@ -11,8 +11,9 @@ from mlir import ir
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.rewrite import copy_op
 from placedc.ir.table import OpTable
-from placedc.ir.types import shape_of, size_of
+from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
 
 # Views of one operand, whose index map is known at compile time.
 StaticView: TypeAlias = (
@@ -71,6 +72,42 @@ def is_static_view(op: ir.OpView | None) -> TypeGuard[StaticView]:
 def is_view(op: ir.OpView | None) -> bool:
     """Whether the op only rearranges elements."""
     return op in view or isinstance(op, placed.ConcatOp | placed.DynamicSliceOp)
+
+
+class ViewChain(NamedTuple):
+    """A value as views of another."""
+
+    source: ir.Value
+    views: list[StaticView]  # in the order in which they apply to the source
+
+    def position(self, position: Position) -> Position:
+        """In the source, of the value's element at this position."""
+        for op in reversed(self.views):
+            position = view[op](op, position)
+        return position
+
+    def offset(self, position: Position) -> Index:
+        return flatten(self.position(position), shape_of(self.source))
+
+    def applied_to(self, value: ir.Value) -> ir.Value:
+        """The same views of another value, which has the source's shape."""
+        for op in self.views:
+            value = copy_op(op, [value], [tensor_type(shape_of(op.result), dtype_of(value))]).result
+        return value
+
+
+def view_chain(value: ir.Value, kinds: type | tuple[type, ...] = ir.OpView) -> ViewChain:
+    """Follows static views of these kinds as far back as they go."""
+    views: list[StaticView] = []
+    while is_static_view(op := producer(value)) and isinstance(op, kinds):
+        views.append(op)
+        value = op.input
+    return ViewChain(value, views[::-1])
+
+
+def any_position(value: ir.Value) -> Position:
+    """A new variable for each dimension."""
+    return tuple(Index.of(Variable(size)) for size in shape_of(value))
 
 
 def concat_parts(op: placed.ConcatOp) -> list[tuple[ir.Value, range]]:
@@ -154,10 +191,8 @@ def reach_into(values: Sequence[ir.Value], sources: Container[ir.Value]) -> Reac
 
 def counts_along(value: ir.Value, dim: int) -> bool:
     """Whether each element is its own position along `dim`, as in a broadcast `arange`."""
-    position = own = tuple(Index.of(Variable(size)) for size in shape_of(value))
-    while size_of(value) and is_static_view(op := producer(value)):
-        value, position = op.input, view[op](op, position)
-    return isinstance(producer(value), placed.IotaOp) and position == own[dim : dim + 1]
+    chain, own = view_chain(value) if size_of(value) else ViewChain(value, []), any_position(value)
+    return isinstance(producer(chain.source), placed.IotaOp) and chain.position(own) == own[dim : dim + 1]
 
 
 def start_variable(op: placed.DynamicSliceOp) -> Variable:

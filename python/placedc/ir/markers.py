@@ -2,7 +2,7 @@
 
 from mlir import ir
 
-from placedc.ir.access import is_view
+from placedc.ir.access import is_view, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.rewrite import users
@@ -16,8 +16,8 @@ def barrier(x: ir.Value, number: int) -> ir.Value:
 
 def pin(x: ir.Value) -> None:
     """Has the op behind `x` store its result, and so run where it stands, not in the kernel of a later user."""
-    while isinstance(op := producer(x), placed.ReshapeOp | placed.TransposeOp):
-        x = op.input
+    x = view_chain(x, (placed.ReshapeOp, placed.TransposeOp)).source
+    op = producer(x)
     if op is None or not op.operands or is_view(op) or not size_of(x):
         return
     readers = users(x)

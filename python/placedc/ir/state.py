@@ -6,11 +6,11 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc import dtypes
-from placedc.ir.access import concat_parts, moved, view
+from placedc.ir.access import any_position, concat_parts, moved, view
 from placedc.ir.build import producer, retyped
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, result_ports, terminator
-from placedc.ir.index import Index, Position, Variable, flatten
+from placedc.ir.index import Index, Position, flatten
 from placedc.ir.rewrite import users
 from placedc.ir.types import shape_of, size_of
 from placedc.plan.signature import RANDOM_STATE
@@ -112,7 +112,7 @@ class _Elements:
         return True
 
     def are_in_order(self, value: ir.Value) -> bool:
-        position = _any_position(value)
+        position = any_position(value)
         return size_of(value) == self.size and self._offset(value, position) == flatten(position, shape_of(value))
 
     def _rejoined(self, op: placed.ConcatOp) -> ir.Value | None:
@@ -123,7 +123,7 @@ class _Elements:
             return None
         dim = op.dim.value
         for part, span in concat_parts(op):
-            position = _any_position(part)
+            position = any_position(part)
             if self._offset(part, position) != self._offset(whole, moved(position, dim, position[dim] + span.start)):
                 return None
         return whole
@@ -133,7 +133,3 @@ class _Elements:
             op = value.owner.opview
             value, position = op.input, view[op](op, position)
         return flatten(position, shape_of(value))
-
-
-def _any_position(value: ir.Value) -> Position:
-    return tuple(Index.of(Variable(size)) for size in shape_of(value))

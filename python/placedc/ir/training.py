@@ -1,4 +1,4 @@
-"""The attributes of a training step: its settings, and which part of the step each op belongs to."""
+"""The attributes of a training step: its settings, and which task each op belongs to."""
 
 from typing import Literal, NamedTuple, cast
 
@@ -8,7 +8,7 @@ from mlir.dialects import func
 from placedc.ir.attributes import MATMUL_TYPE, SCHEDULE, TASK, TASK_STAGE
 from placedc.ir.types import integer, integer_from, string_from
 
-Phase = Literal["forward", "backward", "update"]
+TaskKind = Literal["forward", "backward", "update"]
 
 
 class Settings(NamedTuple):
@@ -16,12 +16,12 @@ class Settings(NamedTuple):
     matmuls: str | None = None  # the dtype to which their factors are rounded
 
 
-class Part(NamedTuple):
-    phase: Phase
+class TaskMark(NamedTuple):
+    kind: TaskKind
     stage: int = 0
 
     def attributes(self) -> dict[str, ir.Attribute]:
-        return {TASK: ir.StringAttr.get(self.phase), TASK_STAGE: integer(self.stage)}
+        return {TASK: ir.StringAttr.get(self.kind), TASK_STAGE: integer(self.stage)}
 
 
 def set_settings(function: func.FuncOp, settings: Settings) -> None:
@@ -40,19 +40,19 @@ def settings_of(function: func.FuncOp) -> Settings | None:
     )
 
 
-def set_part(op: ir.OpView, part: Part) -> None:
-    for name, attribute in part.attributes().items():
+def set_task_mark(op: ir.OpView, mark: TaskMark) -> None:
+    for name, attribute in mark.attributes().items():
         op.attributes[name] = attribute
 
 
-def part_of(op: ir.OpView) -> Part | None:
+def task_mark_of(op: ir.OpView) -> TaskMark | None:
     if TASK not in op.attributes:
         return None
-    return Part(cast(Phase, string_from(op.attributes[TASK])), integer_from(op.attributes[TASK_STAGE]))
+    return TaskMark(cast(TaskKind, string_from(op.attributes[TASK])), integer_from(op.attributes[TASK_STAGE]))
 
 
-def take_part(op: ir.OpView) -> Part | None:
-    """Reads the op's part and removes it, so that equal ops can merge."""
-    if part := part_of(op):
+def take_task_mark(op: ir.OpView) -> TaskMark | None:
+    """Reads the op's mark and removes it, so that equal ops can merge."""
+    if mark := task_mark_of(op):
         del op.attributes[TASK], op.attributes[TASK_STAGE]
-    return part
+    return mark

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 
-class Part(NamedTuple):
+class ModuleCost(NamedTuple):
     """The ops of one module on one placement. `sbp` and `op` are those of the slowest."""
 
     module: str
@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
 class Overview(Struct):
     seconds: float  # of one call
-    parts: list[Part]
+    parts: list[ModuleCost]
     replicated: list[Replicated]
     spans: list[Span]
 

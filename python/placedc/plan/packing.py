@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from placedc.arrays import ceil_div
 from placedc.layout import Shape
 from placedc.layout.limits import Size
 
@@ -34,7 +35,7 @@ class Packing(NamedTuple):
     @property
     def shape(self) -> Shape:
         """[panels, rows, width]"""
-        return -(-self.columns // self.width), math.prod(self.view) // self.columns, self.width
+        return ceil_div(self.columns, self.width), math.prod(self.view) // self.columns, self.width
 
     @property
     def interleaved(self) -> Shape:

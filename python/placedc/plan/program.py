@@ -19,7 +19,7 @@ class Place(NamedTuple):
     offset: int
 
 
-class Demand(NamedTuple):
+class KernelCost(NamedTuple):
     """The least that a kernel has to do."""
 
     flops: int  # of matmuls and attention, as their equivalent in f32
@@ -31,7 +31,7 @@ class CpuKernel(NamedTuple):
     tasks: int
     threads: int  # the most that are worth using
     scratch: Size  # bytes for each thread
-    demand: Demand
+    cost: KernelCost
 
 
 class Launch(Struct, tag=True, array_like=True):

@@ -6,14 +6,14 @@ from xml.etree.ElementTree import Element
 
 from placedc.formatting import duration_text
 from placedc.layout import Partial, Sbp, Split, as_sbp
-from placedc.plan.overview import Part, layer_of
+from placedc.plan.overview import ModuleCost, layer_of
 from placedc.report.markup import element
 
 SPLIT_COLOURS = 4
 
 
-def model_map(parts: Sequence[Part]) -> Iterator[Element]:
-    stages: dict[str, dict[str, list[Part]]] = defaultdict(lambda: defaultdict(list))
+def model_map(parts: Sequence[ModuleCost]) -> Iterator[Element]:
+    stages: dict[str, dict[str, list[ModuleCost]]] = defaultdict(lambda: defaultdict(list))
     for part in parts:
         stages[part.placement][layer_of(part.module)].append(part)
     yield element(
@@ -35,7 +35,7 @@ def model_map(parts: Sequence[Part]) -> Iterator[Element]:
             yield element("div.row", heading, element("div.parts", *(_part(x, names[0]) for x in layers[names[0]])))
 
 
-def _part(part: Part, layer: str) -> Element:
+def _part(part: ModuleCost, layer: str) -> Element:
     name = part.module.removeprefix(layer).lstrip(".")
     title = f"{part.module}: {part.op} gives [{part.sbp}]; {duration_text(part.seconds)} in all"
     return element("div.part", f"{name} " if name else "", *map(_badge, as_sbp(part.sbp)), title=title)

@@ -15,11 +15,11 @@ from placedc.ir.types import dtype_of, layout_of, shape_of
 from placedc.layout import Placement, Split, Worker, broadcast, sbp_text
 from placedc.layout.routes import boxing_kind
 from placedc.plan.hardware import Hardware
-from placedc.plan.overview import Overview, Part, Replicated, Span, layer_of
+from placedc.plan.overview import ModuleCost, Overview, Replicated, Span, layer_of
 from placedc.search.cost import boxing_seconds, is_free, largest_shard, op_seconds
 
 
-def forecast(function: func.FuncOp, hardware: Hardware) -> Overview:
+def simulate(function: func.FuncOp, hardware: Hardware) -> Overview:
     timeline, replicated = _Timeline(), list[Replicated]()
     modules: dict[tuple[str, Placement], list[tuple[float, ir.OpView]]] = defaultdict(list)
     folded: set[ir.Value] = set()
@@ -45,14 +45,14 @@ def forecast(function: func.FuncOp, hardware: Hardware) -> Overview:
             replicated += _replicated(op, [gathered[x] for x in operands if x in gathered])
         if not seconds and folded.issuperset(operands):
             folded.add(op.result)
-    parts = [_part(module, placement, timed) for (module, placement), timed in modules.items()]
+    parts = [_module_cost(module, placement, timed) for (module, placement), timed in modules.items()]
     return Overview(timeline.end, parts, replicated, timeline.spans)
 
 
-def _part(module: str, placement: Placement, timed: list[tuple[float, ir.OpView]]) -> Part:
+def _module_cost(module: str, placement: Placement, timed: list[tuple[float, ir.OpView]]) -> ModuleCost:
     _, op = max(timed, key=lambda pair: pair[0])
     described = f"{kind_of(op)} of {' and '.join(f'[{sbp_text(layout_of(x).sbp)}]' for x in op.operands)}"
-    return Part(module, str(placement), sbp_text(layout_of(op.result).sbp), described, sum(x for x, _ in timed))
+    return ModuleCost(module, str(placement), sbp_text(layout_of(op.result).sbp), described, sum(x for x, _ in timed))
 
 
 def _replicated(op: ir.OpView, sources: list[ir.Value]) -> Iterator[Replicated]:

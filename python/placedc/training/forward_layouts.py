@@ -26,19 +26,19 @@ from placedc.passes.shard.infer_sbp import infer_sbp
 
 
 @dataclass(frozen=True)
-class Survey:
+class ForwardLayouts:
     stages: dict[Node, Stage]  # of each node of the exported programs that has one home
     layouts: dict[str, Layout]  # by key, of each weight where it is first used
     data_axes: set[int]  # the mesh axes on which the user split an input
 
 
-def survey(module: ir.Module, origins: list[Node], options: Options) -> Survey:
+def forward_layouts(module: ir.Module, origins: list[Node], options: Options) -> ForwardLayouts:
     cut_stages(module, options)
     numbers = {origin: stage for function in functions(module) for origin, stage in _stage_numbers(function).items()}
     sizes = _sizes(module)
     for step in (assign_placements, refine_splits, infer_sbp):
         step(module, options)
-    found = Survey({}, {}, set())
+    found = ForwardLayouts({}, {}, set())
     for function in functions(module):
         _read(function, origins, numbers, found)
     # What each stage makes for itself, such as a mask, belongs to none.
@@ -62,7 +62,7 @@ def _stage_numbers(function: func.FuncOp) -> dict[int, int]:
     return {op.attributes[ORIGIN].value: number for op, number in numbers.items() if op and ORIGIN in op.attributes}
 
 
-def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int], found: Survey) -> None:
+def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int], found: ForwardLayouts) -> None:
     for port in argument_ports(function):
         if port.role == "input":
             found.data_axes.update(axis for axis, sbp in enumerate(port.sbp or ()) if isinstance(sbp, Split))

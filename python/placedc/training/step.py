@@ -27,13 +27,13 @@ from placedc.ir import source
 from placedc.ir.attributes import ORIGIN, REGION, ZERO_STATES
 from placedc.ir.functions import Port, functions
 from placedc.ir.stages import stage_attributes
-from placedc.ir.training import Part, Settings, set_settings
+from placedc.ir.training import Settings, TaskMark, set_settings
 from placedc.ir.types import integer, set_where
 from placedc.layout import Layout
 from placedc.layout.limits import MAX_MESH_AXES
 from placedc.passes.options import Options
 from placedc.plan.signature import LEARNING_RATES
-from placedc.training.forward_layouts import Survey, survey
+from placedc.training.forward_layouts import ForwardLayouts, forward_layouts
 from placedc.training.optimizers import STEP, trained_parameters
 from placedc.training.update import Layouts, clipped
 
@@ -81,7 +81,7 @@ class _Step:
         origins = [call for entry in self.entries for call in entry.calls.nodes]
         numbers = {origin: number for number, origin in enumerate(origins)}
         forward = self.importer(self.written).build(functools.partial(self._forward, numbers))
-        found = survey(forward.module, origins, options)
+        found = forward_layouts(forward.module, origins, options)
 
         importer = self.importer(self.written | self.updated)
         self._choose_layouts(importer, found, options)
@@ -102,7 +102,7 @@ class _Step:
             if self.recipe.zero == 3:
                 yield key
 
-    def _choose_layouts(self, importer: Importer, found: Survey, options: Options) -> None:
+    def _choose_layouts(self, importer: Importer, found: ForwardLayouts, options: Options) -> None:
         data_axes = range(MAX_MESH_AXES) if options.is_automatic else found.data_axes
         if self.recipe.zero and not data_axes:
             raise CompileError(
@@ -129,7 +129,7 @@ class _Step:
         forward_writes = {name: x for name, x in writes.items() if x is not None}
         return [] if scope.refusals else scope.results(entry, loss, forward_writes)
 
-    def _whole(self, found: Survey, entry: Entry, scope: Scope) -> Results:
+    def _whole(self, found: ForwardLayouts, entry: Entry, scope: Scope) -> Results:
         regions = _regions(entry.calls)
         stored = {key: scope.bound[name] for name, key in entry.keys.items() if key in self.updated}
         used = {key: self.layouts[key].for_use(x) for key, x in stored.items()}
@@ -138,7 +138,7 @@ class _Step:
         def marks(node: Node) -> dict[str, ir.Attribute]:
             call, is_backward = origin_of(node)
             stage = found.stages.get(call)
-            part = Part("backward" if is_backward else "forward", stage.number).attributes() if stage else {}
+            part = TaskMark("backward" if is_backward else "forward", stage.number).attributes() if stage else {}
             return {**stage_attributes(stage), **part, **({REGION: integer(regions[call])} if call in regions else {})}
 
         loss, writes, by_position = lower_graph(entry.graph, scope.bound, scope.random, scope.refusals, marks)
@@ -161,7 +161,7 @@ class _Step:
         first_rates = np.array([float(group["lr"]) for group in self.recipe.optimizer.param_groups])
         rates = scope.add_state(LEARNING_RATES, Weight(first_rates.shape, dtypes.FLOAT64, first_rates, ()))
         results, combined = Results(), gradients
-        with marked(Part("update").attributes()):
+        with marked(TaskMark("update").attributes()):
             if self.recipe.clip_grad_norm is not None:
                 with source.location("clip_grad_norm", None):
                     gradients = clipped(gradients, self.layouts, self.recipe.clip_grad_norm)

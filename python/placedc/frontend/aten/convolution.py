@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from placedc.arrays import ceil_div
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.aten.views import flip, interleaved
 from placedc.frontend.value import Value, concat
@@ -63,7 +64,7 @@ def _transposed(
         step, spacing, skipped, size = stride[dim - 1], dilation[dim - 1], padding[dim - 1], call.shape[dim + 1]
         if spacing > 1 and step > 1:
             x, step = interleaved(x, dim, step), 1
-        count, (fewest, longer) = -(-(skipped + size) // step), divmod(weight.shape[dim], step)
+        count, (fewest, longer) = ceil_div(skipped + size, step), divmod(weight.shape[dim], step)
         groups, outputs = weight.shape[0], weight.shape[-1]
         by_phase = weight.pad(dim, 0, -weight.shape[dim] % step).reshape_dim(dim, fewest + bool(longer), step)
         parts: list[Value] = []

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from placedc import dtypes
+from placedc.arrays import ceil_div
 from placedc.frontend.aten.convolution import per_axis
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
@@ -56,7 +57,7 @@ class _Adaptive:
         return ((iota(self.count) + 1) * self.size + self.count - 1) / self.count - self._starts()
 
     def windows(self, x: Value, dim: int, fill: float) -> Value:
-        taps = max(-(-(i + 1) * self.size // self.count) - i * self.size // self.count for i in range(self.count))
+        taps = max(ceil_div((i + 1) * self.size, self.count) - i * self.size // self.count for i in range(self.count))
         tap = positions((self.count, taps), 1)
         picked = x.move(dim, 0).gather(self._starts().spread(tap, [1]) + tap)
         inside = tap < self.lengths().spread(tap, [1])

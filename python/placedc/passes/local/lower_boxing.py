@@ -42,11 +42,11 @@ class Boxing(NamedTuple):
         if self.only_slices:
             cuts = self.target.cuts(self.shape, worker.rank) if worker in self.target.placement else ()
             return tuple(len(cut.kept) for cut in cuts)
-        return tuple(_parts(transfer).get(worker, _IDLE).recipe for transfer in route(*self))
+        return tuple(_duties_by_worker(transfer).get(worker, _IDLE).recipe for transfer in route(*self))
 
 
-class Part(NamedTuple):
-    """One worker's part in a transfer."""
+class Duties(NamedTuple):
+    """What one worker does in a transfer."""
 
     sent: tuple[Box, ...]
     grid: tuple[tuple[int, ...], ...] | None
@@ -61,11 +61,11 @@ class Part(NamedTuple):
         return self[:-2]
 
 
-_IDLE = Part((), None, (), (), True, (), ())
+_IDLE = Duties((), None, (), (), True, (), ())
 
 
 @lru_cache(maxsize=256)
-def _parts(transfer: Transfer) -> dict[Worker, Part]:
+def _duties_by_worker(transfer: Transfer) -> dict[Worker, Duties]:
     workers = {*transfer.source.placement.workers, *transfer.assemblies}
     sent: dict[Worker, list[tuple[Box, Worker]]] = {worker: [] for worker in workers}
     for piece, worker in transfer.moves():
@@ -77,7 +77,7 @@ def _parts(transfer: Transfer) -> dict[Worker, Part]:
         targets, sources = tuple(target for _, target in sent[worker]), tuple(piece.owner for piece in pieces)
         received = tuple(tuple(map(len, piece.box)) for piece in pieces)
         boxes, is_local = tuple(box for box, _ in sent[worker]), {*targets, *sources} <= {worker}
-        parts[worker] = Part(boxes, grid, tuple(map(len, cells)), received, is_local, targets, sources)
+        parts[worker] = Duties(boxes, grid, tuple(map(len, cells)), received, is_local, targets, sources)
     return parts
 
 
@@ -99,7 +99,7 @@ def lower_boxing(
     if boxing.only_slices:
         return None if shard is None else _slice_further(boxing, shard, workers)
     for step, transfer in enumerate(route(*boxing)):
-        parts = [_parts(transfer).get(worker, _IDLE) for worker in workers]
+        parts = [_duties_by_worker(transfer).get(worker, _IDLE) for worker in workers]
         part, rank = parts[0], workers[0].rank
         pieces = []
         if shard is not None:
@@ -124,7 +124,7 @@ def _cut(shard: ir.Value, box: Box) -> ir.Value:
     return shard
 
 
-def _assemble(transfer: Transfer, part: Part, pieces: Iterator[ir.Value], dtype: DType) -> ir.Value:
+def _assemble(transfer: Transfer, part: Duties, pieces: Iterator[ir.Value], dtype: DType) -> ir.Value:
     grid, counts = part.grid, iter(part.pieces_per_cell)
     assert grid is not None
     if not math.prod(map(len, grid)):

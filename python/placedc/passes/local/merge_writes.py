@@ -16,7 +16,7 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir import build
-from placedc.ir.access import view
+from placedc.ir.access import view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
@@ -202,6 +202,5 @@ def _unshaped(value: ir.Value) -> ir.Value:
 
 
 def _is_zero(value: ir.Value) -> bool:
-    while (op := producer(value)) is not None and op in view:
-        value = op.input
+    op = producer(view_chain(value).source)
     return isinstance(op, placed.ConstantOp) and op.value.value == 0

@@ -15,14 +15,14 @@ from mlir.dialects import func
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import concat_parts, moved, view
+from placedc.ir.access import ViewChain, any_position, concat_parts, moved, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
-from placedc.ir.index import Index, Position, Variable, flatten
+from placedc.ir.index import Index
 from placedc.ir.markers import pin
-from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
-from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.ir.rewrite import before, clean_up, replace, users
+from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 
 _ONE_TO_ONE = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp)
@@ -65,20 +65,20 @@ class _Rewriter:
         return bool(self.covers)
 
     def _redirect(self, op: placed.ScatterOp) -> None:
-        state, views = _source(op.input)
-        if state not in self.versions:
+        chain = _chain(op.input)
+        if (state := chain.source) not in self.versions:
             return
-        if all(isinstance(step, placed.ReshapeOp) for step in views):
+        if all(isinstance(step, placed.ReshapeOp) for step in chain.views):
             self.versions[op.result] = state
             return
         with before(op):
-            columns = _dense_columns(op, state, views)
-            rows = _rows(op, state, views, columns)
+            columns = _dense_columns(op, chain)
+            rows = _rows(op, chain, columns)
             updates = build.reshape(op.updates, (*shape_of(rows), columns))
             matrix = build.reshape(state, (size_of(state) // columns, columns))
             new = build.scatter(op.combiner.value, matrix, [rows], updates)
             self.versions[new] = state
-            self._replace(op, _replayed(views, build.reshape(new, shape_of(state))))
+            self._replace(op, chain.applied_to(build.reshape(new, shape_of(state))))
 
     def _rejoin(self, op: placed.ConcatOp) -> None:
         """Finds `concat(base[:a], changed, base[b:])`, where `changed` is `base[a:b]` of the next version."""
@@ -90,15 +90,15 @@ class _Rewriter:
         bases = {_base(other, dim, others) for other, others in parts if other != part}
         if len(bases) != 1 or (base := bases.pop()) is None or shape_of(base) != shape_of(op.result):
             return
-        (new, new_views), (old, old_views) = _source(part), _source(base)
-        position = _any_position(part)
-        was_at = _offset(old, old_views, moved(position, dim, position[dim] + span.start))
-        if self.versions[new] == old and _offset(new, new_views, position) == was_at:
+        new, old = _chain(part), _chain(base)
+        position = any_position(part)
+        was_at = old.offset(moved(position, dim, position[dim] + span.start))
+        if self.versions[new.source] == old.source and new.offset(position) == was_at:
             with before(op):
-                self._replace(op, _replayed(old_views, build.reshape(new, shape_of(old))))
+                self._replace(op, old.applied_to(build.reshape(new.source, shape_of(old.source))))
 
     def _is_cover(self, value: ir.Value) -> bool:
-        steps = (step.result for step in _source(value)[1])
+        steps = (step.result for step in _chain(value).views)
         return any(step in self.covers and size_of(step) == size_of(value) for step in steps)
 
     def _replace(self, op: ir.OpView, cover: ir.Value) -> None:
@@ -106,19 +106,8 @@ class _Rewriter:
         replace(op, cover)
 
 
-def _source(value: ir.Value) -> tuple[ir.Value, list[ir.OpView]]:
-    """What `value` is a view of, and the views in the order in which they apply."""
-    views: list[ir.OpView] = []
-    while isinstance(op := producer(value), _ONE_TO_ONE):
-        views.append(op)
-        value = op.input
-    return value, views[::-1]
-
-
-def _replayed(views: list[ir.OpView], value: ir.Value) -> ir.Value:
-    for step in views:
-        value = copy_op(step, [value], [tensor_type(shape_of(step.result), dtype_of(value))]).result
-    return value
+def _chain(value: ir.Value) -> ViewChain:
+    return view_chain(value, _ONE_TO_ONE)
 
 
 def _base(part: ir.Value, dim: int, span: range) -> ir.Value | None:
@@ -129,29 +118,19 @@ def _base(part: ir.Value, dim: int, span: range) -> ir.Value | None:
     return None
 
 
-def _any_position(value: ir.Value) -> Position:
-    return tuple(Index.of(Variable(size)) for size in shape_of(value))
-
-
-def _offset(source: ir.Value, views: list[ir.OpView], position: Position) -> Index:
-    for step in reversed(views):
-        position = view[step](step, position)
-    return flatten(position, shape_of(source))
-
-
-def _dense_columns(op: placed.ScatterOp, state: ir.Value, views: list[ir.OpView]) -> int:
+def _dense_columns(op: placed.ScatterOp, chain: ViewChain) -> int:
     """The length of the updates' last dimension if it is a whole row of the state, and else 1."""
-    shape, position = shape_of(op.input), _any_position(op.input)
-    if len(shape) == op.batch.value + len(op.indices) or size_of(state) % shape[-1]:
+    shape, position = shape_of(op.input), any_position(op.input)
+    if len(shape) == op.batch.value + len(op.indices) or size_of(chain.source) % shape[-1]:
         return 1
-    start = _offset(state, views, (*position[:-1], Index()))
-    is_row = _offset(state, views, position) == start + position[-1] and start % shape[-1] == Index()
+    start = chain.offset((*position[:-1], Index()))
+    is_row = chain.offset(position) == start + position[-1] and start % shape[-1] == Index()
     return shape[-1] if is_row else 1
 
 
-def _rows(op: placed.ScatterOp, state: ir.Value, views: list[ir.OpView], columns: int) -> ir.Value:
+def _rows(op: placed.ScatterOp, chain: ViewChain, columns: int) -> ir.Value:
     """The row of the state for each run of `columns` updates, or -1 where an index is out of range."""
-    offsets = _replayed(views, build.reshape(build.iota(size_of(state)), shape_of(state)))
+    offsets = chain.applied_to(build.reshape(build.iota(size_of(chain.source)), shape_of(chain.source)))
     if columns > 1:
         offsets = build.slice_(offsets, len(shape_of(offsets)) - 1, range(1))
     picked = build.gather(offsets, list(op.indices), op.batch.value)

@@ -21,7 +21,7 @@ class Span(NamedTuple):
     end: int
 
 
-def timetable(schedule: str, homes: Sequence[Hashable], microbatches: int) -> dict[Task, Span]:
+def task_times(schedule: str, homes: Sequence[Hashable], microbatches: int) -> dict[Task, Span]:
     """`homes` has each stage's placement. One that is idle starts the most urgent of the tasks that it may start."""
     simulation = _Simulation(schedule, homes, microbatches)
     free_at, times = dict.fromkeys(homes, 0), [0]

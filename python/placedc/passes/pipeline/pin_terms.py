@@ -14,7 +14,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.markers import pin
 from placedc.ir.stages import microbatch_of
-from placedc.ir.training import part_of, settings_of
+from placedc.ir.training import settings_of, task_mark_of
 from placedc.passes.options import Options
 
 
@@ -28,9 +28,9 @@ def pin_terms(module: ir.Module, options: Options) -> None:
 
 def _is_accumulation(op: ir.OpView) -> bool:
     is_sum = isinstance(op, placed.ElementwiseOp) and op.fn.value == "add"
-    return is_sum and ((part := part_of(op)) is None or part.phase == "backward")
+    return is_sum and ((mark := task_mark_of(op)) is None or mark.kind == "backward")
 
 
 def _is_beside(term: ir.OpView, total: ir.OpView) -> bool:
-    is_scattered = isinstance(term, placed.ToGlobalOp) or (part_of(term) is None and microbatch_of(term) is None)
+    is_scattered = isinstance(term, placed.ToGlobalOp) or (task_mark_of(term) is None and microbatch_of(term) is None)
     return not is_scattered and term.location == total.location and microbatch_of(term) == microbatch_of(total)

@@ -22,7 +22,7 @@ from placedc.ir.functions import body_ops, functions
 from placedc.ir.markers import barrier
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, users
 from placedc.ir.stages import microbatch_of
-from placedc.ir.training import part_of, settings_of
+from placedc.ir.training import settings_of, task_mark_of
 from placedc.ir.types import where_of
 from placedc.passes.options import Options
 
@@ -52,7 +52,7 @@ class _Gatherer:
         elif is_view(op) and microbatch_of(op) is None and self.gathered.issuperset(op.operands):
             self.gathered.add(op.result)
         elif not self.gathered.isdisjoint(op.operands):
-            task = self.tasks.setdefault((part_of(op), microbatch_of(op)), len(self.tasks))
+            task = self.tasks.setdefault((task_mark_of(op), microbatch_of(op)), len(self.tasks))
             for position, operand in enumerate(op.operands):
                 if operand in self.gathered:
                     with before(op):

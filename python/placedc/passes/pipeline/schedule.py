@@ -30,10 +30,10 @@ def _reorder(function: func.FuncOp, ops: list[ir.OpView], microbatches: list[int
     sources = [[numbers[source] for source in map(producer, op.operands) if source is not None] for op in ops]
     moves = [changes_placement(op) for op in ops]
 
-    # An op that needs a later microbatch than its own starts a new phase, with a pipeline of its own.
-    phases, depths = [0] * len(ops), [0] * len(ops)
+    # An op that needs a later microbatch than its own starts a new round, with a pipeline of its own.
+    rounds, depths = [0] * len(ops), [0] * len(ops)
     for op, needed in enumerate(sources):
-        phases[op] = max((phases[source] + (microbatches[source] > microbatches[op]) for source in needed), default=0)
+        rounds[op] = max((rounds[source] + (microbatches[source] > microbatches[op]) for source in needed), default=0)
         depths[op] = max((depths[source] for source in needed), default=0) + moves[op]
     # Everything happens as late as its users allow: a mask that the last stage makes for itself waits for that stage.
     latest: dict[int, int] = {}
@@ -43,5 +43,5 @@ def _reorder(function: func.FuncOp, ops: list[ir.OpView], microbatches: list[int
             latest[source] = min(latest.get(source, len(ops)), depths[op] - moves[op])
 
     end = terminator(function)
-    for op in sorted(range(len(ops)), key=lambda op: (phases[op], microbatches[op] + depths[op], not moves[op])):
+    for op in sorted(range(len(ops)), key=lambda op: (rounds[op], microbatches[op] + depths[op], not moves[op])):
         ops[op].operation.move_before(end.operation)

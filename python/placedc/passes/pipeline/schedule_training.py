@@ -19,10 +19,10 @@ from placedc.ir.build import anchor_of, changes_placement, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
-from placedc.ir.training import settings_of, take_part
+from placedc.ir.training import settings_of, take_task_mark
 from placedc.ir.types import where_of
 from placedc.passes.options import Options
-from placedc.passes.pipeline.microbatch_order import Kind, Span, Task, timetable
+from placedc.passes.pipeline.microbatch_order import Kind, Span, Task, task_times
 
 
 def schedule_training(module: ir.Module, options: Options) -> None:
@@ -34,7 +34,7 @@ def schedule_training(module: ir.Module, options: Options) -> None:
 class _Scheduler:
     def __init__(self, function: func.FuncOp) -> None:
         self.function, self.ops = function, body_ops(function)
-        self.parts = [take_part(op) for op in self.ops]
+        self.marks = [take_task_mark(op) for op in self.ops]
         self.microbatches = [take_microbatch(op) for op in self.ops]
         numbers = {op: number for number, op in enumerate(self.ops)}
         self.sources = [[numbers[x] for x in map(producer, op.operands) if x is not None] for op in self.ops]
@@ -42,45 +42,45 @@ class _Scheduler:
     def run(self, schedule: str) -> None:
         tasks, homes = self._tasks(schedule)
         if tasks:
-            spans = timetable(schedule, homes, 1 + max(task.microbatch for task in tasks.values()))
+            spans = task_times(schedule, homes, 1 + max(task.microbatch for task in tasks.values()))
             keys = self._keys({op: spans[task] for op, task in tasks.items()})
             self._emit([*sorted(keys, key=lambda op: (keys[op], op)), *range(len(self.ops))])
 
     def _tasks(self, schedule: str) -> tuple[dict[int, Task], list[object]]:
         """The task of each op that has one, and each stage's placement."""
         found = {
-            op: (part, microbatch)
-            for op, (part, microbatch) in enumerate(zip(self.parts, self.microbatches, strict=True))
-            if part and microbatch is not None and part.phase != "update"
+            op: (mark, microbatch)
+            for op, (mark, microbatch) in enumerate(zip(self.marks, self.microbatches, strict=True))
+            if mark and microbatch is not None and mark.kind != "update"
         }
         homes: dict[int, list[object]] = defaultdict(list)
-        for op, (part, _) in found.items():
-            homes[part.stage].append(where_of(anchor_of(self.ops[op])))
+        for op, (mark, _) in found.items():
+            homes[mark.stage].append(where_of(anchor_of(self.ops[op])))
         stages = sorted(homes)
         # What an earlier stage's backward pass waits for.
         urgent: set[int] = set()
         earliest = [math.inf] * len(self.ops)
         for op in reversed(range(len(self.ops))):
-            if op in found and found[op][0].phase == "backward":
+            if op in found and found[op][0].kind == "backward":
                 urgent.update([op] if earliest[op] < found[op][0].stage else [])
                 earliest[op] = min(earliest[op], found[op][0].stage)
             for source in self.sources[op]:
                 earliest[source] = min(earliest[source], earliest[op])
         tasks = {}
-        for op, (part, microbatch) in found.items():
-            kind: Kind = "forward" if part.phase == "forward" else "backward"
-            can_wait = schedule == "zero_bubble" and kind == "backward" and op not in urgent and part.stage > stages[0]
-            tasks[op] = Task("weights" if can_wait else kind, stages.index(part.stage), microbatch)
+        for op, (mark, microbatch) in found.items():
+            kind: Kind = "forward" if mark.kind == "forward" else "backward"
+            can_wait = schedule == "zero_bubble" and kind == "backward" and op not in urgent and mark.stage > stages[0]
+            tasks[op] = Task("weights" if can_wait else kind, stages.index(mark.stage), microbatch)
         return tasks, [statistics.mode(homes[stage]) for stage in stages]
 
     def _keys(self, spans: dict[int, Span]) -> dict[int, tuple[float, int]]:
         """A time, then a position within it. Moves come first. An op that has no key waits until it is needed."""
         keys: dict[int, tuple[float, int]] = {}
         ends: dict[int, float] = {}
-        for number, (op, part) in enumerate(zip(self.ops, self.parts, strict=True)):
+        for number, (op, mark) in enumerate(zip(self.ops, self.marks, strict=True)):
             timed = [source for source in self.sources[number] if source in keys]
             is_move = changes_placement(op)
-            if part and part.phase == "update":
+            if mark and mark.kind == "update":
                 keys[number], ends[number] = (math.inf, number), math.inf
             elif number in spans and not (is_move and timed):
                 keys[number], ends[number] = (spans[number].start, number), spans[number].end

@@ -25,7 +25,7 @@ from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, recipe_of, replace
 from placedc.ir.stages import take_stage
 from placedc.ir.state import scatters_of, select, update_only_if, updates_of
-from placedc.ir.training import take_part
+from placedc.ir.training import take_task_mark
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
 
@@ -80,7 +80,7 @@ def _hoist(function: func.FuncOp, guards: list[placed.CheckOp]) -> ir.Value:
     distinct: dict[Hashable, ir.OpView] = {}
     for op in [op for op in ops if op in needed]:  # an op's hash changes with its operands
         take_stage(op)
-        take_part(op)
+        take_task_mark(op)
         twin = distinct.setdefault((recipe_of(op), *op.operands), op)
         if twin == op:
             op.move_before(front)

@@ -15,7 +15,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.markers import barrier
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
-from placedc.ir.training import Part, part_of, set_part, settings_of
+from placedc.ir.training import TaskMark, set_task_mark, settings_of, task_mark_of
 from placedc.ir.types import integer_from
 from placedc.passes.options import Options
 
@@ -38,8 +38,8 @@ class _Region:
         self.again: dict[ir.Value, ir.Value] = {}
 
     def add(self, op: ir.OpView) -> None:
-        part = part_of(op)
-        if part is None or part.phase == "forward":
+        mark = task_mark_of(op)
+        if mark is None or mark.kind == "forward":
             self.forward.update(dict.fromkeys(op.results, len(self.forward)))
             return
         for position, operand in enumerate(op.operands):
@@ -56,8 +56,8 @@ class _Region:
         for value in sorted(missing, key=self.forward.__getitem__):
             op = defining_op(value)
             copy = copy_op(op, [self._input(operand) for operand in op.operands])
-            if part := part_of(op):
-                set_part(copy, Part("backward", part.stage))
+            if mark := task_mark_of(op):
+                set_task_mark(copy, TaskMark("backward", mark.stage))
             self.again[value] = barrier(copy.result, self.number) if isinstance(op, placed.IotaOp) else copy.result
         return self.again[wanted]
 

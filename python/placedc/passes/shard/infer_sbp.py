@@ -33,22 +33,22 @@ from placedc.ir.types import dtype_of, layout_from, placement_of, set_where, sha
 from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
 from placedc.layout.routes import moved_on_axis
 from placedc.passes.options import Options
-from placedc.passes.shard.layout_overrides import Pins
+from placedc.passes.shard.layout_overrides import Overrides
 
 Settled = dict[tuple[str, Placement], Layout]  # weights and state, which all entries share
 
 
 def infer_sbp(module: ir.Module, options: Options) -> None:
     settled: Settled = {}
-    pins = Pins(module)
+    overrides = Overrides(module)
     for function in functions(module):
-        _Inference(function, settled, pins).run()
-    pins.finish()
+        _Inference(function, settled, overrides).run()
+    overrides.finish()
 
 
 class _Inference:
-    def __init__(self, function: func.FuncOp, settled: Settled, pins: Pins) -> None:
-        self.function, self.settled, self.pins = function, settled, pins
+    def __init__(self, function: func.FuncOp, settled: Settled, overrides: Overrides) -> None:
+        self.function, self.settled, self.overrides = function, settled, overrides
         self.layouts: dict[ir.Value, Layout] = {}
         self.given: set[ir.Value] = set()  # whose layout is not ours to choose
         self.needs: dict[ir.OpView, list[Layout]] = {}
@@ -80,7 +80,7 @@ class _Inference:
         """A value whose layout does not follow from any operand's."""
         placement = placement_of(value)
         layout = self.settled.get((key, placement)) if key else None
-        if layout is None and (sbp := sbp or self.pins.sbp(value)):
+        if layout is None and (sbp := sbp or self.overrides.sbp(value)):
             try:
                 layout = Layout.of(placement, list(sbp), shape_of(value))
             except LayoutError as error:
@@ -124,7 +124,7 @@ class _Inference:
             if len(options) > 1:
                 options.sort(key=lambda option: self._cost(op, option, axis, ranks))
             chosen[axis] = options[0]
-        self._adopt(op, factors, self.pins.signatures(op, factors, chosen))
+        self._adopt(op, factors, self.overrides.signatures(op, factors, chosen))
 
     def _cost(self, op: ir.OpView, signature: Signature, axis: int, ranks: int) -> int:
         pairs = zip(op.operands, signature.operands, strict=True)
@@ -154,7 +154,7 @@ class _Inference:
         if op not in self.signatures:
             if self._follow_users(op.result) and isinstance(op, placed.ToGlobalOp):
                 self.needs[op] = [self.layouts[op.result]]
-        elif op.results and op not in self.pins.overruled:
+        elif op.results and op not in self.overrides.overruled:
             factors, chosen = self.signatures[op]
             for axis, split in self._wishes(op.result):
                 choice = exact_choice(factors.result, split)

@@ -76,7 +76,7 @@ class Names:
         self.tensors |= {x: f"{key}@{placement_of(x)}" if homes[key] > 1 else key for x, key in keys.items()}
 
 
-class Pins:
+class Overrides:
     """Hands the chosen layouts to inference, and leaves in the module those that it could not do without."""
 
     def __init__(self, module: ir.Module) -> None:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 
 from placedc import dtypes
-from placedc.arrays import round_up
+from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
@@ -67,7 +67,7 @@ class _Attention:
         self.is_masked = bool(len(op.terms))
 
     def generate(self) -> Work:
-        nest, grid = self.nest, (self.batches, self.heads, -(-self.queries // self.block_queries))
+        nest, grid = self.nest, (self.batches, self.heads, ceil_div(self.queries, self.block_queries))
         with nest.loop(math.prod(grid), self.frame.begin, self.frame.end) as task:
             self.batch, self.head, block = unflatten(task, grid)
             self.next_task = unflatten(task + 1, grid)
@@ -137,7 +137,7 @@ class _Attention:
             self._load_keys(start, count)
             self._load_values(start, count)
             self.is_loaded[Index()] = elements.number(1, dtypes.BOOL)
-        vectors = -(-count // self.lanes)
+        vectors = ceil_div(count, self.lanes)
         scores, output = (self.scores, Index(), self.block_keys), (self.output, top, self.padded_width)
         step = self.frame.target.registers // 8
 
@@ -240,7 +240,7 @@ class _Attention:
             self.output[place] = self.output[place] + total
 
         self._in_runs(count, self.lanes, score)
-        self._softmax(Index(), row, -(-count // self.lanes))
+        self._softmax(Index(), row, ceil_div(count, self.lanes))
         self._in_runs(self.width, 4 * self.lanes, add_values)
 
     def _read_mask(self, top: Index, start: Index, count: int) -> KeyRange:
@@ -342,8 +342,8 @@ class _Attention:
                     # Added last: a large mask or total would swallow the low bits of every term.
                     target[place] = add(register, target[place])
 
-        passes = -(-self.tile_rows // self.frame.target.tile_rows(count))
-        self._in_runs(self.tile_rows, -(-self.tile_rows // passes), rows)
+        passes = ceil_div(self.tile_rows, self.frame.target.tile_rows(count))
+        self._in_runs(self.tile_rows, ceil_div(self.tile_rows, passes), rows)
 
     def _softmax(self, line: Index, row: Index, vectors: int) -> None:
         """Turns a row of scores into weights, and scales what the query has so far to the new peak."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.arrays import round_up
+from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
@@ -98,7 +98,7 @@ class _Gradient:
                 self._keep_finite(self.key)
             for total in (self.of_key, self.of_value):
                 self._fill(total, 0)
-            with nest.loop(-(-self.queries // self.block)) as number:
+            with nest.loop(ceil_div(self.queries, self.block)) as number:
                 self._block(number * self.block)
             if "key" in self.results:
                 self._store("key", self.of_key, Index(), self.keys, op.scale.value)

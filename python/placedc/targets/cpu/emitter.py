@@ -13,9 +13,8 @@ from placedc.codegen.buffer import Buffer, as_index
 from placedc.codegen.emitter import Emitter, Reduction
 from placedc.codegen.nest import Nest, Registers
 from placedc.codegen.register import Register, bits_of, integer_type
-from placedc.ir.access import is_static_view, view
-from placedc.ir.build import producer
-from placedc.ir.index import Index, Position, flatten
+from placedc.ir.access import view_chain
+from placedc.ir.index import Index, Position
 from placedc.ir.types import dtype_of, shape_of
 from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
 
@@ -34,12 +33,10 @@ class CpuEmitter(Emitter):
 
     def prefetch_row(self, value: ir.Value, outer: Position) -> None:
         """The last dimension at this position, which may be out of range, if it is a view of memory."""
-        for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
-            source, position = value, (*outer, Index(column))
-            while is_static_view(op := producer(source)):
-                source, position = op.input, view[op](op, position)
-            if source in self.buffers:
-                self.buffers[source].prefetch(self.nest.compute(flatten(position, shape_of(source))))
+        chain = view_chain(value)
+        if chain.source in self.buffers:
+            for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
+                self.buffers[chain.source].prefetch(self.nest.compute(chain.offset((*outer, Index(column)))))
 
     def last_vector(self, size: int) -> Index:
         """One that covers what the full vectors of a row leave. Parts of a machine vector take many instructions."""

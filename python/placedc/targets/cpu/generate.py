@@ -7,7 +7,7 @@ from mlir.dialects import func
 
 from placedc import dtypes
 from placedc.codegen.buffer import buffer_type
-from placedc.codegen.kernel_cost import demand_of
+from placedc.codegen.kernel_cost import kernel_cost
 from placedc.codegen.register import integer_type
 from placedc.ir.dialect import placed
 from placedc.ir.functions import update_type
@@ -51,4 +51,4 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, target: CpuTarget) -> 
     function.arguments[len(buffers) - 1].set_type(buffer_type(frame.scratch_bytes, dtypes.INT8))
     update_type(function)
     threads = max(1, min(work.tasks, int(work.cost // COST_PER_THREAD)))
-    return CpuKernel(symbol, work.tasks, threads, frame.scratch_bytes, demand_of(kernel))
+    return CpuKernel(symbol, work.tasks, threads, frame.scratch_bytes, kernel_cost(kernel))

@@ -8,12 +8,11 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.access import StaticView, is_static_view, view
+from placedc.ir.access import ViewChain, is_static_view, view, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
-from placedc.ir.rewrite import copy_op
-from placedc.ir.types import dtype_of, shape_of, tensor_type
+from placedc.ir.types import dtype_of, shape_of
 
 # Finding where a tile's rows go on after a run takes as long as a step or two of the depth.
 MIN_RUN = 8
@@ -67,15 +66,9 @@ def with_casts_on_image(lhs: ir.Value) -> ir.Value:
     cast = producer(lhs)
     if not build.is_cast(cast):
         return lhs
-    patches, views = with_casts_on_image(cast.inputs[0]), list[StaticView]()
-    step = producer(patches)
-    while is_static_view(step):
-        views.insert(0, step)
-        step = producer(step.input)
-    views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), views))
+    chain = view_chain(with_casts_on_image(cast.inputs[0]))
+    views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), chain.views))
     if not views:
         return lhs
-    value = build.cast(views[0].input, dtype_of(lhs))
-    for op in views:
-        value = copy_op(op, [value], [tensor_type(shape_of(op.result), dtype_of(lhs))]).result
-    return value
+    image = views[0].input
+    return ViewChain(image, views).applied_to(build.cast(image, dtype_of(lhs)))

@@ -16,6 +16,7 @@ from dataclasses import replace
 from mlir.dialects import vector
 
 from placedc import dtypes
+from placedc.arrays import ceil_div
 from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Registers
@@ -46,8 +47,8 @@ def generate_matmul(frame: Frame) -> Work:
 
 def _even_blocks(size: int, limit: int, multiple: int) -> int:
     """The size of the fewest blocks of about `limit` or less that cover `size`, all as alike as can be."""
-    count = -(-size // max(limit, multiple))
-    return size if count == 1 else -(-size // (count * multiple)) * multiple
+    count = ceil_div(size, max(limit, multiple))
+    return size if count == 1 else ceil_div(size, count * multiple) * multiple
 
 
 class _Matmul:
@@ -76,8 +77,8 @@ class _Matmul:
         self.runs_in_block = max((n for n in range(1, deepest // self.run + 1) if runs % n == 0), default=1)
         self.stretch = self.run * self.runs_in_block
         self.block_depth = _even_blocks(self.stretch, deepest, UNROLL)
-        self.blocks_in_stretch = -(-self.stretch // self.block_depth)
-        self.row_blocks = -(-self.rows // self.block_rows)
+        self.blocks_in_stretch = ceil_div(self.stretch, self.block_depth)
+        self.row_blocks = ceil_div(self.rows, self.block_rows)
         self.depth_blocks = self.depth // self.stretch * self.blocks_in_stretch
         self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
@@ -143,7 +144,7 @@ class _Matmul:
     @property
     def _prefetch_stride(self) -> int:
         """Elements for each round of a tile, such that the tiles of a block prefetch one block between them."""
-        return -(-UNROLL * self.width // -(-self.block_rows // self.tile_rows))
+        return ceil_div(UNROLL * self.width, ceil_div(self.block_rows, self.tile_rows))
 
     def _tile(self, rows: int, top: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
         nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from mlir import ir
 
 from placedc import dtypes
+from placedc.arrays import ceil_div
 from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
@@ -127,5 +128,5 @@ def _pack(rhs: ir.Value, width: int) -> ir.Value:
     *batch, rows, columns = shape_of(rhs)
     dim = len(batch)
     padded = build.pad(rhs, dim + 1, 0, -columns % width)
-    panels = build.reshape(padded, (*batch, rows, -(-columns // width), width))
+    panels = build.reshape(padded, (*batch, rows, ceil_div(columns, width), width))
     return build.transpose(panels, (*range(dim), dim + 1, dim, dim + 2))

@@ -4,6 +4,7 @@ import math
 
 from mlir import ir
 
+from placedc.arrays import ceil_div
 from placedc.codegen import serial
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.vectorise import Walk, choose_walk, cost_across
@@ -112,14 +113,14 @@ def _in_squares(frame: Frame, value: ir.Value, dim: int, side: int) -> int:
     """A task is a strip of `side` rows. Squares at the edges step back to be whole, but store only their own rows."""
     nest, shape = frame.nest, shape_of(value)
     outer, rows, columns = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-    strips, square = -(-rows // side), frame.scratch(side * side, dtype_of(value))
+    strips, square = ceil_div(rows, side), frame.scratch(side * side, dtype_of(value))
 
     def start(block: Index, size: int) -> Index:
         return (
             nest.bind(nest.compute(block * side).at_most(size - side), size - side + 1) if size % side else block * side
         )
 
-    with nest.loop(outer * strips, frame.begin, frame.end) as task, nest.loop(-(-columns // side)) as block:
+    with nest.loop(outer * strips, frame.begin, frame.end) as task, nest.loop(ceil_div(columns, side)) as block:
         batch, strip = divmod(task, strips)
         top, left = start(strip, rows), start(block, columns)
         with nest.loop(side) as column:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from placedc.arrays import ceil_div
 from placedc.dtypes import DType
 from placedc.errors import CompileError
 from placedc.ir.dialect import cpu_has
@@ -71,7 +72,7 @@ class CpuTarget:
 
         def cycles(vectors: int) -> float:
             rows = self.tile_rows(vectors)
-            panels = -(-columns // (vectors * self.lanes(dtype)))
+            panels = ceil_div(columns, vectors * self.lanes(dtype))
             # With few rows threads share only panels, and an odd one leaves half of them waiting.
             uneven = 0.25 * (panels % 2) if panels > 1 else 0
             # Multiplications set the pace; loads slow it a little, unless they outnumber them.

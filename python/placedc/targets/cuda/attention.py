@@ -9,6 +9,7 @@ import math
 
 from mlir import ir
 
+from placedc.arrays import ceil_div
 from placedc.codegen.masks import is_open, key_range
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
@@ -25,7 +26,7 @@ MAX_THREADS = 256  # for one query, so that their outputs can merge in shared me
 class ScalarAttention(Attention):
     def generate(self) -> None:
         grid, longest = (self.batches, self.heads, self.queries), max(self.depth, self.width)
-        self.parts = min(power_of_two(-(-longest // HELD_ELEMENTS)), WARP)
+        self.parts = min(power_of_two(ceil_div(longest, HELD_ELEMENTS)), WARP)
         tasks = math.prod(grid) * self.parts
         self.team = team = Team(self.frame, tasks, self._splits(tasks), self.parts)
         self.batch, self.head, self.query, self.part = unflatten(team.task, (*grid, self.parts))
@@ -33,7 +34,7 @@ class ScalarAttention(Attention):
         self.held = self._read(self.op.query, (self.batch, self.query, self.head), self.depths)
 
         start = [self.number(-math.inf), self.number(0), *(self.number(0, x.lanes) for x, _ in self.columns)]
-        peak, *sums = self.nest.fold(-(-self.keys // team.size), start, self._add_key, *self._steps())
+        peak, *sums = self.nest.fold(ceil_div(self.keys, team.size), start, self._add_key, *self._steps())
         scale = weight(peak, team.combine(peak, Register.at_least, self.dtype))
         total, *outputs = (team.combine(x * scale, Register.__add__, self.dtype) for x in sums)
         for (column, exists), output in zip(self.columns, outputs, strict=True):
@@ -42,7 +43,7 @@ class ScalarAttention(Attention):
     def _splits(self, tasks: int) -> int:
         """How many sets of threads share a query's keys."""
         most = MAX_THREADS // self.parts
-        return min(power_of_two(-(-self.keys // 2)), power_of_two(-(-BUSY_THREADS // tasks)), most)
+        return min(power_of_two(ceil_div(self.keys, 2)), power_of_two(ceil_div(BUSY_THREADS, tasks)), most)
 
     def _steps(self) -> tuple[Register, Register]:
         """The rounds of keys that the mask can leave open. A warp's threads shuffle, so they all take the same."""

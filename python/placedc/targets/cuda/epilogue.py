@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import is_static_view
+from placedc.ir.access import is_static_view, view_chain
 from placedc.ir.build import constant_value, producer
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of
@@ -58,9 +58,7 @@ def match_epilogue(matmul: placed.MatmulOp, result: ir.Value) -> Epilogue | None
 
 
 def _unshaped(value: ir.Value) -> ir.Value:
-    while isinstance(op := producer(value), placed.ReshapeOp):
-        value = op.input
-    return value
+    return view_chain(value, placed.ReshapeOp).source
 
 
 def _added_to(value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

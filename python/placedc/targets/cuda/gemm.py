@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import is_static_view, is_view, view
+from placedc.ir.access import is_view, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
@@ -40,12 +40,11 @@ def strided(value: ir.Value, shape: Sequence[int]) -> Strided | None:
     """`value`, seen in this shape, in terms of the stored value at the end of its chain of views."""
     variables = [Variable(size) for size in shape]
     position = unflatten(flatten([Index.of(variable) for variable in variables], shape), shape_of(value))
-    while is_static_view(op := producer(value)):
-        value, position = op.input, view[op](op, position)
-    offset = flatten(position, shape_of(value))
+    chain = view_chain(value)
+    op, offset = producer(chain.source), chain.offset(position)
     if is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp) or not set(offset.terms) <= set(variables):
         return None
-    return Strided(value, offset.constant, tuple(offset.terms.get(variable, 0) for variable in variables))
+    return Strided(chain.source, offset.constant, tuple(offset.terms.get(variable, 0) for variable in variables))
 
 
 def as_matrices(op: placed.MatmulOp) -> tuple[Strided | None, Strided | None]:

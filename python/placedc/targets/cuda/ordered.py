@@ -4,6 +4,7 @@ import math
 
 from mlir.dialects import gpu
 
+from placedc.arrays import ceil_div
 from placedc.codegen import serial
 from placedc.codegen.register import Register, long
 from placedc.ir.dialect import placed
@@ -20,7 +21,7 @@ def generate_scan(frame: Frame) -> None:
     op, nest, emitter = stored_op(frame.kernel, placed.ScanOp), frame.nest, DeviceEmitter(frame)
     size, reduction = shape_of(op.input)[-1], serial.scan_reduction(emitter, op)
     team = Team(frame, serial.count_rows(op), min(power_of_two(math.isqrt(size)), MIN_BLOCK))
-    run = -(-size // team.size)
+    run = ceil_div(size, team.size)
     start, stop = team.member * run, nest.compute((team.member + 1) * run).at_most(size)
     totals, first = frame.shared(frame.threads, reduction.dtype), team.thread - team.member
 

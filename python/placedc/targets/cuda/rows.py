@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 
+from placedc.arrays import ceil_div
 from placedc.codegen.emitter import Emitter
 from placedc.codegen.register import Register
 from placedc.codegen.vectorise import choose_walk
@@ -32,7 +33,7 @@ def generate_rows(frame: Frame) -> None:
         return
     # A team makes one vector. Without a reduction, it is one thread.
     tasks = size_of(values[0]) // width
-    shape = (team_size(tasks, -(-depth // frame.width)), 1) if columns == 1 else interleaving(tasks, depth)
+    shape = (team_size(tasks, ceil_div(depth, frame.width)), 1) if columns == 1 else interleaving(tasks, depth)
     team = Team(frame, tasks, *shape)
     emitter, offset = DeviceEmitter(frame, team), team.task * width + team.lanes(width)
     # A spare thread must not read what another overwrites. Such a kernel has no reduction that would need it.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from mlir.dialects import arith, gpu
 
+from placedc.arrays import ceil_div
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
 from placedc.codegen.register import Register, bits_of, constant, integer_type
@@ -59,7 +60,7 @@ def butterfly(x: Register, combine: Combine, threads: int, spread: int = 1) -> R
 
 def interleaving(tasks: int, items: int) -> tuple[int, int]:
     """The size and the spread of teams whose tasks lie side by side in memory, while a task's items lie far apart."""
-    size = min(power_of_two(-(-items // HELD_ITEMS)), power_of_two(-(-BUSY_THREADS // tasks)), MAX_BLOCK // 2)
+    size = min(power_of_two(ceil_div(items, HELD_ITEMS)), power_of_two(ceil_div(BUSY_THREADS, tasks)), MAX_BLOCK // 2)
     return size, min(max(2, MIN_BLOCK // size), WARP)  # two vectors fill the least that memory delivers
 
 
@@ -72,7 +73,7 @@ class Team:
     def __init__(self, frame: Frame, tasks: int, size: int = 1, spread: int = 1) -> None:
         self.frame, self.nest, self.size, self._spread = frame, frame.nest, size, spread
         per_block = max(spread, MIN_BLOCK // size)
-        block, self.thread = frame.launch(-(-tasks // per_block), per_block * size)
+        block, self.thread = frame.launch(ceil_div(tasks, per_block), per_block * size)
         self._band, within = divmod(self.thread, size * spread)
         self.member, self._neighbour = divmod(within, spread)
         number = self.nest.compute(block * per_block + self._band * spread + self._neighbour)
@@ -93,7 +94,7 @@ class Team:
         return self.frame.clamped(step * self.size + self.member, count)
 
     def each(self, count: int, body: Callable[[Index, Register], None]) -> None:
-        steps = -(-count // self.size)
+        steps = ceil_div(count, self.size)
         if steps <= HELD_ITEMS and self.nest.is_outermost:
             for number in range(steps):
                 body(*self._held_item(number, count))
@@ -107,7 +108,7 @@ class Team:
         """Combines term(0), ... term(count - 1), which have `lanes` lanes. Scalars are taken `width` at a time."""
         width = 1 if lanes else width
         items, held = count // width, width if width > 1 else lanes
-        steps = -(-items // self.size)
+        steps = ceil_div(items, self.size)
 
         def real(item: Index, exists: Register) -> Register:
             return exists.select(term(item * width + self.lanes(width)), reduction.identity(held))

@@ -13,7 +13,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from placedc import dtypes
-from placedc.arrays import round_up
+from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.masks import is_open, key_range
@@ -45,7 +45,7 @@ class TiledAttention(Attention):
         return is_narrow and self.queries >= MIN_QUERIES and max(self.depth, self.width) <= MAX_DEPTH
 
     def generate(self) -> None:
-        frame, grid = self.frame, (self.batches, self.heads, -(-self.queries // TILE))
+        frame, grid = self.frame, (self.batches, self.heads, ceil_div(self.queries, TILE))
         block, self.thread = frame.launch(math.prod(grid), THREADS)
         self.batch, self.head, band = unflatten(block, grid)
         warp, self.lane = divmod(self.thread, WARP)
@@ -65,7 +65,7 @@ class TiledAttention(Attention):
         outputs = [self.number(0, 2)] * (round_up(self.width, STEP) // SIDE)
         initial = [self.number(-math.inf), self.number(0, 2), *outputs] * 2
         start, stop = key_range(self.emitter, self.op, self.batch, self.head, band * TILE)
-        state = self.nest.fold(-(-self.keys // TILE), initial, self._tile, start / TILE, (stop + (TILE - 1)) / TILE)
+        state = self.nest.fold(ceil_div(self.keys, TILE), initial, self._tile, start / TILE, (stop + (TILE - 1)) / TILE)
         for (query, is_real), (_, totals, *outputs) in zip(self.rows, _halves(state), strict=True):
             total = butterfly(combine_lanes(totals, Register.__add__), Register.__add__, ROW_THREADS)
             for first, output in zip(range(0, self.width, SIDE), outputs, strict=False):
