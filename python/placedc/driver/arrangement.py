@@ -1,4 +1,4 @@
-"""Picks the stages, the meshes and the microbatches, by searching under each arrangement and comparing simulated times."""
+"""Picks the stages, the meshes and the microbatches, by searching under each arrangement and simulating each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

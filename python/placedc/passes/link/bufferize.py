@@ -3,9 +3,13 @@
 Before:  %new = kernel scatter (%cache, ...);  return %x, %new
 After:   %new = kernel scatter (%cache, ...);  %copy = kernel rows (%x) {placed.result = [0]};  return %copy, %new
 
-A scatter works in place, so its operand is copied unless it may be overwritten. A result is written straight to its
-place by the kernel marked `placed.result`; the next value of a state is, if the old one is no longer needed. Only
-memory that stays as it is until the peers have read it may be sent.
+Three things write to memory that another value may hold, or read it late:
+
+- A peer reads a sent piece some time after the exchange. So a piece of a state, or of a received piece, is sent from a
+  copy.
+- A scatter overwrites its operand. So the operand is copied, unless it is ours and nothing needs it afterwards.
+- A kernel writes a result of the function straight to its place. The place of a state's next value holds the old one,
+  so that write must wait until the old one has been read.
 """
 
 from mlir import ir
@@ -14,109 +18,133 @@ from mlir.dialects import func
 from placedc.ir.attributes import DEVICE, IN_PLACE, RESULT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import arguments_of, body_ops, device_of, functions, result_ports, terminator
+from placedc.ir.downcast import downcast
+from placedc.ir.functions import body_ops, device_of, functions, result_ports, terminator, written_back
 from placedc.ir.kernels import body_of, copy_kernel, reduces
 from placedc.ir.memory import is_scatter, is_temporary, last_uses, set_destination, storage_of
-from placedc.ir.rewrite import before, users
+from placedc.ir.rewrite import before
 from placedc.ir.types import size_of
 from placedc.passes.options import Options
 
 
 def bufferize(module: ir.Module, options: Options) -> None:
     for function in functions(module):
-        updated = {port.name for port in result_ports(function) if port.role == "state"}
-        states = {port.name: x for x, port in arguments_of(function) if port.role == "state" and port.name in updated}
+        states = {port.name: old for port, old, _ in written_back(function) if port.role == "state"}
         _protect_sent(function, set(states.values()))
         _protect_scattered(function, set(states.values()))
-        _place_results(function, states)
+        _ResultWriter(function, states).run()
 
 
 def _protect_sent(function: func.FuncOp, states: set[ir.Value]) -> None:
+    def may_change(piece: ir.Value) -> bool:
+        storage, _ = storage_of(piece)
+        return storage in states or isinstance(producer(storage), placed.ExchangeOp)
+
     for op in body_ops(function):
         if isinstance(op, placed.ExchangeOp):
-            copies: dict[ir.Value, ir.Value] = {}
+            with before(op):
+                copies = {piece: copy_kernel(piece) for piece in dict.fromkeys(op.pieces) if may_change(piece)}
             for position, piece in enumerate(op.pieces):
-                storage, _ = storage_of(piece)
-                if storage in states or isinstance(producer(storage), placed.ExchangeOp):
-                    with before(op):
-                        op.operands[position] = copies[piece] = copies[piece] if piece in copies else copy_kernel(piece)
+                op.operands[position] = copies.get(piece, piece)
 
 
 def _protect_scattered(function: func.FuncOp, states: set[ir.Value]) -> None:
-    ops = body_ops(function)
-    # Before scatters share memory: each one's result counts as new.
-    last = last_uses(function, through_scatters=False)
-    sent = {storage_of(x, False)[0] for op in ops if isinstance(op, placed.ExchangeOp) for x in op.pieces}
+    def version_of(value: ir.Value) -> ir.Value:
+        """Like its storage, but a scatter's result counts as new: whether it may share memory is the question here."""
+        return storage_of(value, through_scatters=False)[0]
+
+    ops, last = body_ops(function), last_uses(function, through_scatters=False)
+    sent = {version_of(piece) for op in ops if isinstance(op, placed.ExchangeOp) for piece in op.pieces}
     for time, op in enumerate(ops):
-        if is_scatter(op):
-            target, *others = op.inputs
-            version, _ = storage_of(target, False)
-            is_ours = (is_temporary(version) or version in states) and size_of(version) == size_of(target)
-            is_needed = (
-                last[version] > time or version in sent or any(storage_of(x, False)[0] == version for x in others)
-            )
-            if is_needed or not is_ours:
-                with before(op):
-                    op.operands[0] = copy_kernel(target)
+        if not is_scatter(op):
+            continue
+        target, *others = op.operands
+        version = version_of(target)
+        is_writable = is_temporary(version) or version in states  # an input or a weight is not
+        is_whole = size_of(version) == size_of(target)
+        is_read_later = last[version] > time or version in sent
+        is_read_meanwhile = version in map(version_of, others)
+        if not is_writable or not is_whole or is_read_later or is_read_meanwhile:
+            with before(op):
+                op.operands[0] = copy_kernel(target)
 
 
-def _is_on_gpu(kernel: placed.KernelOp) -> bool:
-    function = kernel.parent.opview
-    return DEVICE in function.attributes and device_of(function) == "cuda"
+class _ResultWriter:
+    """Gives each result of a function a kernel that writes it: its own if that is safe, and else a copy."""
+
+    def __init__(self, function: func.FuncOp, states: dict[str, ir.Value]) -> None:
+        self.function, self.states = function, states
+        self.ops, self.end = body_ops(function), terminator(function)
+        self.last_use = last_uses(function)
+        # By value, since an op's hash changes with its attributes.
+        self.made_at = {value: time for time, op in enumerate(self.ops) for value in op.results}
+        self.deferred: list[int] = []  # states that are written last of all
+
+    def run(self) -> None:
+        for number, port in enumerate(result_ports(self.function)):
+            if port.role == "state" and port.name in self.states:
+                self._write_state(number, self.states[port.name])
+            else:
+                self._write_output(number)
+        for number in self.deferred:
+            set_destination(self._copy(number, ir.InsertionPoint(self.end)), RESULT, number)
+
+    def _write_output(self, number: int) -> None:
+        value = self.end.operands[number]
+        storage, _ = storage_of(value)
+        if not is_temporary(storage) or size_of(storage) != size_of(value):
+            storage = self._copy(number, ir.InsertionPoint(self.end))
+        set_destination(storage, RESULT, number)
+
+    def _write_state(self, number: int, old: ir.Value) -> None:
+        new = self.end.operands[number]
+        storage, _ = storage_of(new)
+        if storage == old:  # unchanged, or changed in place by scatters
+            return
+        if not is_temporary(storage):
+            if storage in self.states.values():  # another state's old value, which a deferred write may replace
+                self._copy(number, ir.InsertionPoint(self.end))
+            self.deferred.append(number)
+            return
+        kernel, last_read = downcast(producer(storage), placed.KernelOp), self.last_use[old]
+        is_dead = last_read < self.made_at[storage]
+        is_in_place = last_read == self.made_at[storage] and _can_work_in_place(kernel, old)
+        is_returned = last_read == len(self.ops)
+        if (is_dead or is_in_place) and size_of(storage) == size_of(new):
+            set_destination(storage, RESULT, number)
+            if is_in_place:
+                kernel.attributes[IN_PLACE] = ir.UnitAttr.get()
+        elif is_dead or is_in_place or is_returned:
+            self.deferred.append(number)
+        else:  # as soon as the old value has been read, which frees the temporary
+            ready = self.ops[max(last_read, self.made_at[new])]
+            set_destination(self._copy(number, ir.InsertionPoint.after(ready)), RESULT, number)
+
+    def _copy(self, number: int, where: ir.InsertionPoint) -> ir.Value:
+        """Has the function return a copy in place of this result."""
+        with where, self.end.operands[number].location:
+            copy = self.end.operands[number] = copy_kernel(self.end.operands[number])
+        return copy
 
 
-def _may_overwrite(
-    kernel: placed.KernelOp, state: ir.Value, last: dict[ir.Value, int], times: dict[ir.Value, int]
-) -> bool:
-    """Whether the state is dead by then, or the kernel reads each of its elements only to store the same element."""
-    time = times[kernel.results[0]]
-    if last[state] != time:
-        return last[state] < time
-    pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
-    pending = [argument for value, argument in pairs if storage_of(value)[0] == state]
+def _can_work_in_place(kernel: placed.KernelOp, state: ir.Value) -> bool:
+    """Whether the kernel reads each element of the state only to store the element at the same place."""
+    if kernel.kind.value != "rows":
+        return False
     # Where a GPU reduces, a team's threads read while one of them stores. Where a CPU does, it stores a row of one
     # result before it computes that of the next.
-    if kernel.kind.value != "rows" or (reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1)):
+    if reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1):
         return False
-    seen = set(pending)
-    while pending:
-        for op, _ in users(pending.pop()):
+    pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
+    from_state: set[ir.Value] = {argument for value, argument in pairs if storage_of(value)[0] == state}
+    for op in body_of(kernel).operations:
+        if not from_state.isdisjoint(op.operands):
             if not isinstance(op, placed.ElementwiseOp | placed.ReshapeOp | placed.YieldOp):
                 return False
-            pending += set(op.results) - seen
-            seen.update(op.results)
+            from_state.update(op.results)
     return True
 
 
-def _place_results(function: func.FuncOp, states: dict[str, ir.Value]) -> None:
-    end, last = terminator(function), last_uses(function)
-    ops = body_ops(function)
-    times = {x: time for time, op in enumerate(ops) for x in op.results}  # an op's hash changes with its attributes
-    waiting = []
-    for number, port in enumerate(result_ports(function)):
-        value = end.operands[number]
-        storage, _ = storage_of(value)
-        state = states.get(port.name) if port.role == "state" else None
-        is_whole = size_of(storage) == size_of(value)
-        if state is not None and storage == state:
-            continue
-        is_free = state is None or (is_temporary(storage) and _may_overwrite(storage.owner.opview, state, last, times))
-        if not is_free and is_temporary(storage) and last[state] < len(ops):
-            with ir.InsertionPoint.after(ops[max(last[state], times[value])]), value.location:
-                storage = end.operands[number] = copy_kernel(value)
-            is_whole = is_free = True
-        if not (is_whole and is_temporary(storage) and is_free):
-            # States change last, and from copies if need be: other results may still be read from them.
-            if state is None or storage in states.values():
-                with ir.InsertionPoint(end), value.location:
-                    storage = end.operands[number] = copy_kernel(value)
-            if state is not None:
-                waiting.append(number)
-                continue
-        set_destination(storage, RESULT, number)
-        if state is not None and any(storage_of(x)[0] == state for x in storage.owner.operands):
-            storage.owner.attributes[IN_PLACE] = ir.UnitAttr.get()
-    for number in waiting:
-        with ir.InsertionPoint(end), end.operands[number].location:
-            end.operands[number] = copy_kernel(end.operands[number])
-        set_destination(end.operands[number], RESULT, number)
+def _is_on_gpu(kernel: placed.KernelOp) -> bool:
+    function = downcast(kernel.parent.opview, func.FuncOp)
+    return DEVICE in function.attributes and device_of(function) == "cuda"
