@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from layout_pictures import pictures
+from walkthrough import with_current_ir
 
 import placedc as pc
 from placedc.cli import main as command
@@ -134,6 +135,7 @@ def passes() -> Iterator[str]:
 
 def current_files() -> dict[Path, str]:
     files = {DOCS / name: text for name, text in pictures().items()}
+    files[DOCS / "walkthrough.md"] = with_current_ir((DOCS / "walkthrough.md").read_text())
     for part in (api, commands, dialect, passes):
         path, marker = DOCS / f"{part.__name__}.md", "<!-- Written from the code by `make docs`. -->"
         files[path] = "\n\n".join([path.read_text().partition(marker)[0] + marker, *part()]) + "\n"
