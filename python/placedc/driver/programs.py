@@ -1,6 +1,7 @@
 """Writes the functions that the passes leave as the plan's programs."""
 
 from collections.abc import Hashable
+from typing import cast
 
 from mlir import ir
 from mlir.dialects import func
@@ -9,6 +10,7 @@ from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
 from placedc.ir.attributes import ARENA, GLOBAL_TYPE, INIT, OFFSET, RESULT
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import (
     argument_ports,
     body_ops,
@@ -22,10 +24,10 @@ from placedc.ir.functions import (
 )
 from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
-from placedc.ir.types import bytes_of, dtype_of, layout_from
+from placedc.ir.types import bytes_of, dtype_of, integer_from, integers_from, layout_in, symbol_from
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
-from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Slot
+from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
 from placedc.targets.cuda.buffer import alignments_of
 
 
@@ -47,8 +49,8 @@ class ProgramWriter:
                 (result_ports(function), terminator(function).operands),
             )
         )
-        program = Program(class_of(function), function.attributes[ARENA].value, arguments, results, [], [], [])
-        homes = {argument: Place("argument", number, 0) for number, argument in enumerate(function.arguments)}
+        program = Program(class_of(function), integer_from(function.attributes[ARENA]), arguments, results, [], [], [])
+        homes: dict[ir.Value, Place] = {x: Place("argument", number, 0) for number, x in enumerate(function.arguments)}
         parameters: dict[ir.Value, placed.ParameterOp] = {}
         received = 0
 
@@ -88,11 +90,11 @@ class ProgramWriter:
                     homes[value] = arrival if op.in_arena else Place("received", received, 0)
                     received += 1
             elif isinstance(op, placed.AwaitOp):
-                program.steps.append(Await(op.id.value, op.side.value))
+                program.steps.append(Await(op.id.value, cast(Side, op.side.value)))
             elif isinstance(op, placed.ReleaseOp):
                 program.steps.append(Release(op.id.value))
         if INIT in function.attributes:
-            program.init = self._program(self._functions[function.attributes[INIT].value])
+            program.init = self._program(self._functions[symbol_from(function.attributes[INIT])])
         return program
 
     def _kernel_number(self, kernel: placed.KernelOp, device: str) -> int:
@@ -103,11 +105,11 @@ class ProgramWriter:
         return number
 
     def _shard_numbers(self, op: placed.ParameterOp, workers: list[int]) -> list[int]:
-        whole = op.attributes[GLOBAL_TYPE].value
-        tensor = PlacedTensor.of(op.key.value, tuple(whole.shape), dtype_of(op.result), layout_from(whole.encoding))
+        whole = downcast(downcast(op.attributes[GLOBAL_TYPE], ir.TypeAttr).value, ir.RankedTensorType)
+        tensor = PlacedTensor.of(op.key.value, tuple(whole.shape), dtype_of(op.result), layout_in(whole))
         packing = None if op.packing is None else Packing.from_integers(list(op.packing))
         return [self._shards.number(tensor, self._workers[worker].rank, packing) for worker in workers]
 
 
-def _piece(place: Place, value: ir.Value, peers: ir.DenseI64ArrayAttr) -> Piece:
-    return Piece(place, bytes_of(value), list(peers))
+def _piece(place: Place, value: ir.Value, peers: ir.Attribute) -> Piece:
+    return Piece(place, bytes_of(value), integers_from(peers))

@@ -64,7 +64,7 @@ def is_cast(op: ir.OpView | None) -> TypeGuard[placed.ElementwiseOp]:
     return isinstance(op, placed.ElementwiseOp) and op.fn.value == "cast"
 
 
-def widens(op: ir.OpView) -> bool:
+def widens(op: ir.OpView) -> TypeGuard[placed.ElementwiseOp]:
     """Whether the op is a cast to f32 or f64 that changes no value."""
     if not is_cast(op) or dtype_of(op.result) not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return False

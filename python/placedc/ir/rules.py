@@ -93,7 +93,7 @@ def reduce(op: placed.ReduceOp) -> Factors:
 
 
 @rule(placed.ScanOp, placed.SortOp)
-def along_last_dimension(op: ir.OpView) -> Factors:
+def along_last_dimension(op: placed.ScanOp | placed.SortOp) -> Factors:
     dims = (*each("d", shape_of(op.input)[:-1]), UNSPLITTABLE)
     return Factors((dims,), dims)
 
@@ -137,7 +137,7 @@ def _mask_terms(op: Masked, dims: Dims) -> list[Dims]:
     ]
 
 
-def _indexed(op: ir.OpView, combiner: str | None) -> tuple[Dims, Dims, Dims, Dims]:
+def _indexed(op: placed.GatherOp | placed.ScatterOp, combiner: str | None) -> tuple[Dims, Dims, Dims, Dims]:
     """The batch, looked-up, picking and remaining dimensions of a gather or a scatter."""
     shape, start = shape_of(op.input), op.batch.value
     stop = start + len(op.indices)

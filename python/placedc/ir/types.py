@@ -66,7 +66,7 @@ def where_of(value: ir.Value) -> Layout | Placement | None:
 
 
 def layout_of(value: ir.Value) -> Layout:
-    return layout_from(downcast(tensor_type_of(value).encoding, ir.Attribute))
+    return layout_in(tensor_type_of(value))
 
 
 def placement_of(value: ir.Value) -> Placement:
@@ -89,6 +89,10 @@ def layout_from(attribute: ir.Attribute) -> Layout:
     return _layout(str(attribute))
 
 
+def layout_in(type_: ir.RankedTensorType) -> Layout:
+    return layout_from(downcast(type_.encoding, ir.Attribute))
+
+
 def placement_from(attribute: ir.Attribute) -> Placement:
     return _placement(str(attribute))
 
@@ -99,6 +103,10 @@ def sbp_from(attribute: ir.Attribute) -> tuple[Sbp, ...]:
 
 def string_from(attribute: ir.Attribute) -> str:
     return downcast(attribute, ir.StringAttr).value
+
+
+def symbol_from(attribute: ir.Attribute) -> str:
+    return downcast(attribute, ir.FlatSymbolRefAttr).value
 
 
 def integer_from(attribute: ir.Attribute) -> int:

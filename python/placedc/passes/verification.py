@@ -53,7 +53,7 @@ def nested_ops(parent: ir.OpView) -> Iterator[ir.OpView]:
 
 def _require_ops(parent: ir.OpView, phase: PhaseName | None) -> None:
     for op in nested_ops(parent):
-        kind = type(op)
+        kind: type = type(op)
         if phase and kind in OP_LIFETIMES and not OP_LIFETIMES[kind].outlasts(phase):
             raise SourceError(op.location, f"{op.name} {_out_of_time(OP_LIFETIMES[kind], phase)}")
         if not _own_attributes(kind).issuperset(op.attributes):

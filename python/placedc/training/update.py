@@ -11,6 +11,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.frontend.value import Value, apply, as_value
 from placedc.ir.attributes import GATHERS, SCATTERS, ZERO_SPLIT
+from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.markers import pin
 from placedc.ir.types import tensor_type, to_attribute
@@ -63,11 +64,11 @@ class Layouts:
 
     def pin(self, combined: Value) -> None:
         """Left to the optimizer's kernels, a gradient would keep all that it is made from until the end of the step."""
-        pin(combined.ir if self.is_shared_out else combined.ir.owner.operands[0])
+        pin(combined.ir if self.is_shared_out else defining_op(combined.ir).operands[0])
 
     def _marked(self, x: Value, mark: str) -> Value:
         for name in (mark, ZERO_SPLIT) if self.is_open else (mark,):
-            x.ir.owner.attributes[name] = ir.UnitAttr.get()
+            defining_op(x.ir).attributes[name] = ir.UnitAttr.get()
         return x
 
 

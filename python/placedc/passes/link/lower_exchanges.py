@@ -16,7 +16,7 @@ from placedc.ir.attributes import RECEIVE_OFFSETS, RECLAIMS
 from placedc.ir.dialect import placed
 from placedc.ir.functions import functions
 from placedc.ir.memory import first_uses, last_uses
-from placedc.ir.types import bytes_of
+from placedc.ir.types import bytes_of, integers_from
 from placedc.passes.options import Options
 from placedc.plan.exchanges import Exchange, Verb, inbox_offsets, order_commands
 
@@ -35,7 +35,7 @@ def _lower(function: func.FuncOp, ops: list[ir.OpView], exchanges: dict[int, pla
             id=op.id.value,
             position=time,
             sends=bool(op.pieces),
-            reclaims=list(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else [],
+            reclaims=integers_from(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else [],
             sizes=[bytes_of(piece) for piece in op.received],
             # The memory of a piece that nothing reads is free at once, so it must have arrived at once.
             needed_at=min((first.get(piece, time + 1) for piece in op.received), default=time + 1),
@@ -46,7 +46,9 @@ def _lower(function: func.FuncOp, ops: list[ir.OpView], exchanges: dict[int, pla
     by_id = {op.id.value: op for op in exchanges.values()}
     has_inbox = not any(RECEIVE_OFFSETS in op.attributes for op in by_id.values())
     offsets = (
-        inbox_offsets(timings) if has_inbox else {n: list(op.attributes[RECEIVE_OFFSETS]) for n, op in by_id.items()}
+        inbox_offsets(timings)
+        if has_inbox
+        else {n: integers_from(op.attributes[RECEIVE_OFFSETS]) for n, op in by_id.items()}
     )
     for position, commands in sorted(order_commands(timings, has_inbox).items()):
         for verb, number in commands:

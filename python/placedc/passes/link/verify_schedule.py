@@ -21,6 +21,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import class_of, entry_of, functions, workers_of
 from placedc.ir.memory import first_uses, last_uses
 from placedc.ir.source import SourceError
+from placedc.ir.types import integers_from, symbol_from
 from placedc.layout import Worker
 from placedc.passes.options import Options
 
@@ -50,7 +51,7 @@ def verify_schedule(module: ir.Module, options: Options) -> None:
     # The functions of an entry run together, and so do their init functions.
     runs: dict[tuple[str | None, bool], dict[Class, Program]] = defaultdict(dict)
     for function in filter(entry_of, by_name.values()):
-        inits = [by_name[function.attributes[INIT].value]] if INIT in function.attributes else []
+        inits = [by_name[symbol_from(function.attributes[INIT])]] if INIT in function.attributes else []
         for part in (function, *inits):
             program = runs[entry_of(function), part is function][tuple(class_of(function))] = _commands(part)
             _require_order(program)
@@ -83,7 +84,7 @@ def _commands(function: func.FuncOp) -> Program:
 
 def _require_order(program: Program) -> None:
     """With a GPU, all the messages of one exchange start together, and its sends first."""
-    has_gpu = any(verb == "receive" and step.op.in_arena for (verb, _), step in program.items())
+    has_gpu = any(isinstance(step.op, placed.ReceiveOp) and step.op.in_arena for step in program.values())
     latest = {"send": -1, "receive": -1}
     for (verb, number), step in program.items():
         if verb in latest:
@@ -101,7 +102,7 @@ def _require_reads_inside(function: func.FuncOp, program: Program) -> None:
         if (release := program.get(("release", number))) is None:
             raise SourceError(step.op.location, f"the pieces of exchange {number} are never released")
         arrival = program["await receive", number]
-        if any(first[x] < arrival.time or last[x] > release.time for x in step.op.received if x in first):
+        if any(first[x] < arrival.time or last[x] > release.time for x in step.op.results if x in first):
             raise SourceError(step.op.location, f"a piece of exchange {number} is read before await or after release")
 
 
@@ -118,7 +119,7 @@ def _require_matching(programs: dict[Class, Program], names: Sequence[Worker]) -
         received: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
         for workers, side, step in sides:
             for piece in step.pieces:
-                for worker, peer in zip(workers, piece.peers, strict=True):
+                for worker, peer in zip(workers, integers_from(piece.peers), strict=True):
                     (sent[worker, peer] if side == "send" else received[peer, worker]).append(piece.type)
         for source, target in sorted(sent.keys() | received.keys()):
             if sent[source, target] != received[source, target]:

@@ -14,7 +14,7 @@ from mlir.dialects import func
 
 from placedc.ir.access import dense_source, is_view
 from placedc.ir.attributes import INIT
-from placedc.ir.build import producer
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import (
     Port,
@@ -67,7 +67,7 @@ def _fold(function: func.FuncOp) -> None:
         finish_function(init, [(Port("output", names[value]), copies[value]) for value in stored])
     function.attributes[INIT] = ir.FlatSymbolRefAttr.get(init.name.value)
     for number, value in enumerate(stored):
-        with before(value.owner):
+        with before(defining_op(value)):
             value.replace_all_uses_with(placed.FoldedOp(value.type, number).result)
     for op in checks:
         op.operation.erase()

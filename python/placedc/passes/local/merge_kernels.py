@@ -9,6 +9,7 @@ stores, as the norm after a residual sum does. No kernel moves past an exchange,
 """
 
 import math
+from collections.abc import Set
 
 from mlir import ir
 from mlir.dialects import func
@@ -43,7 +44,7 @@ def _is_sent(value: ir.Value) -> bool:
     return any(isinstance(user, placed.ExchangeOp) for user in readers) or any(map(_is_sent, aliases))
 
 
-def _reach(kernel: placed.KernelOp, storages: set[ir.Value]) -> Reach:
+def _reach(kernel: placed.KernelOp, storages: Set[ir.Value]) -> Reach:
     """How far from the element that it computes the kernel reads these."""
     pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
     return reach_into(stored_values(kernel), {inner for outer, inner in pairs if storage_of(outer)[0] in storages})

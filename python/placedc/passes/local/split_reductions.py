@@ -5,6 +5,7 @@ After:   %r = reduce sum %x over [1] -> tensor<1000>;  %s = reduce sum %r over [
 """
 
 import math
+from typing import TypeGuard
 
 from mlir import ir
 
@@ -31,7 +32,7 @@ def split_reductions(module: ir.Module, options: Options) -> None:
                     replace(op, _in_two_steps(op.combiner.value, op.input, list(op.dims)))
 
 
-def is_lopsided(op: ir.OpView, root: ir.OpView) -> bool:
+def is_lopsided(op: ir.OpView, root: ir.OpView) -> TypeGuard[placed.ReduceOp]:
     """Whether a kernel that stores the result of `root` has too few tasks for the reduction `op`."""
     return isinstance(op, placed.ReduceOp) and size_of(op.input) >= LONG and size_of(root.result) < FEW_RESULTS
 

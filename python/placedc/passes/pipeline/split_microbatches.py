@@ -18,7 +18,7 @@ from placedc import dtypes
 from placedc.errors import CompileError
 from placedc.ir import build
 from placedc.ir.attributes import MICROBATCHES
-from placedc.ir.build import producer
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Signature, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, terminator
@@ -132,7 +132,9 @@ class _Splitter:
             return self.pieces[value].values
         if value in self.random:  # drawn piece by piece, so that the whole is never stored
             if (value, sbp) not in self.drawn:
-                self.drawn[value, sbp] = self._copies(value, [self._as(x, sbp) for x in value.owner.operands], sbp)
+                self.drawn[value, sbp] = self._copies(
+                    value, [self._as(x, sbp) for x in defining_op(value).operands], sbp
+                )
             return self.drawn[value, sbp]
         if value not in self.pieces and isinstance(op := producer(value), placed.BroadcastOp):
             return self._copies(value, [self._as(op.input, before_broadcast(op, sbp))], sbp)
@@ -141,7 +143,7 @@ class _Splitter:
     def _copies(self, value: ir.Value, operands: list[list[ir.Value]], sbp: Sbp) -> list[ir.Value]:
         """The pieces of `value`, from its op on the pieces of each operand."""
         pieces = enumerate(zip(*operands, strict=True))
-        copies = [copy_op(value.owner, sources, [self._type(value, sbp, number)]) for number, sources in pieces]
+        copies = [copy_op(defining_op(value), sources, [self._type(value, sbp, number)]) for number, sources in pieces]
         for number, copy in enumerate(copies):
             set_microbatch(copy, number)
         return [copy.result for copy in copies]
@@ -179,7 +181,7 @@ class _Splitter:
     def _adopt(self, value: ir.Value, original: ir.Value, number: int | None) -> ir.Value:
         """Gives the new ops that end in `value` the placement of `original`, and a microbatch."""
         if where_of(value) is None:
-            op = value.owner.opview
+            op = defining_op(value)
             for operand in op.operands:
                 self._adopt(operand, original, number)
             set_where(value, where_of(original))

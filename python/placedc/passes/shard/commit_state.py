@@ -43,7 +43,7 @@ def commit_state(module: ir.Module, options: Options) -> None:
 
 def _take_unguarded(function: func.FuncOp) -> list[placed.CheckOp]:
     """The checks that can fail in a call, and that no state depends on yet. Removes the marks of the guards."""
-    varying, checks = set(function.arguments), []
+    varying, checks = set[ir.Value](function.arguments), []
     for op in body_ops(function):
         if GUARD in op.attributes:
             del op.attributes[GUARD]

@@ -12,10 +12,11 @@ from mlir import ir
 from placedc.ir.attributes import NEEDS
 from placedc.ir.build import boxing, producer
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.rules import before_broadcast
-from placedc.ir.types import dtype_of, layout_from, layout_of, shape_of, tensor_type
+from placedc.ir.types import dtype_of, items_from, layout_from, layout_of, shape_of, tensor_type
 from placedc.layout import Layout
 from placedc.layout.routes import moved_elements
 from placedc.passes.options import Options
@@ -27,7 +28,7 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
         for op in [*body_ops(function), terminator(function)]:
             if NEEDS not in op.attributes:
                 continue
-            needs = [layout_from(attribute) for attribute in op.attributes[NEEDS]]
+            needs = [layout_from(attribute) for attribute in items_from(op.attributes[NEEDS])]
             del op.attributes[NEEDS]
             if isinstance(op, placed.ToGlobalOp) and _is_passed_over(op):
                 needs = []
@@ -47,7 +48,9 @@ def insert_boxing(module: ir.Module, options: Options) -> None:
 
 def _is_passed_over(op: placed.ToGlobalOp) -> bool:
     """Whether all users need one other layout, which they can just as well get from the operand."""
-    wanted = [layout_from(user.attributes[NEEDS][position]) for user, position in users(op.result)]
+    wanted = [
+        layout_from(downcast(user.attributes[NEEDS], ir.ArrayAttr)[position]) for user, position in users(op.result)
+    ]
     return len(set(wanted)) <= 1 and layout_of(op.result) not in wanted
 
 

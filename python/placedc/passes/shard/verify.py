@@ -76,6 +76,7 @@ def _require_shards(op: placed.ToLocalOp | placed.FromLocalOp, layouts: tuple[La
     def alone(rank: int) -> Layout:
         return Layout.replicated(Placement(whole.placement.device, (1,), (rank,)))
 
+    expected: tuple[Layout, ...]
     if isinstance(op, placed.ToLocalOp):
         expected = whole, alone(op.rank.value)
     else:
