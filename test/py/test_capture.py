@@ -308,6 +308,19 @@ def test_transforms_and_copies(forward):
     agrees(model_of(forward, a=nn.Linear(2, 2)), torch.randn(3, 2))
 
 
+def test_arrays_that_forward_writes():
+    def refilled(x):
+        array = np.zeros(2, np.float32)
+        for value in (1, 2):
+            array[:] = value
+            x = x + torch.from_numpy(array)
+        return x
+
+    agrees(refilled, torch.ones(2))
+    model = model_of(lambda m, x: x * m.count.numpy().__iadd__(1).item(), count=torch.zeros(1))
+    assert "read-only" in refusal(model, torch.ones(2)) and not model.count
+
+
 def test_a_transformer_with_a_causal_mask():
     model, x = nn.Transformer(8, 2, 1, 1, 8, batch_first=True).eval(), torch.randn(2, 5, 8)
     agrees(model, x, x + 1, None, nn.Transformer.generate_square_subsequent_mask(5))

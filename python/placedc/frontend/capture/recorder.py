@@ -113,7 +113,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         if isinstance(a, FakeTensor | FunctionalTensor):
             raise CompileError("this tensor was left behind by another trace of the model")
         node = self._placeholder("constant", Dependence.NOTHING)
-        node.meta[CONSTANT] = node.meta["val"] = a
+        with untraced():  # it may share its memory with an array that forward fills again
+            node.meta[CONSTANT] = node.meta["val"] = a.clone()
         return node
 
     def _placeholder(self, name: str, dependence: Dependence) -> Node:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
@@ -95,7 +96,10 @@ class UserCode(TorchFunctionMode):
     def _read(self, fn: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
         if (value := self.recorder.known_value(x, _READS[fn])) is not None:
             with untraced():
-                return fn(value, *args, **kwargs)
+                result = fn(value, *args, **kwargs)
+            if isinstance(result, np.ndarray):  # a write to it would not be seen
+                result.flags.writeable = False
+            return result
         if fn is Tensor.tolist:
             return _listed(x)
         if fn in (Tensor.numpy, Tensor.__array__):
