@@ -85,7 +85,8 @@ def largest_value(model, *inputs):
 def key_ranges(masks, padding):
     """For each mask, what `bound_keys` finds."""
     q = torch.zeros(2, 2, padding.shape[1], 1)
-    model = Function(lambda q, padding: [attend(q, q, q, mask(q.shape[2], padding)) for mask in masks])
+    # Each has a scale of its own, so that equal masks stay apart.
+    model = Function(lambda q, p: [attend(q, q, q, mask(q.shape[2], p), scale=n) for n, mask in enumerate(masks)])
     imported = Interpreted(model, (q, padding))
     with imported.function.context:
         bound_keys(imported.imported.module, None)
@@ -170,7 +171,7 @@ def test_kernels_within_key_ranges(device, dtype, layout):
         return attend(q, k, v, MASKS["window"](q.shape[2], padding) & padding[:, None, None])
 
     inputs = *torch.randn(3, 2, 2, 270, 8).to(dtype), padding_of(270)
-    check(model, inputs, 2e-2 if dtype == torch.bfloat16 else 1e-5, placement=f"{device}:0,1", **layout)
+    check(model, inputs, 2e-2 if dtype == torch.bfloat16 else 1e-5, placement=f"{device}:0,1", gpu="sm_90", **layout)
 
 
 def windowed_loss(self, x):
@@ -181,7 +182,7 @@ def windowed_loss(self, x):
 def test_training_within_key_ranges(device, monkeypatch):
     monkeypatch.setattr(expand_attention_gradient, "CHUNK_QUERIES", 64)
     model, layout = Loss(windowed_loss, weight=torch.randn(3, 1, 2, 1, 8) / 4), {"sbp": {"x": "S3"}}
-    check_training(model, [(torch.randn(3, 1, 2, 202, 8),)] * 2, placement=f"{device}:0,1", **layout)
+    check_training(model, [(torch.randn(3, 1, 2, 202, 8),)] * 2, placement=f"{device}:0,1", gpu="sm_90", **layout)
 
 
 def test_a_training_step_takes_linear_memory():
@@ -195,7 +196,7 @@ def test_an_fp32_mask_is_not_rounded_to_the_type_of_the_queries(device):
         return attend(*(self.weight * x), distances(9) * 0.5 - 1e5).float().square().sum()
 
     model = Loss(loss, weight=torch.ones(3, 1, 2, 1, 8).half())
-    check_training(model, [(torch.randn(3, 1, 2, 9, 8).half(),)], tolerance=2e-2, placement=f"{device}:0")
+    check_training(model, [(torch.randn(3, 1, 2, 9, 8).half(),)], tolerance=2e-2, placement=f"{device}:0", gpu="sm_90")
 
 
 def poisoned(x, keys):
@@ -219,7 +220,9 @@ def test_a_masked_key_has_no_effect(device, queries, dtype, split):
     q, (k, v) = torch.randn(1, 1, queries, 8).to(dtype), torch.randn(2, 1, 1, 40, 8).to(dtype)
     model = Model(forward, keys=torch.zeros_like(k), values=torch.zeros_like(v))
     placement = f"{device}:0" if split == "B" else f"{device}:0,1"
-    with pc.load(pc.compile(model, (q, k, v), placement=placement, sbp={"keys": split, "values": split})) as run:
+    with pc.load(
+        pc.compile(model, (q, k, v), placement=placement, gpu="sm_90", sbp={"keys": split, "values": split})
+    ) as run:
         clean = run(q, k, v).clone()
         assert torch.equal(run(q, poisoned(k, [5, 31, 39]), poisoned(v, [5, 31, 39])), clean)
         # Only the last query sees key 30.
@@ -238,7 +241,7 @@ def test_a_masked_key_has_no_effect_on_gradients(device):
 
     model = Loss(loss, **dict(zip("qkv", torch.randn(3, 1, 1, 9, 8), strict=True)))
     batch, states = torch.randn(2, 1, 1, 9, 8), []
-    plan = pc.compile_training(model, (batch,), optimizer=sgd(model), placement=f"{device}:0")
+    plan = pc.compile_training(model, (batch,), optimizer=sgd(model), placement=f"{device}:0", gpu="sm_90")
     for given in (batch, torch.stack([poisoned(x, 4) for x in batch])):
         with pc.load(plan) as run:
             run(given)

@@ -28,7 +28,7 @@ def test_a_sum_that_is_stored_and_normalised(device):
     # One row and many, each with a part of a vector at its end.
     inputs = [torch.randn(rows, 75) for rows in (1, 1, 37, 37)]
     model = Function(lambda *xs: [*residual_norm(*xs[:2]), *residual_norm(*xs[2:])])
-    assert kernels_of(check(model, *inputs, placement=f"{device}:0")) == 2
+    assert kernels_of(check(model, *inputs, placement=f"{device}:0", gpu="sm_90")) == 2
 
 
 def test_states_that_are_computed_from_each_other_are_updated_in_place(device):
@@ -39,7 +39,7 @@ def test_states_that_are_computed_from_each_other_are_updated_in_place(device):
         return (x > a) & (self.b > 0)
 
     model = Model(forward, a=torch.randn(3, 25), b=torch.randn(3, 25))
-    assert kernels_of(check(model, torch.randn(3, 25), calls=3, placement=f"{device}:0")) == 1
+    assert kernels_of(check(model, torch.randn(3, 25), calls=3, placement=f"{device}:0", gpu="sm_90")) == 1
 
 
 def test_the_interpreter_runs_merged_kernels():

@@ -15,7 +15,7 @@ from collections.abc import Hashable
 from mlir import ir
 
 from placedc import dtypes
-from placedc.arrays import round_up
+from placedc.arrays import ceil_div, round_up
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
@@ -55,9 +55,9 @@ def _is_worth_bounding(op: Masked) -> bool:
 
 def _key_ranges(op: Masked) -> ir.Value:
     keys = mask_shape(op)[3]
-    block = round_up(math.ceil(keys / MAX_KEY_BLOCKS), KEY_BLOCK)
+    block = round_up(ceil_div(keys, MAX_KEY_BLOCKS), KEY_BLOCK)
     batch, heads, queries, _ = map(max, zip(*map(shape_of, op.terms), strict=True))
-    shape = batch, heads, math.ceil(queries / BAND), math.ceil(keys / block)
+    shape = batch, heads, ceil_div(queries, BAND), ceil_div(keys, block)
     intervals = Intervals(shape)
 
     def in_blocks(term: ir.Value) -> Interval:
@@ -86,7 +86,7 @@ def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
     block = min(block, size)
     padding = dtypes.identity(combiner, dtype_of(term))
     padded = build.pad(term, dim, 0, round_up(size, block) - size, padding)
-    blocks = build.reshape(padded, build.resized(shape_of(term), dim, math.ceil(size / block), block))
+    blocks = build.reshape(padded, build.resized(shape_of(term), dim, ceil_div(size, block), block))
     return build.reduce(combiner, blocks, [dim + 1])
 
 

@@ -3,6 +3,9 @@
 A block takes 64 queries of one head, 16 to a warp, against 64 keys at a time, which it copies to shared memory. Scores
 never leave the registers: the fragments of the first product are laid out as the second needs its left operand. A block
 visits only its range of keys, and a warp skips the tiles that are masked for all its queries.
+
+A masked key's weight is zero, but zero times NaN is not. So a block whose result has a NaN starts again, carefully: the
+values that are infinite or NaN then go round the tensor cores, to those queries alone that may see them.
 """
 
 import functools
@@ -16,7 +19,7 @@ from placedc import dtypes
 from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
-from placedc.codegen.masks import is_open, key_range
+from placedc.codegen.masks import bias_at, is_open, key_range
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, long
 from placedc.codegen.scalars import any_lane, combine_lanes, lane_of
@@ -48,6 +51,7 @@ class TiledAttention(Attention):
         frame, grid = self.frame, (self.batches, self.heads, ceil_div(self.queries, TILE))
         block, self.thread = frame.launch(math.prod(grid), THREADS)
         self.batch, self.head, band = unflatten(block, grid)
+        self.key_range = key_range(self.emitter, self.op, self.batch, self.head, band * TILE)
         warp, self.lane = divmod(self.thread, WARP)
         line, self.pair = divmod(self.lane, ROW_THREADS)
         # Each thread has a part in two queries: one in the top fragments, and one in the bottom ones.
@@ -61,11 +65,33 @@ class TiledAttention(Attention):
         corner = (warp * STEP + self.lane % STEP) * _stride(self.depth) + self.lane // STEP * SIDE
         self.held = [load_fragments(self.key_tile, corner + k) for k in range(0, self.depth, STEP)]
 
-        # For each of the two queries: the largest score, the sum of the weights, and the weighted values.
+        if not len(self.op.terms):
+            self._store(self._all_tiles(None))
+            return
+        has_nan = frame.shared(THREADS // WARP, dtypes.BOOL)  # for each warp
+
+        def attempt(number: Index, is_needed: Registers) -> Registers:
+            is_careful = self.nest.compute(number) > 0
+            with self.nest.only_if(is_needed[0]):
+                state = self._update_if(is_careful, self._all_tiles(is_careful), self._add_strays)
+                self._store(state)
+                found = _any_in_warp([x.compare("ne", x) for half in _halves(state) for x in half[2:]])
+                with self.nest.only_if(self.nest.compute(self.lane) < 1):
+                    has_nan[warp] = found
+            gpu.barrier()
+            return [functools.reduce(Register.__or__, (has_nan[Index(each)] for each in range(THREADS // WARP)))]
+
+        self.nest.fold(2, [elements.number(1, dtypes.BOOL)], attempt)
+
+    def _all_tiles(self, is_careful: Register | None) -> Registers:
+        """For each of the thread's two queries: the largest score, the sum of the weights, and the weighted values."""
         outputs = [self.number(0, 2)] * (round_up(self.width, STEP) // SIDE)
         initial = [self.number(-math.inf), self.number(0, 2), *outputs] * 2
-        start, stop = key_range(self.emitter, self.op, self.batch, self.head, band * TILE)
-        state = self.nest.fold(ceil_div(self.keys, TILE), initial, self._tile, start / TILE, (stop + (TILE - 1)) / TILE)
+        tiles = ceil_div(self.keys, TILE)
+        start, stop = self.key_range.start / TILE, (self.key_range.stop + (TILE - 1)) / TILE
+        return self.nest.fold(tiles, initial, lambda n, state: self._tile(n * TILE, is_careful, state), start, stop)
+
+    def _store(self, state: Registers) -> None:
         for (query, is_real), (_, totals, *outputs) in zip(self.rows, _halves(state), strict=True):
             total = butterfly(combine_lanes(totals, Register.__add__), Register.__add__, ROW_THREADS)
             for first, output in zip(range(0, self.width, SIDE), outputs, strict=False):
@@ -80,7 +106,7 @@ class TiledAttention(Attention):
         pair, exists = self.frame.clamped(first // 2 + self.pair, size // 2)
         return [(pair * 2 + self.nest.lanes(2), exists)]
 
-    def _copy(self, tile: Buffer, operand: ir.Value, first: Index, head: Index) -> None:
+    def _copy(self, tile: Buffer, operand: ir.Value, first: Index, head: Index, only_finite: bool = False) -> None:
         """Rows from `first` on, padded with zeros in both directions."""
         _, length, _, size = shape_of(operand)
         lanes = math.gcd(size, SIDE)
@@ -90,26 +116,29 @@ class TiledAttention(Attention):
             row, has_row = self.frame.clamped(first + line, length)
             column, has_column = self.frame.clamped(vector, size // lanes)
             value = self.at(operand, (self.batch, row, head, column * lanes + lane))
-            tile[line * _stride(size) + vector * lanes + lane] = (has_row & has_column).select(value, 0)
+            is_kept = has_row & has_column & ~_is_stray(value) if only_finite else has_row & has_column
+            tile[line * _stride(size) + vector * lanes + lane] = is_kept.select(value, 0)
 
-    def _tile(self, number: Index, state: Registers) -> Registers:
-        first, group = number * TILE, self.group_of(self.head)
+    def _tile(self, first: Index, is_careful: Register | None, state: Registers) -> Registers:
+        group = self.group_of(self.head)
         gpu.barrier()  # every warp is done with what the tiles held
         self._copy(self.key_tile, self.op.key, first, group)
         self._copy(self.value_tile, self.op.value, first, group)
+        if is_careful is not None:
+            with self.nest.only_if(is_careful):
+                self._copy(self.value_tile, self.op.value, first, group, only_finite=True)
         biases = [[self._biases(query, first + key) for key in range(0, TILE, SIDE)] for query, _ in self.rows]
         gpu.barrier()
         any_open = _any_in_warp([is_open(x) for row in biases for x in row])
-        return self._update_if(any_open, state, lambda carried: self._attend(first, biases, carried))
+        return self._update_if(any_open, state, lambda carried: self._attend(biases, carried))
 
     def _update_if(self, condition: Register, state: Registers, update: Callable[[Registers], Registers]) -> Registers:
         return self.nest.fold(1, state, lambda _, carried: update(carried), stop=condition.select(long(1), 0))
 
     def _biases(self, query: Index, first: Index) -> Register:
-        parts = [self.bias(self.batch, self.head, query, *column) for column in self._columns(first, self.keys)]
-        return parts[0].splat(2) if len(parts) == 1 else from_lanes(parts)
+        return _pair([self.bias(self.batch, self.head, query, *column) for column in self._columns(first, self.keys)])
 
-    def _attend(self, first: Index, biases: list[list[Register]], state: Registers) -> Registers:
+    def _attend(self, biases: list[list[Register]], state: Registers) -> Registers:
         heads, weights, outputs = [], [], []
         for dots, row, (old_peak, total, *old_outputs) in zip(self._dots(), biases, _halves(state), strict=True):
             scores = [
@@ -123,62 +152,31 @@ class TiledAttention(Attention):
             weights.append([share.resize(memory_type(dtype_of(self.op.result))) for share in shares])
             outputs.append([output * scale for output in old_outputs])
 
-        sums: Registers = [*outputs[0], *outputs[1]]
-        if len(self.op.terms):
-            # A masked key's weight is zero, but zero times NaN is not. Such values go round the tensor cores.
-            any_masked = _any_in_warp([~is_open(x) for row in biases for x in row])
-            no = elements.number(0, dtypes.BOOL)
-            (has_strays,) = self._update_if(any_masked, [no], lambda _: [self._has_strays()])
-            sums = self._update_if(~has_strays, sums, lambda sums: self._add_values(weights, sums))
-            sums = self._update_if(
-                has_strays,
-                sums,
-                lambda sums: self._add_strays(first, self._add_values(weights, sums, only_finite=True)),
-            )
-        else:
-            sums = self._add_values(weights, sums)
-        top, bottom = _halves(sums)
-        return [*heads[0], *top, *heads[1], *bottom]
-
-    def _add_values(self, weights: list[list[Register]], sums: Registers, only_finite: bool = False) -> Registers:
-        (top, bottom), stride = map(list, _halves(sums)), _stride(self.width)
+        (top, bottom), stride = outputs, _stride(self.width)
         corner = self.lane % STEP * stride + self.lane // STEP * SIDE
         for key in range(0, TILE // SIDE, 2):
             left = [half[key + side] for side in range(2) for half in weights]
             for column in range(0, len(top), 2):
                 right = load_fragments(self.value_tile, corner + (key * stride + column) * SIDE, transpose=True)
-                if only_finite:
-                    right = [_is_stray(x.resize(sums[0].element)).select(x.like(0), x) for x in right]
                 _accumulate(top, bottom, column, left, right)
-        return [*top, *bottom]
+        return [*heads[0], *top, *heads[1], *bottom]
 
-    def _has_strays(self) -> Register:
-        """Whether the tile of values holds an infinity or a NaN. A warp looks through all of it."""
-        vectors = round_up(self.width, STEP) // SIDE
-
-        def look(step: Index, found: Registers) -> Registers:
-            key, vector = divmod(step * WARP + self.lane, vectors)
-            values = self.value_tile[key * _stride(self.width) + vector * SIDE + self.nest.lanes(SIDE)]
-            return [values.multiply_add(0, found[0])]
-
-        (found,) = self.nest.fold(TILE * vectors // WARP, [self.number(0, SIDE)], look)
-        return _any_in_warp([_is_stray(found)])
-
-    def _add_strays(self, first: Index, sums: Registers) -> Registers:
+    def _add_strays(self, state: Registers) -> Registers:
         """Adds the infinities and NaNs among the values, which no weight changes, to the queries that may see them."""
 
-        def add(line: Index, sums: Registers) -> Registers:
-            start = line * _stride(self.width) + self.pair * 2 + self.nest.lanes(2)
-            values = [self.value_tile[start + column * SIDE] for column in range(len(sums) // 2)]
-            results = []
-            for (query, _), half in zip(self.rows, _halves(sums), strict=True):
-                sees = is_open(self.bias(self.batch, self.head, query, *self.frame.clamped(first + line, self.keys)))
-                results += [
-                    (sees & _is_stray(x)).select(total + x, total) for x, total in zip(values, half, strict=True)
-                ]
+        def add(key: Index, state: Registers) -> Registers:
+            row, results = (self.batch, key, self.group_of(self.head)), []
+            values = [
+                _pair([self.at(self.op.value, (*row, x)) for x, _ in self._columns(Index(first), self.width)])
+                for first in range(0, round_up(self.width, STEP), SIDE)
+            ]
+            for (query, _), (peak, total, *outputs) in zip(self.rows, _halves(state), strict=True):
+                sees = is_open(bias_at(self.emitter, self.op, (self.batch, self.head, query, key)))
+                sums = ((sees & _is_stray(x)).select(old + x, old) for x, old in zip(values, outputs, strict=True))
+                results += [peak, total, *sums]
             return results
 
-        return self.nest.fold(TILE, sums, add)
+        return self.nest.fold(self.keys, state, add, self.key_range.start, self.key_range.stop)
 
     def _dots(self) -> list[list[Register]]:
         """For each of the thread's queries, its products with the keys, by fragment."""
@@ -196,6 +194,11 @@ def _accumulate(top: list[Register], bottom: list[Register], first: int, left: R
     """Adds a product of 16 x 16 by 16 x 16 to two columns of fragments."""
     for column, half in enumerate(_halves(right), first):
         top[column], bottom[column] = multiply(left, half, [top[column], bottom[column]])
+
+
+def _pair(parts: list[Register]) -> Register:
+    """The values of `_columns`, as one vector."""
+    return parts[0].splat(2) if len(parts) == 1 else from_lanes(parts)
 
 
 def _any_in_warp(conditions: Registers) -> Register:
