@@ -14,15 +14,20 @@ class Postponed:
     """Inside `with`, it stands in for the program's handlers. Python's own, which raises KeyboardInterrupt, stays."""
 
     def __enter__(self) -> None:
-        self._handlers = _handlers()
+        # Ctrl-C may cut the swapping short, here or in __exit__. Signals then still get through.
+        self._handlers, self._is_holding = _handlers(), False
         self._arrived: dict[int, FrameType | None] = {}
         for number in self._handlers:
             _signal.signal(number, self)
+        self._is_holding = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self._arrived[number] = frame
+        if not self._is_holding:
+            self.deliver()
 
     def __exit__(self, *exception: object) -> None:
+        self._is_holding = False
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
         self.deliver()

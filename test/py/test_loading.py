@@ -1,5 +1,6 @@
 """What a loaded plan takes from its files and its machine, and what it says of paths and arguments that are wrong."""
 
+import gc
 import mmap
 import os
 import sys
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 import placedc as pc
+from compare import Function
 from placedc.plan import blob_file, cpu_features, huge_pages
 from placedc.runtime import capacity
 
@@ -209,6 +211,20 @@ def test_a_child_that_is_forked_during_a_save_holds_no_lock(plan, tmp_path, monk
     with pc.load(plan) as run:
         run.save_state(tmp_path)
     assert statuses == [0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_that_drops_its_parents_runner_gets_its_own_plans_code(plan):
+    run, other = pc.load(plan), pc.compile(Function(lambda ids: ids * 2), (IDS,))
+    if not (child := os.fork()):
+        try:
+            del run
+            gc.collect()
+            os._exit(not np.array_equal(pc.load(other)(IDS), IDS * 2))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    run.close()
 
 
 @pytest.mark.skipif(cpu_features.host_architecture() != "x86_64", reason="CPUID is x86's")

@@ -5,6 +5,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -115,10 +116,10 @@ def test_a_handler_finishes_the_long_call_that_it_interrupts_and_starts_no_other
 
     def signal_inside_native_code():
         while sys._current_frames()[threading.main_thread().ident].f_code.co_qualname != "Schedule.run":
-            pass
+            time.sleep(0.001)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
-    with pc.load(counters("cpu", size=1024, rounds=16), threads=2) as run, handling(save):
+    with pc.load(counters("cpu", size=1024, rounds=12), threads=2) as run, handling(save):
         (sender := threading.Thread(target=signal_inside_native_code)).start()
         assert run(ONE) == 1
         sender.join()

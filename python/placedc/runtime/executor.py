@@ -20,6 +20,7 @@ class Executor:
     def __init__(self, code: bytes, needs: CpuCode, threads: int) -> None:
         self._resources, self._process = ExitStack(), os.getpid()
         self.watch: Callable[[], None] = lambda: None  # called ten times a second in a long call, which it may end
+        self.pool = c_void_p()
         self.series: object = None  # the owner of the calls that a stream has started, and of their memory
         require_cpu(needs.architecture, needs.features)
         self.needs, self.library = needs, runtime_library()
@@ -32,7 +33,7 @@ class Executor:
         self._scratch, spins = reserve(threads * scratch), threads <= available_cores()
         open_pool = self.library.placed_open
         open_pool.argtypes, open_pool.restype = (c_int64, ctypes.c_bool, c_void_p, c_int64), c_void_p
-        self.pool = c_void_p(open_pool(threads, spins, self._scratch.ctypes.data, scratch))
+        self.pool.value = open_pool(threads, spins, self._scratch.ctypes.data, scratch)
         if not self.pool:
             raise PlanError(f"the system would not start {threads} threads: give fewer as `threads`")
         self._resources.callback(self.library.placed_close, ctypes.byref(self.pool))
@@ -50,8 +51,9 @@ class Executor:
         self.series = None
 
     def close(self) -> None:
-        if os.getpid() == self._process:  # a forked child has none of the threads
-            self._resources.close()
-            self.series = None
+        if os.getpid() != self._process:  # a forked child has none of the threads
+            self.pool.value = None
+        self._resources.close()
+        self.series = None
 
     __del__ = close  # at the interpreter's exit too, the threads must end before the memory that they use goes

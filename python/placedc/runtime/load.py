@@ -2,8 +2,9 @@
 
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -50,13 +51,12 @@ def load(
         world = join(comm, float(timeout))
 
     def link() -> tuple[Machine, Runner]:
-        opened, shards = _read(source, weights, world)
-        if opened.manifest.cuda:
-            from placedc.runtime.transports.cuda.machine import CudaMachine
+        make: Callable[..., Machine] = Machine
+        if source.manifest.cuda:
+            from placedc.runtime.transports.cuda.machine import CudaMachine, Driver
 
-            machine: Machine = CudaMachine(opened, shards, count, world, devices)
-        else:
-            machine = Machine(opened, shards, count, world)
+            make = partial(CudaMachine, driver=Driver(), wanted=devices)  # without a GPU, no weight is read
+        machine = make(*_read(source, weights, world), count, world)
         on_failure.callback(machine.close)
         return machine, Runner(machine)
 

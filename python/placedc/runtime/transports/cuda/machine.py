@@ -27,8 +27,10 @@ from placedc.runtime.world import World
 class CudaMachine(Machine):
     """Each rank has an arena, and each GPU one copy of each weight."""
 
-    def __init__(self, plan: Plan, shards: dict[int, np.ndarray], threads: int, world: World, wanted: object) -> None:
-        self._driver, self._process, self.gpus = Driver(), os.getpid(), dict[int, Gpu]()  # by ordinal
+    def __init__(
+        self, plan: Plan, shards: dict[int, np.ndarray], threads: int, world: World, driver: Driver, wanted: object
+    ) -> None:
+        self._driver, self._process, self.gpus = driver, os.getpid(), dict[int, Gpu]()  # by ordinal
         ranks = sorted(worker.rank for worker in plan.manifest.workers if worker.device == "cuda")
         self._has_joined = False
         with ExitStack() as self._resources:
