@@ -6,9 +6,10 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc import dtypes
-from placedc.ir.access import any_position, concat_parts, moved, view
-from placedc.ir.build import producer, retyped
+from placedc.ir.access import any_position, concat_parts, is_static_view, moved, view
+from placedc.ir.build import defining_op, producer, retyped
 from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
 from placedc.ir.functions import arguments_of, result_ports, terminator
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.rewrite import users
@@ -31,7 +32,7 @@ class Update(NamedTuple):
 def updates_of(function: func.FuncOp) -> list[Update]:
     """What a failed call must leave as it was. Random values alone are no such thing: they go on, as PyTorch's do."""
     states = {port.name: argument for argument, port in arguments_of(function) if port.role == "state"}
-    end, updates = terminator(function), {}
+    end, updates = downcast(terminator(function), func.ReturnOp), {}
     for position, port in enumerate(result_ports(function)):
         if port.role == "state" and port.name in states:
             update = Update(states[port.name], end, position)
@@ -49,7 +50,7 @@ def select(ok: ir.Value, new: ir.Value, old: ir.Value) -> ir.Value:
 
 def update_only_if(ok: ir.Value, update: Update) -> None:
     """Selects as early as it can, so that the new value can be stored straight over the old."""
-    new, source, decision = update.new, producer(update.new), ok.owner.opview
+    new, source, decision = update.new, producer(update.new), defining_op(ok)
     if source is None or not decision.operation.is_before_in_block(source.operation):
         with ir.InsertionPoint.after(decision), new.location:
             update.end.operands[update.position] = select(ok, new, update.old)
@@ -81,7 +82,7 @@ def _writes(update: Update) -> list[ir.OpView]:
         op = producer(pending[-1])
         if op is None or not (op in view or isinstance(op, placed.ScatterOp | placed.ConcatOp)):
             return []
-        sources = op.inputs if isinstance(op, placed.ConcatOp) else [op.input]
+        sources = op.inputs if isinstance(op, placed.ConcatOp) else [op.operands[0]]
         if missing := [source for source in sources if source not in done]:
             pending += missing
         else:
@@ -130,6 +131,7 @@ class _Elements:
 
     def _offset(self, value: ir.Value, position: Position) -> Index:
         while (value := self.same_as.get(value, value)) not in self.in_order:
-            op = value.owner.opview
+            op = producer(value)
+            assert is_static_view(op)
             value, position = op.input, view[op](op, position)
         return flatten(position, shape_of(value))

@@ -1,8 +1,7 @@
 """What the verifiers of all phases share: which ops and attributes may exist when a phase has ended."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from mlir import ir
 
@@ -70,7 +69,12 @@ def _own_attributes(kind: type) -> frozenset[str]:
     return frozenset([*vars(kind), "operandSegmentSizes"])
 
 
-def _require_attributes(op: ir.Operation | ir.OpView, holder: str, attributes: Any, phase: PhaseName | None) -> None:
+def _require_attributes(
+    op: ir.Operation | ir.OpView,
+    holder: str,
+    attributes: ir.OpAttributeMap | Mapping[str, ir.Attribute],
+    phase: PhaseName | None,
+) -> None:
     for name in attributes:
         if name.startswith("placed."):
             _require_attribute(op, holder, name, attributes[name], phase)

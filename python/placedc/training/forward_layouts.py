@@ -16,7 +16,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import argument_ports, body_ops, functions
 from placedc.ir.stages import Stage, stage_of
-from placedc.ir.types import layout_from, layout_of
+from placedc.ir.types import integer_from, layout_from, layout_of
 from placedc.layout import Layout, Split
 from placedc.passes.options import Options
 from placedc.passes.place.assign_placements import assign_placements
@@ -50,7 +50,7 @@ def forward_layouts(module: ir.Module, origins: list[Node], options: Options) ->
 def _sizes(module: ir.Module) -> Counter[int]:
     """The number of ops of each origin."""
     ops = (op for function in functions(module) for op in body_ops(function))
-    return Counter(op.attributes[ORIGIN].value for op in ops if ORIGIN in op.attributes)
+    return Counter(integer_from(op.attributes[ORIGIN]) for op in ops if ORIGIN in op.attributes)
 
 
 def _stage_numbers(function: func.FuncOp) -> dict[int, int]:
@@ -59,7 +59,9 @@ def _stage_numbers(function: func.FuncOp) -> dict[int, int]:
     for op in body_ops(function):
         claim = stage_of(op)
         numbers[op] = claim.number if claim else max((numbers.get(producer(x), 0) for x in op.operands), default=0)
-    return {op.attributes[ORIGIN].value: number for op, number in numbers.items() if op and ORIGIN in op.attributes}
+    return {
+        integer_from(op.attributes[ORIGIN]): number for op, number in numbers.items() if op and ORIGIN in op.attributes
+    }
 
 
 def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int], found: ForwardLayouts) -> None:
@@ -73,5 +75,5 @@ def _read(function: func.FuncOp, origins: list[Node], numbers: Mapping[int, int]
         if op.results and ORIGIN in op.attributes:
             # The gradients of all ranks' shards add up on the mesh.
             layout = layout_from(op.layout) if isinstance(op, placed.ToLocalOp) else layout_of(op.result)
-            origin = op.attributes[ORIGIN].value
+            origin = integer_from(op.attributes[ORIGIN])
             found.stages[origins[origin]] = Stage(numbers[origin], layout.placement)

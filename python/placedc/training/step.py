@@ -25,6 +25,7 @@ from placedc.frontend.value import Value
 from placedc.frontend.weights import Weight
 from placedc.ir import source
 from placedc.ir.attributes import ORIGIN, REGION, ZERO_STATES
+from placedc.ir.build import defining_op
 from placedc.ir.functions import Port, functions
 from placedc.ir.stages import stage_attributes
 from placedc.ir.training import Settings, TaskMark, set_settings
@@ -156,7 +157,7 @@ class _Step:
     def _updates(self, scope: Scope, stored: Mapping[str, Value], gradients: dict[str, Value]) -> Results:
         for key, gradient in gradients.items():
             # Right behind the op that finishes it, so that under ZeRO the whole of it is freed at once.
-            with ir.InsertionPoint.after(gradient.ir.owner), source.location(key, None):
+            with ir.InsertionPoint.after(defining_op(gradient.ir)), source.location(key, None):
                 gradients[key] = self.layouts[key].for_update(gradient)
         first_rates = np.array([float(group["lr"]) for group in self.recipe.optimizer.param_groups])
         rates = scope.add_state(LEARNING_RATES, Weight(first_rates.shape, dtypes.FLOAT64, first_rates, ()))

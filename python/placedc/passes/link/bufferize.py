@@ -77,7 +77,7 @@ class _ResultWriter:
         self.ops, self.end = body_ops(function), terminator(function)
         self.last_use = last_uses(function)
         # By value, since an op's hash changes with its attributes.
-        self.made_at = {value: time for time, op in enumerate(self.ops) for value in op.results}
+        self.made_at: dict[ir.Value, int] = {x: time for time, op in enumerate(self.ops) for x in op.results}
         self.deferred: list[int] = []  # states that are written last of all
 
     def run(self) -> None:
@@ -146,5 +146,5 @@ def _can_work_in_place(kernel: placed.KernelOp, state: ir.Value) -> bool:
 
 
 def _is_on_gpu(kernel: placed.KernelOp) -> bool:
-    function = downcast(kernel.parent.opview, func.FuncOp)
+    function = downcast(downcast(kernel.parent, ir.Operation).opview, func.FuncOp)
     return DEVICE in function.attributes and device_of(function) == "cuda"

@@ -105,7 +105,7 @@ class _Merger:
             return Pieces.joined([self._read(part, op.dim.value) for part in op.inputs if size_of(part)])
         if isinstance(op, placed.SliceOp):
             return self._slice(op)
-        return self._sum(*op.inputs) or self._sum(*reversed(list(op.inputs)))
+        return self._sum(*op.operands) or self._sum(*reversed(list(op.operands)))
 
     def _read(self, value: ir.Value, dim: int) -> Pieces:
         pieces = self.known.get(value)
@@ -147,7 +147,7 @@ class _Merger:
             return term
         inner = _unshaped(term) if self._density(term) <= SPARSE else term
         result = build.elementwise("add", build.reshape(total, shape_of(inner)), inner)
-        with before(op := result.owner.opview):
+        with before(op := build.defining_op(result)):
             self._visit(op)
         return build.reshape(self.replaced.get(result, result), shape_of(term))
 
@@ -203,4 +203,4 @@ def _unshaped(value: ir.Value) -> ir.Value:
 
 def _is_zero(value: ir.Value) -> bool:
     op = producer(view_chain(value).source)
-    return isinstance(op, placed.ConstantOp) and op.value.value == 0
+    return isinstance(op, placed.ConstantOp) and build.constant_value(op) == 0

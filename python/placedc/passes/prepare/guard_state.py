@@ -51,7 +51,7 @@ def _guard(function: func.FuncOp, ok: ir.Value) -> None:
 
 def _guards(function: func.FuncOp) -> list[placed.CheckOp]:
     """A check that depends on no argument needs no guarding: it is made at load."""
-    arguments = set(function.arguments)
+    arguments = set[ir.Value](function.arguments)
     floats = {argument for argument in arguments if dtypes.is_float(dtype_of(argument))}
     cheap, varying, guards = set(arguments), set(arguments), []
     for op in body_ops(function):
@@ -72,7 +72,7 @@ def _guards(function: func.FuncOp) -> list[placed.CheckOp]:
 
 def _hoist(function: func.FuncOp, guards: list[placed.CheckOp]) -> ir.Value:
     """Gives whether all guards hold. Every layer makes the same checks, so equal ops are merged on the way."""
-    ops, needed = body_ops(function), set(guards)
+    ops, needed = body_ops(function), set[ir.OpView](guards)
     for op in reversed(ops):
         if op in needed:
             needed.update(filter(None, map(producer, op.operands)))
