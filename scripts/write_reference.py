@@ -104,7 +104,7 @@ def dialect() -> Iterator[str]:
     for heading, file in DIALECT.items():
         yield f"## {heading}"
         text = (ROOT / "dialects/placed" / file).read_text()
-        for name, body in re.findall(r'^def \w+ : \w+<(?:"\w+", )?"(\w+)"(.*?)^}', text, re.DOTALL | re.MULTILINE):
+        for name, body in re.findall(r'^def \w+\s+: \w+<(?:"\w+", )?"(\w+)"(.*?)^}', text, re.DOTALL | re.MULTILINE):
             summary = re.search(r'summary = "(.*)";', body)[1]
             description = re.search(r"description = \[\{(.*?)\}\];", body, re.DOTALL)
             prefix = "#" if heading == "Attributes" else ""

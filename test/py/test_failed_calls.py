@@ -20,6 +20,22 @@ def assert_refused(run, *bad):
     assert_matches(snapshot(run), before, 0)
 
 
+class DividedGradient(torch.autograd.Function):
+    """Only its backward pass can fail."""
+
+    @staticmethod
+    def forward(x, divisor):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (4 // ctx.saved_tensors[0].long()), None
+
+
 class LooksUpWhatItComputes(nn.Module):
     def __init__(self):
         super().__init__()
@@ -28,9 +44,9 @@ class LooksUpWhatItComputes(nn.Module):
 
     def forward(self, ids, x):
         self.calls += 1
-        hidden = self.first(self.tokens(ids)).tanh()
+        hidden = DividedGradient.apply(self.first(self.tokens(ids)).tanh(), x[:, 1:])
         row = self.table((hidden.detach().sum(1) * 0 + x[:, 0]).long())
-        return (row * hidden * (4 // x[:, 1:].long())).square().mean()
+        return (row * hidden).square().mean()
 
 
 STAGES = {"stage_of": {"tokens": 0, "first": 0, "table": 1}, "microbatches": 2}

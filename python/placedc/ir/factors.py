@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split, broadcast
@@ -116,6 +117,12 @@ def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[La
 
 def each(name: str, sizes: Sequence[int], combiner: str | None = None, contiguous: bool = False) -> Dims:
     """Dimensions with one factor each."""
+    return _each(name, tuple(sizes), combiner, contiguous)
+
+
+# Layers repeat their shapes, so this and the functions below are asked the same things again and again.
+@lru_cache(maxsize=4096)
+def _each(name: str, sizes: tuple[int, ...], combiner: str | None, contiguous: bool) -> Dims:
     return tuple((Factor(f"{name}{i}", size, combiner, contiguous=contiguous),) for i, size in enumerate(sizes))
 
 
@@ -123,6 +130,7 @@ def whole(name: str, size: int) -> Factor:
     return Factor(name, size, splittable=False)
 
 
+@lru_cache(maxsize=4096)
 def split_of(dims: Dims, choice: Choice) -> Split | None:
     """What a choice does to a tensor, if the tensor has the factor."""
     for number, dim in enumerate(dims):
@@ -132,16 +140,20 @@ def split_of(dims: Dims, choice: Choice) -> Split | None:
     return None
 
 
-def choices_near(dims: Dims, split: Split) -> Iterator[Choice]:
+@lru_cache(maxsize=4096)
+def choices_near(dims: Dims, split: Split) -> tuple[Choice, ...]:
     """For each factor of the split dimension, the finest choice whose outer and unit are multiples of the split's."""
+    choices = []
     for factor in dims[split.dim]:
         above, below = _around(dims[split.dim], factor)
         if factor.splittable and factor.size and above and below:
             outer, unit = math.lcm(split.outer, above) // above, math.lcm(split.unit, below) // below
             if factor.size % (outer * unit) == 0 and (outer == 1 or not factor.contiguous):
-                yield Choice(factor, outer, unit)
+                choices.append(Choice(factor, outer, unit))
+    return tuple(choices)
 
 
+@lru_cache(maxsize=4096)
 def exact_choice(dims: Dims, split: Split) -> Choice | None:
     return next((choice for choice in choices_near(dims, split) if split_of(dims, choice) == split), None)
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from mlir import ir
 
@@ -13,23 +14,22 @@ from placedc.ir.downcast import downcast
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
 
-_ELEMENTS: dict[DType, str] = {
-    dtypes.FLOAT64: "f64",
-    dtypes.FLOAT32: "f32",
-    dtypes.BFLOAT16: "bf16",
-    dtypes.FLOAT16: "f16",
-    dtypes.INT64: "i64",
-    dtypes.INT32: "i32",
-    dtypes.INT16: "i16",
-    dtypes.INT8: "i8",
-    dtypes.UINT8: "ui8",
-    dtypes.BOOL: "i1",
+# Every pass asks for element types, so they are neither printed nor parsed.
+_FLOAT_DTYPES: dict[Any, DType] = {
+    ir.F64Type: dtypes.FLOAT64,
+    ir.F32Type: dtypes.FLOAT32,
+    ir.BF16Type: dtypes.BFLOAT16,
+    ir.F16Type: dtypes.FLOAT16,
 }
-_DTYPES = {name: dtype for dtype, name in _ELEMENTS.items()}
+_SIGNLESS_DTYPES = {64: dtypes.INT64, 32: dtypes.INT32, 16: dtypes.INT16, 8: dtypes.INT8, 1: dtypes.BOOL}
+_FLOAT_TYPES = {dtype: kind for kind, dtype in _FLOAT_DTYPES.items()}
+_WIDTHS = {dtype: width for width, dtype in _SIGNLESS_DTYPES.items()}
 
 
 def element_type(dtype: DType) -> ir.Type:
-    return ir.Type.parse(_ELEMENTS[dtype])
+    if dtype in _FLOAT_TYPES:
+        return _FLOAT_TYPES[dtype].get()
+    return ir.IntegerType.get_unsigned(8) if dtype == dtypes.UINT8 else ir.IntegerType.get_signless(_WIDTHS[dtype])
 
 
 def tensor_type(shape: Sequence[int], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
@@ -45,7 +45,10 @@ def shape_of(value: ir.Value) -> Shape:
 
 
 def dtype_of(value: ir.Value) -> DType:
-    return _DTYPES[str(tensor_type_of(value).element_type)]
+    element = tensor_type_of(value).element_type
+    if isinstance(element, ir.IntegerType):
+        return dtypes.UINT8 if element.is_unsigned else _SIGNLESS_DTYPES[element.width]
+    return _FLOAT_DTYPES[type(element)]
 
 
 def size_of(value: ir.Value) -> int:

@@ -43,6 +43,7 @@ def moved_elements(shape: Shape, source: Layout, target: Layout) -> int:
     return 0 if source == target else _moved(route(shape, source, target))
 
 
+@lru_cache(maxsize=4096)
 def moved_on_axis(shape: Shape, source: Sbp, target: Sbp, ranks: int) -> int:
     """The same for one mesh axis of `ranks` ranks, taken alone."""
     if isinstance(source, Broadcast):

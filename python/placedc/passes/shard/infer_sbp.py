@@ -9,6 +9,7 @@ What `search-sbp` chose overrules both.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from mlir import ir
 from mlir.dialects import func
@@ -117,7 +118,7 @@ class _Inference:
         mesh = placement_of(anchor_of(op)).mesh
         chosen = [factors.replicated()] * len(mesh)
         for axis, ranks in enumerate(mesh):
-            have = [self.layouts[operand].sbp[axis] for operand in op.operands]
+            have = tuple(self.layouts[operand].sbp[axis] for operand in op.operands)
             options = [
                 option for option in _candidates(factors, have) if self._allows(op, factors, chosen, axis, option)
             ]
@@ -196,7 +197,8 @@ class _Inference:
             yield kept.get((port.role, port.name), layout)
 
 
-def _candidates(factors: Factors, have: list[Sbp]) -> list[Signature]:
+@lru_cache(maxsize=4096)
+def _candidates(factors: Factors, have: tuple[Sbp, ...]) -> tuple[Signature, ...]:
     """The signatures that the operands suggest. Of equally cheap ones the first is best."""
     splits = [
         factors.splitting(choice)
@@ -210,7 +212,7 @@ def _candidates(factors: Factors, have: list[Sbp]) -> list[Signature]:
         for linear in factors.linear
         if all(have[position] == Partial(linear.combiner) for position in linear.operands)
     ]
-    return [*dict.fromkeys(splits), factors.replicated(), *partials]
+    return (*dict.fromkeys(splits), factors.replicated(), *partials)
 
 
 def _carried_over(layout: Layout, placement: Placement, shape: tuple[int, ...]) -> Layout:

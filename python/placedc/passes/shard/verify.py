@@ -13,6 +13,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir.build import is_cast
 from placedc.ir.dialect import placed
+from placedc.ir.factors import Factors
 from placedc.ir.functions import body_ops, functions, values_by_type, written_back
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, kind_of
@@ -45,10 +46,10 @@ def _require_rule(op: ir.OpView, layouts: tuple[Layout, ...]) -> None:
         _require_shards(op, layouts)
     elif isinstance(op, placed.ParameterOp | placed.BoxingOp) or _are_replicated(layouts):
         return
-    elif len({layout.placement for layout in layouts}) > 1:
+    elif any(layout.placement != layouts[0].placement for layout in layouts):
         found = " and ".join(dict.fromkeys(str(layout.placement) for layout in layouts))
         raise SourceError(op.location, f"{kind_of(op)} has values on {found}, and only a boxing can move one")
-    elif not (_changes_precision(op, layouts) or _is_empty(op) or factors_of(op).matching(layouts)):
+    elif not (_obeys(factors_of(op), layouts) or _changes_precision(op, layouts) or _is_empty(op)):
         texts = [f"[{sbp_text(layout.sbp)}]" for layout in layouts]
         found = " -> ".join(filter(None, ["; ".join(texts[: len(op.operands)]), *texts[len(op.operands) :]]))
         raise SourceError(op.location, f"{kind_of(op)} cannot have the layouts {found}: {factors_of(op).menu()}")
@@ -58,6 +59,11 @@ def _require_rule(op: ir.OpView, layouts: tuple[Layout, ...]) -> None:
 def _are_replicated(layouts: tuple[Layout, ...]) -> bool:
     """Every rule allows that."""
     return set(layouts) == {Layout.replicated(layouts[0].placement)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _obeys(factors: Factors, layouts: tuple[Layout, ...]) -> bool:
+    return factors.matching(layouts) is not None
 
 
 def _is_empty(op: ir.OpView) -> bool:
