@@ -21,7 +21,13 @@ _FLOAT_DTYPES: dict[Any, DType] = {
     ir.BF16Type: dtypes.BFLOAT16,
     ir.F16Type: dtypes.FLOAT16,
 }
-_SIGNLESS_DTYPES = {64: dtypes.INT64, 32: dtypes.INT32, 16: dtypes.INT16, 8: dtypes.INT8, 1: dtypes.BOOL}
+_SIGNLESS_DTYPES: dict[int, DType] = {
+    64: dtypes.INT64,
+    32: dtypes.INT32,
+    16: dtypes.INT16,
+    8: dtypes.INT8,
+    1: dtypes.BOOL,
+}
 _FLOAT_TYPES = {dtype: kind for kind, dtype in _FLOAT_DTYPES.items()}
 _WIDTHS = {dtype: width for width, dtype in _SIGNLESS_DTYPES.items()}
 
