@@ -48,7 +48,7 @@ class _Case:
 
 
 class _RandomWatch(TorchDispatchMode):
-    """Notes whether any op draws random numbers. OpInfo's wrappers hide that from outside."""
+    """Notes whether any op draws random numbers."""
 
     has_drawn = False
 
@@ -177,4 +177,5 @@ def _compare(actual: Any, case: _Case) -> None:
 def _reasons(error: CompileError) -> str:
     """A refusal without its source lines, which here are all the same."""
     found = re.findall(r"^\S+: (\w+\.\w.*)", str(error), re.MULTILINE)
-    return "; ".join(dict.fromkeys(found)) or re.sub(r"^`[^`]*`", "an input", str(error).splitlines()[0])
+    first_line = re.sub(r"^\S+:\d+: ", "", str(error).splitlines()[0])
+    return "; ".join(dict.fromkeys(found)) or re.sub(r"^`[^`]*`", "an input", first_line)

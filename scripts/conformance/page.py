@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from conformance.checks import TOLERANCE, Outcome, Settings
+from conformance.subjects import Module, subjects
 from conformance.sweep import Verdict
 
 _GROUPS = {"core": "Ops made of Core ATen", "other": "Other ops", "module": "Modules of `torch.nn`"}
@@ -36,11 +37,13 @@ def page(verdicts: Sequence[Verdict], settings: Settings) -> str:
     for verdict in verdicts:
         if verdict.inference.status == "refused":
             refused[verdict.inference.detail].append(f"`{verdict.name}`")
-    modules = sum(verdict.group == "module" for verdict in verdicts)
+    everything, judged = subjects(["*"], settings.dtype), {verdict.name for verdict in verdicts}
+    modules = sum(isinstance(subject, Module) for subject in everything)
+    left_out = ", ".join(f"`{subject.name}`" for subject in everything if subject.name not in judged)
     template = Path(__file__).with_name("ops.md").read_text()
     return template.format(
         torch=torch.__version__,
-        ops=len(verdicts) - modules,
+        ops=len(everything) - modules,
         modules=modules,
         settings=settings,
         tolerance=TOLERANCE,
@@ -51,4 +54,5 @@ def page(verdicts: Sequence[Verdict], settings: Settings) -> str:
         refused="\n".join(f"| {', '.join(names)} | {reason} |" for reason, names in refused.items()),
         failed=listed(lambda x: x.has_failed),
         untested=listed(lambda x: x.inference.status == "untested"),
+        left_out=f"\n\nNot run for this page: {left_out}" if left_out else "",
     )

@@ -6,10 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_modules import module_db
 
 from conformance.samples import Sample
+
+# OpInfo seeds the generator around each random op, and placedc refuses a forward that does that.
+common_methods_invocations.wrapper_set_seed = lambda op, /, *args, **kwargs: op(*args, **kwargs)
 
 
 def _spaced(items: Sequence[Any], count: int) -> list[Any]:
@@ -57,7 +60,7 @@ Subject = Op | Module
 def subjects(globs: Sequence[str], dtype_name: str) -> list[Subject]:
     """Those that match a glob, and that PyTorch runs on a CPU in this dtype."""
     dtype = getattr(torch, dtype_name)
-    ops = [Op(info) for info in op_db if info.supports_dtype(dtype, "cpu")]
+    ops = [Op(info) for info in common_methods_invocations.op_db if info.supports_dtype(dtype, "cpu")]
     modules = [Module(info) for info in module_db if dtype in info.supported_dtypes("cpu")]
     found = [x for x in (*ops, *modules) if any(fnmatchcase(x.name, glob) for glob in globs)]
     return sorted(found, key=lambda subject: subject.name)

@@ -57,6 +57,7 @@ FUNCTIONS = {
         F.pad(y[:, :1], (0, 1, 2, 2), "replicate"),
         torch._weight_norm(y + 0.5, y[:1, :, :1], 1),
         F.interpolate(y[None], (3, 9), mode="bicubic", antialias=True),
+        torch.ops.aten.upsample_linear1d(y, [7], False),
     ],
 }
 

@@ -33,4 +33,4 @@ def test_a_slice_of_the_databases_passes(tmp_path):
     verdicts = list(map(json.loads, record.read_text().splitlines()))
     assert [x["name"] for x in verdicts if x["inference"]["status"] == "passed"] == NAMES
     assert [x["name"] for x in verdicts if x["training"]["status"] != "passed"] == ["argmax"]
-    assert all(f"`{name}`" in page.read_text() for name in NAMES)
+    assert all(f"`{name}`" in page.read_text().partition("### Refused")[0] for name in NAMES)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from placedc.frontend.aten.losses import MEAN, NONE
 from placedc.frontend.aten.table import Function, aten
@@ -138,6 +139,13 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 _in_place(aten.index_fill_.int_Tensor, _index_fill)
 _in_place(aten.cumprod_.default, _cumprod)
+
+
+# ---- Their gradients have no decomposition, so autograd goes through that of the op itself
+
+STAND_INS.update(
+    {op: decomposition_table[op] for op in (aten.upsample_linear1d.default, aten.upsample_trilinear3d.default)}
+)
 
 
 # ---- At a margin that is met exactly, PyTorch's kernels have a slope of 0, and its decompositions do not
