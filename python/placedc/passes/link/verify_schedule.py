@@ -10,7 +10,7 @@ Transports match the messages between two workers by their order, so each worker
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlir import ir
@@ -19,7 +19,8 @@ from mlir.dialects import func
 from placedc.ir.attributes import INIT
 from placedc.ir.dialect import placed
 from placedc.ir.functions import class_of, entry_of, functions, workers_of
-from placedc.ir.memory import first_uses, last_uses
+from placedc.ir.memory import is_scatter
+from placedc.ir.rewrite import users
 from placedc.ir.source import SourceError
 from placedc.ir.types import integers_from, symbol_from
 from placedc.layout import Worker
@@ -96,14 +97,26 @@ def _require_order(program: Program) -> None:
 
 
 def _require_reads_inside(function: func.FuncOp, program: Program) -> None:
-    receives = [(number, step) for (verb, number), step in program.items() if verb == "receive"]
-    first, last = (first_uses(function), last_uses(function)) if receives else ({}, {})
-    for number, step in receives:
+    times = {op.operation: time for time, op in enumerate(function.entry_block.operations)}
+    for (verb, number), step in program.items():
+        if verb != "receive":
+            continue
         if (release := program.get(("release", number))) is None:
             raise SourceError(step.op.location, f"the pieces of exchange {number} are never released")
-        arrival = program["await receive", number]
-        if any(first[x] < arrival.time or last[x] > release.time for x in step.op.results if x in first):
+        allowed = range(program["await receive", number].time, release.time)
+        if any(times[reader.operation] not in allowed for piece in step.op.results for reader in _readers(piece)):
             raise SourceError(step.op.location, f"a piece of exchange {number} is read before await or after release")
+
+
+def _readers(value: ir.Value) -> Iterator[ir.OpView]:
+    """Of its memory, under any name."""
+    names = [value]
+    while names:
+        for user, position in users(names.pop()):
+            if not isinstance(user, placed.AliasOp):
+                yield user
+            if isinstance(user, placed.AliasOp) or (is_scatter(user) and position == 0):
+                names.append(user.results[0])
 
 
 def _require_matching(programs: dict[Class, Program], names: Sequence[Worker]) -> None:
