@@ -120,6 +120,7 @@ STATE = [
         "self.s$ = {'old': torch.ones(4), 'new': torch.zeros(4)}",
         needs_values=True,
     ),
+    Statement("h = h + self.s$[0]; self.s$ = self.s$[::-1]", "self.s$ = torch.ones(4), torch.zeros(4)", False, True),
     Statement("h = self.s$(h.float())", "self.s$ = nn.BatchNorm1d(4, eps=0.1)"),
     Statement("h = self.s$(h.float())", "self.s$ = nn.utils.spectral_norm(nn.Linear(4, 4))"),
     Statement("h = h + self.s$(y)", "self.s$ = nn.Embedding(4, 4, max_norm=0.7)", True),

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import placedc as pc
@@ -176,6 +177,18 @@ def test_cross_entropy_survives_a_shift():
     check_training(model, [(torch.randn(5, 4),)] * 2)
 
 
+def test_an_optimizer_whose_step_does_more_is_refused():
+    model, x = Loss(lambda m, x: m.a(x).sum(), a=nn.Linear(4, 4)), torch.ones(4)
+    with register_optimizer_step_post_hook(print):
+        assert "step hook" in refusal(model, x, train=True)
+    torch.optim.lr_scheduler.StepLR(optimizer := sgd(model), 1)
+    with torch.inference_mode():
+        pc.compile_training(model, (x,), optimizer=optimizer)
+    optimizer.step = lambda step=optimizer.step: step()
+    with pytest.raises(pc.CompileError, match="has been replaced"):
+        pc.compile_training(model, (x,), optimizer=optimizer)
+
+
 def test_an_exported_program_is_not_trained():
     model, x = Loss(lambda m, x: m.a(x).sum(), a=nn.Linear(4, 4)), torch.ones(4)
     assert "Pass the nn.Module" in refusal(torch.export.export(model, (x,)), x, train=True)
@@ -200,6 +213,11 @@ def delayed(m, x):
     return oldest * 1
 
 
+def paired(m, x):
+    m.pair = (m.pair[1] + x, m.pair[0] * 2)
+    return m.pair[0] * 1
+
+
 def cached(m, x):
     if m.cache is None:
         m.cache = (torch.arange(2.0) * m.h, len(x))
@@ -207,9 +225,9 @@ def cached(m, x):
     return x + m.cache[0]
 
 
-@pytest.mark.parametrize("forward", [running_sum, through_data, delayed, cached])
+@pytest.mark.parametrize("forward", [running_sum, through_data, delayed, paired, cached])
 def test_attributes_that_work(forward):
-    model = model_of(forward, h=torch.ones(2), g=torch.zeros(2), cache=None)
+    model = model_of(forward, h=torch.ones(2), g=torch.zeros(2), pair=(torch.ones(2), torch.zeros(2)), cache=None)
     before = dict(vars(model))
     Interpreted(model, (torch.ones(2),))
     assert vars(model).keys() == before.keys() and all(vars(model)[name] is x for name, x in before.items())
@@ -237,6 +255,19 @@ def other_dtype(m, x):
     return x * m.count
 
 
+def caught(m, x):
+    try:
+        return x / float(x.max().item())
+    except Exception:
+        return x
+
+
+def reads_old_gradient(m, x):
+    with torch.enable_grad():
+        (m.w * x).sum().backward()
+    return m.w.grad * 1
+
+
 def reseeded(m, x):
     torch.manual_seed(0)
     return x + torch.rand(2)
@@ -250,9 +281,15 @@ def reseeded(m, x):
         (first_input, r"changes `first`.*\n +m.first = "),
         (other_dtype, r"`count` from int64\[\] to float32\[\].*\n +m.count = "),
         (reseeded, "pc.load.seed="),
-        (lambda m, x: x * random.random(), r"draws from Python's `random`\n.*random.random"),
-        (lambda m, x: x * np.random.rand(), "draws from Python's `numpy.random`"),
-        (lambda m, x: x * np.random.default_rng().random(), "something else on each call"),
+        (lambda m, x: x * random.random(), r"py:\d+: forward draws from `random.random`"),
+        (lambda m, x: x * np.random.rand(), "draws from `numpy.random.rand`"),
+        (lambda m, x: -x if np.random.default_rng().random() < 1e-9 else x, "draws from `numpy.random.default_rng`"),
+        (lambda m, x, draw=random.random: x * (draw() > 0), "changes `.*__defaults__"),
+        (lambda m, x: x * (next(m.nested) > 5), "changes `nested`"),
+        (lambda m, x: x + torch.from_numpy(m.array).add_(x), "writes to the array `array`"),
+        (lambda m, x: x + torch.from_numpy(m.shared), "shares memory with `count`"),
+        (caught, r"depends on the data\n +return x / float"),
+        (reads_old_gradient, "changes `w.grad`"),
         (lambda m, x: x * time.time(), "something else on each call"),
         (lambda m, x: x * next(m.steps), "changes `steps"),
     ],
@@ -260,6 +297,8 @@ def reseeded(m, x):
 def test_attributes_that_are_refused(forward, message):
     model = model_of(forward, n=0, cost=None, seen=[], first=None, steps=iter(range(99)))
     model.register_buffer("count", torch.tensor(1))
+    model.nested = (lambda: (yield from range(9)))()
+    model.w, model.array, model.shared = nn.Parameter(torch.ones(2)), np.ones(2, np.float32), model.count.numpy()
     with pytest.raises(pc.CompileError, match=message):
         Interpreted(model, (torch.ones(2),))
     assert (model.n, model.seen, model.first, model.count.dtype) == (0, [], None, torch.int64)
@@ -326,6 +365,30 @@ def test_a_transformer_with_a_causal_mask():
     agrees(model, x, x + 1, None, nn.Transformer.generate_square_subsequent_mask(5))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("is_grad_enabled", [False, True])
+def test_an_encoder_treats_padding_as_it_does_eagerly(is_grad_enabled):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1, nn.LayerNorm(4)).eval()
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False, True, True]])
+    with torch.set_grad_enabled(is_grad_enabled):
+        run = Interpreted(model, (x, None, padding))
+        for mask in (padding, padding.flip(1)):
+            torch.testing.assert_close(run(x, None, mask), model(x, None, mask))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: functional.binary_cross_entropy(x.sigmoid(), x),
+        lambda x: torch.distributions.Normal(0.0, x).log_prob(x),
+    ],
+)
+def test_pytorchs_checks_of_values_are_kept(function):
+    run = agrees(function, torch.rand(3))
+    with pytest.raises(pc.InputError, match="assertion failed"):
+        run(-torch.ones(3))
+
+
 class Patches(nn.Module):
     def forward(self, x):
         n, c, h, w = x.stride()
@@ -358,6 +421,11 @@ def test_a_programs_guards_hold(tmp_path, function, example, message):
     torch.testing.assert_close(Interpreted(tmp_path / "model.pt2", (x := torch.ones(6, 1),))(x), function(x))
     with pytest.raises(pc.CompileError, match=message):
         Interpreted(tmp_path / "model.pt2", (example,))
+
+
+def test_a_program_that_took_two_inputs_for_one_is_refused(tmp_path):
+    torch.export.save(torch.export.export(Function(torch.sub), (torch.ones(2),) * 2), tmp_path / "model.pt2")
+    assert "one tensor for both" in refusal(tmp_path / "model.pt2")
 
 
 def test_a_file_that_cannot_be_loaded_says_why(tmp_path):

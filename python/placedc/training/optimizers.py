@@ -1,6 +1,7 @@
 """The update rules of `torch.optim`'s SGD, Adam and AdamW, as ops."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -92,8 +93,15 @@ def require_supported(optimizer: Any) -> None:
         raise CompileError(f"the optimizer must be torch.optim's SGD, Adam or AdamW, not {type(optimizer).__name__}")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise CompileError("the optimizer's setting differentiable=True is not supported")
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    registry = sys.modules["torch.optim.optimizer"]
+    global_hooks = registry._global_optimizer_pre_hooks or registry._global_optimizer_post_hooks
+    if global_hooks or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
         raise CompileError("the optimizer has a step hook, which a plan cannot run")
+    # A scheduler wraps `step` too, but only to note that it was called.
+    if (step := vars(optimizer).get("step")) is not None:
+        file = getattr(getattr(step, "__code__", None), "co_filename", None)
+        if file != torch.optim.lr_scheduler.__file__ or step.__wrapped__ is not type(optimizer).step:
+            raise CompileError("the optimizer's `step` has been replaced, and a plan runs only the original")
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -114,7 +122,10 @@ def trained_parameters(
             raise CompileError(f"the optimizer's group {number} has a tensor of shape {shape} that the model lacks")
         if key is not None and position in positions:
             if key in seen:
-                raise CompileError(f"the optimizer lists `{key}` twice")
+                raise CompileError(
+                    f"the optimizer updates the memory of `{key}` twice. List each parameter once, and tie weights "
+                    "with `b.weight = a.weight`, not through `.data`"
+                )
             seen.add(key)
             state = optimizer.state.get(parameter, {})
             slots = {name: _first_value(name, parameter, state) for name in rule.slots(group)}

@@ -15,7 +15,8 @@ from placedc.frontend.capture import dataflow, gradients, state
 from placedc.frontend.capture.dataflow import DRAW, LABEL
 from placedc.frontend.capture.fakes import Base, Fakes, Held
 from placedc.frontend.capture.origins import Origins
-from placedc.frontend.capture.overrides import GeneratorModel, overridden
+from placedc.frontend.capture.overrides import overridden
+from placedc.frontend.capture.randomness import GeneratorModel
 from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, untraced
 from placedc.frontend.capture.snapshot import Snapshot, differences
 from placedc.frontend.capture.structure import is_traced
@@ -46,6 +47,7 @@ class Leftovers:
     traced: dict[int, tuple[torch.Tensor, Node]] = field(default_factory=dict)  # by id
     fixed: dict[Node, torch.Tensor] = field(default_factory=dict)  # the placeholders that no call changes
     requires_grad: dict[int, bool] = field(default_factory=dict)  # by id, where it is not the real tensor's
+    has_gradient: set[int] = field(default_factory=set)  # the ids of the tensors with a `.grad` that forward may read
 
 
 class Call:
@@ -54,7 +56,7 @@ class Call:
     def __init__(self, job: Job, before: Snapshot, leftovers: Leftovers) -> None:
         self.job, self.origins = job, Origins(job.model)
         self._recorder = Recorder(self.origins, self._below_autograd, self._real_value)
-        self._fakes = Fakes(self._recorder, job.held, leftovers.requires_grad)
+        self._fakes = Fakes(self._recorder, job.held, leftovers.requires_grad, leftovers.has_gradient)
         self.assumed: dict[Hashable, torch.Tensor] = {}  # the tensors whose values tracing has relied on, by memory
         self.writes: dict[Node, Node] = {}
         self.gradients: dict[int, Node] = {}  # by position in `job.parameters`
@@ -62,8 +64,9 @@ class Call:
         examples, structure = pytree.tree_flatten((job.args, job.kwargs))
         examples = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in examples]
         on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
+        is_grad_enabled = job.parameters is None and torch.is_grad_enabled()
         with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
-            with overridden(user_code, generator), self._recorder.recording():
+            with overridden(user_code, generator, is_grad_enabled), self._recorder.recording():
                 self._inherit(leftovers)
                 inputs = self._inputs(examples)
                 with user_code:
@@ -114,13 +117,19 @@ class Call:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = self.job.forward(self.origins, args, kwargs)
+        self._reads_gradients = self._fakes.are_gradients_read
         if self.job.parameters is not None:
             output = gradients.loss_in(output)
             # Writes through views are applied when a value is next needed, which must not be left to the gradient.
             for x in (output, *(base.fake for base in self.bases.values())):
                 self._fakes.node_of(x)
+            for x in self.job.parameters:  # the loop's zero_grad may come as late as this
+                if id(x) in self._fakes.old_gradients:
+                    self._fakes.of(x).grad = None
             self.origins.begin_backward()
             gradients.backward(output)
+        if self._recorder.failures:  # the model caught one, and took a path that an eager call would not
+            raise self._recorder.failures[0]
         return output
 
     def _read_results(self, output: Any, inputs: list[Any]) -> None:
@@ -136,6 +145,7 @@ class Call:
         values = state.next_values(self._fakes, self.job.held, before, self.after)
         for memory, value in values.items():
             self._write(self.bases[memory].placeholder, value, self.job.held.name_of(self.bases[memory].tensor))
+        state.require_constant_arrays(self._recorder.lifted, self._fakes, self.job.held, before)
         state.require_unshared(values, self._trained(), self._fakes, self.job.held)
         self.changed = differences(before.values, self.after.values)
         left = (x for x in self.after.tensors().values() if not is_real(x))
@@ -150,23 +160,28 @@ class Call:
     def leftovers(self, changing: set[Hashable]) -> Leftovers:
         fixed = {base.placeholder: base.tensor for memory, base in self.bases.items() if memory not in changing}
         flags = {id(x): fake.requires_grad for x, fake in self._fakes.leaves()}
-        return Leftovers(self._traced, fixed, flags)
+        return Leftovers(self._traced, fixed, flags, {id(x) for x in self._with_gradient()})
 
     def has_read(self, leftover: object) -> bool:
         """Whether an op was given this tensor, which an earlier call left behind."""
         return id(leftover) in self._fakes.asked_for
 
     def toggled(self) -> list[str]:
-        """The tensors that the call left with another `requires_grad`, if that matters."""
+        """What the call left different in autograd's view of the model's tensors, if that can matter."""
+        kept = [f"{self.job.held.name_of(x)}.grad" for x in self._with_gradient()]
         if self.job.parameters is None:
-            return []
+            return kept
         pairs = self._fakes.leaves()
         for x, fake in pairs:
             if len(fake._backward_hooks or ()) > len(x._backward_hooks or ()):
                 raise CompileError(
                     f"each call of forward adds a hook to `{self.job.held.name_of(x)}`. Register it once, beforehand."
                 )
-        return [self.job.held.name_of(x) for x, fake in pairs if x.requires_grad != fake.requires_grad]
+        return kept + [self.job.held.name_of(x) for x, fake in pairs if x.requires_grad != fake.requires_grad]
+
+    def _with_gradient(self) -> list[torch.Tensor]:
+        leaves = self._fakes.leaves() if self._reads_gradients else ()
+        return [x for x, fake in leaves if x.grad is not None or fake.grad is not None]
 
     def fingerprint(self) -> tuple[Any, dict[str, Any]]:
         """Of the results, and of all that the model holds afterwards."""

@@ -14,11 +14,29 @@ from placedc.frontend.aten import lowered_ops, lowering_of
 _BROKEN = (torch.ops.aten.lift_fresh.default, torch.ops.aten.complex.default, torch.ops.aten.polar.default)
 
 
+def _are_probabilities(x: torch.Tensor, target: torch.Tensor, *_: object) -> torch.Tensor:
+    return (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+
+
+# What PyTorch's kernels check, and its decompositions do not.
+_CHECKS = {
+    torch.ops.aten.binary_cross_entropy.default: (_are_probabilities, "inputs and targets must be between 0 and 1"),
+}
+
+
+def _checked(decomposition: Callable[..., Any], is_valid: Callable[..., Any], problem: str) -> Callable[..., Any]:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        torch._assert_async(is_valid(*args).all(), problem)
+        return decomposition(*args, **kwargs)
+
+    return checked
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """For the ops that have no lowering. A composite op needs none: PyTorch defines it by other ops."""
     return {
-        op: decomposition
+        op: _checked(decomposition, *_CHECKS[op]) if op in _CHECKS else decomposition
         for op, decomposition in decomposition_table.items()
         if isinstance(op, OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
         if lowering_of(op) is None and op not in _BROKEN and not _is_composite(op)

@@ -85,6 +85,7 @@ def program_inputs(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapp
     examples = dict(zip(variable, map(_as_exported, signature.input_names, given, variable), strict=True))
     leaves = [arg.value if isinstance(arg, ConstantArgument) else examples[node] for node, arg in placeholders.items()]
     inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    _require_separate_examples(program, signature, variable)
     _require_ranges(program, signature, examples)
     _require_guards(program, signature, leaves, *inputs)
     return inputs
@@ -110,6 +111,19 @@ def _as_exported(name: str, given: Any, placeholder: Node) -> Any:
     hints = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in traced.stride()]
     order = sorted(range(given.ndim), key=lambda dim: -hints[dim])
     return torch.empty_permuted(given.shape, order, dtype=given.dtype, device="meta")
+
+
+def _require_separate_examples(program: ExportedProgram, signature: Signature, placeholders: list[Node]) -> None:
+    """Given one tensor for two inputs, export reads both from one of them."""
+    examples = signature.flatten(*program.example_inputs) if program.example_inputs else []
+    inputs = [x for x in zip(signature.input_names, examples, placeholders, strict=False) if torch.is_tensor(x[1])]
+    read = {id(example): name for name, example, placeholder in inputs if placeholder.users}
+    for name, example, placeholder in inputs:
+        if not placeholder.users and id(example) in read:
+            raise CompileError(
+                f"the program was exported with one tensor for both `{name}` and `{read[id(example)]}`, and so ignores "
+                f"`{name}`. Export the model again with a tensor for each, or pass the module itself."
+            )
 
 
 def _require_ranges(program: ExportedProgram, signature: Signature, examples: Mapping[Node, Any]) -> None:

@@ -17,12 +17,19 @@ _NEEDS_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+_HINTS_OF_FAKES = ("FakeTensor", "FunctionalTensor", "tensor subclass", "is not allocated")
 _LOGGERS = (
     "torch._subclasses.fake_tensor",
     "torch.export",
     "torch.fx.experimental.recording",
     "torch.fx.experimental.symbolic_shapes",
 )
+
+
+def is_from_tracing(error: Exception) -> bool:
+    """Whether an eager call would have gone on."""
+    kinds = (PlacedError, NotImplementedError, fake_tensor.UnsupportedOperatorException, *_NEEDS_DATA)
+    return isinstance(error, kinds) or any(hint in str(error) for hint in _HINTS_OF_FAKES)
 
 
 @contextlib.contextmanager

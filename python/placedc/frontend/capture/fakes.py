@@ -1,7 +1,7 @@
 """The model keeps its own tensors while it is traced. Each op that is given one gets a fake in its place."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,11 +33,23 @@ class Held:
     def is_saved(self, tensor: torch.Tensor) -> bool:
         return memory_of(tensor) in self._saved_by_storage.get(storage_of(tensor), ())
 
+    def require_apart(self, tensor: torch.Tensor) -> None:
+        """A tensor that was made from an array has a storage of its own, even where the array views a weight."""
+        storage = tensor.untyped_storage()
+        for name, weight in () if storage.resizable() or tensor.is_meta else self.saved.items():
+            offset = storage.data_ptr() - weight.untyped_storage().data_ptr()
+            if storage_of(weight) != storage_of(tensor) and 0 <= offset < weight.untyped_storage().nbytes():
+                raise CompileError(
+                    f"forward uses an array that shares memory with `{name}`, and could not follow new values of it. "
+                    "Use the tensor itself, or a copy of the array."
+                )
+
     def owner_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The weight whose values a tensor shows, so that it follows new ones. Most tensors are their own."""
         weights = self._saved_by_storage.get(storage_of(tensor), {})
         if (same := weights.get(memory_of(tensor))) is not None:
             return same
+        self.require_apart(tensor)
         with untraced():
             viewed = [weight for weight in weights.values() if overlap(weight, tensor)]
         for weight in viewed:
@@ -61,8 +73,12 @@ class Base(NamedTuple):
 
 
 class Fakes:
-    def __init__(self, recorder: Recorder, held: Held, needs_gradient: Mapping[int, bool]) -> None:
-        """`needs_gradient` has, by their ids, the tensors whose `requires_grad` an earlier call changed."""
+    def __init__(
+        self, recorder: Recorder, held: Held, needs_gradient: Mapping[int, bool], has_gradient: Container[int]
+    ) -> None:
+        """The last two have, by the tensors' ids, the `requires_grad` and the `.grad` that an earlier call left."""
+        self.are_gradients_read, self._has_gradient = False, has_gradient
+        self.old_gradients: dict[int, Any] = {}
         self.bases: dict[Hashable, Base] = {}  # by memory
         self.pairs: dict[int, tuple[torch.Tensor, Any]] = {}  # each real tensor and its fake, by the former's id
         self.asked_for: set[int] = set()
@@ -111,6 +127,10 @@ class Fakes:
         # Autograd tells tensors apart that share their memory, such as a weight and a frozen alias of it.
         fake = _view(base.fake, base.tensor, tensor).detach()
         fake.requires_grad_(self._needs_gradient.get(id(tensor), tensor.requires_grad))
+        if id(tensor) in self._has_gradient:
+            fake.grad = self.old_gradients[id(tensor)] = self._recorder.placeholder(
+                "old .grad", tensor, Dependence.DATA
+            )
         if fake.requires_grad:
             for hook in (tensor._backward_hooks or {}).values():
                 fake.register_hook(hook)

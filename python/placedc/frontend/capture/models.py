@@ -70,7 +70,8 @@ def capture(
         model = _as_model(model, is_trained=parameters is not None)
         start, kind, calls = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__, {}
         held = _held_by(model, start)
-        refuse_accumulator_hooks(parameters or (), held)
+        with torch.inference_mode(False), torch.enable_grad():
+            refuse_accumulator_hooks(parameters or (), held)
         try:
             for name, (args, kwargs) in examples.items():
                 with explained(kind, name if len(examples) > 1 else None):

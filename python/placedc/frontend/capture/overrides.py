@@ -15,8 +15,9 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.utils import _pytree as pytree
 
 import placedc.frontend.stand_ins  # noqa: F401 (adds to STAND_INS)
+from placedc.frontend.capture import transformer
 from placedc.frontend.capture.decompositions import whole_composites
-from placedc.frontend.capture.recorder import Recorder, untraced
+from placedc.frontend.capture.randomness import GeneratorModel, refused_draws
 from placedc.frontend.capture.user_code import UserCode
 from placedc.frontend.differentiable import STAND_INS
 from placedc.frontend.recurrent import RECURRENT
@@ -24,38 +25,22 @@ from placedc.frontend.recurrent import RECURRENT
 _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
 
 
-class GeneratorModel:
-    """Takes the place of torch's default generator. Going back to a saved state repeats the draws since then."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.is_reseeded = False
-        self._recorder, self._real, self._thread = recorder, torch.default_generator, threading.get_ident()
-        self._saved: dict[int, tuple[torch.Tensor, int]] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        is_modelled = threading.get_ident() == self._thread and name in ("get_state", "set_state", "manual_seed")
-        return getattr(self, f"_{name}") if is_modelled else getattr(self._real, name)
-
-    def _get_state(self) -> torch.Tensor:
-        with untraced():
-            state = self._real.get_state()
-        self._saved[id(state)] = state, self._recorder.draws
-        return state
-
-    def _set_state(self, state: torch.Tensor) -> None:
-        if id(state) in self._saved:
-            self._recorder.draws = self._saved[id(state)][1]
-        else:
-            self.is_reseeded = True
-
-    def _manual_seed(self, seed: int) -> torch.Generator:
-        self.is_reseeded = True
-        return self._real
-
-
 @contextlib.contextmanager
-def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]:
-    function = torch.autograd.function._SingleLevelFunction
+def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: bool) -> Iterator[None]:
+    """`is_grad_enabled` is how an eager call would begin. Inference is traced without gradients all the same."""
+    function, encoder = torch.autograd.function._SingleLevelFunction, torch.nn.TransformerEncoder
+    regions: list[object] = []  # the `no_grad` blocks that the model is in
+
+    def enter_region(region: object, enter: Any = torch.no_grad.__enter__) -> None:
+        regions.append(region)
+        enter(region)
+
+    def leave_region(region: object, *error: object, leave: Any = torch.no_grad.__exit__) -> None:
+        regions.pop()
+        leave(region, *error)
+
+    def wants_gradients() -> bool:
+        return torch.is_grad_enabled() or (is_grad_enabled and not regions and not torch.is_inference_mode_enabled())
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
         inherited = super(function, kind).apply
@@ -66,7 +51,12 @@ def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]
 
     def replaced(owner: object, name: str, replacement: Callable[..., Any]) -> Any:
         original = getattr(owner, name)
-        return patch.object(owner, name, lambda *a, **k: (replacement if is_tracing() else original)(*a, **k))
+
+        @functools.wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if is_tracing() else original)(*args, **kwargs)
+
+        return patch.object(owner, name, either)
 
     contexts: list[Any] = [
         # Libraries look at this, and take the paths that do not read data.
@@ -76,8 +66,11 @@ def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]
         torch.autograd.set_multithreading_enabled(False),
         patch.object(function, "apply", classmethod(apply), create=True),
         patch.object(torch.random, "default_generator", generator),
-        # To find out whether a mask is causal, it reads it. Applying the mask gives the same result.
-        replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint),
+        *(replaced(*draw) for draw in refused_draws(user_code.recorder)),
+        replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", transformer.trust_the_hint),
+        replaced(encoder, "forward", functools.partial(transformer.encoder_forward, encoder.forward, wants_gradients)),
+        replaced(torch.no_grad, "__enter__", enter_region),
+        replaced(torch.no_grad, "__exit__", leave_region),
         *(replaced(FunctionalTensor, x, getattr(torch.Tensor, x)) for x in ("__bool__", "tolist", "cuda")),
         *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *RECURRENT}),
     ]
@@ -86,10 +79,6 @@ def overridden(user_code: UserCode, generator: GeneratorModel) -> Iterator[None]
             stack.enter_context(context)
         stack.callback(torch.clear_autocast_cache)
         yield
-
-
-def _trust_the_hint(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-    return is_causal is True
 
 
 @contextlib.contextmanager

@@ -44,11 +44,13 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         self._real_of = real_of
         self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), dict[object, str]()
         self.origins, self.draws = origins, 0
+        self.failures: list[Exception] = []  # that an eager call would not have. The model may have caught them
+        self.lifted: list[tuple[torch.Tensor, Any]] = []  # each tensor that was made from an array, and its fake
         self._first_op = self.graph.placeholder("start")
-        self._shapes = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        self._shapes = FakeTensorMode(shape_env=_ShapeEnv(self.failures), static_shapes=True)
         table = decompositions() | {op: functools.partial(self._record_whole, op) for op in whole_composites()}
         self._recording = proxy_tensor.ProxyTorchDispatchMode(self, "fake", decomposition_table=table)
-        self._functional = _Functional(fake_of, self.known_value)
+        self._functional = _Functional(self, fake_of)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -90,8 +92,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
             module = torch.fx.GraphModule(self.root, self.graph)
             insert_deferred_runtime_asserts(module, self._shapes.shape_env, "forward", export=True)
             # A check belongs where the value that it checks does.
-            for node in (node for node in self.graph.nodes if _ORIGIN not in node.meta and node.all_input_nodes):
-                origin = origin_of(max(node.all_input_nodes))
+            for node in (node for node in self.graph.nodes if _ORIGIN not in node.meta and node.op == "call_function"):
+                origin = origin_of(max(node.all_input_nodes)) if node.all_input_nodes else self.origins.current()
                 node.meta.update(origin.call.meta, **{_ORIGIN: origin})
         return self.graph
 
@@ -130,10 +132,20 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         return proxy_tensor.track_tensor_tree(results, proxy, constant=None, tracer=self)
 
 
+class _ShapeEnv(ShapeEnv):
+    def __init__(self, failures: list[Exception]) -> None:
+        super().__init__()
+        self._failures = failures
+
+    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
+        self._failures.append(super()._make_data_dependent_error(*args, **kwargs))
+        return self._failures[-1]
+
+
 class _Functional(FunctionalTensorMode):
-    def __init__(self, fake_of: Callable[[torch.Tensor], Any], known_value: Callable[..., Any]) -> None:
+    def __init__(self, recorder: Recorder, fake_of: Callable[[torch.Tensor], Any]) -> None:
         super().__init__(_allow_token_discovery=True)  # so that an op with a side effect is recorded
-        self._fake_of, self.known_value = fake_of, known_value
+        self._recorder, self._fake_of = recorder, fake_of
 
     def _can_decompose(self, op: OpOverload, args: Any, kwargs: Any) -> bool:
         return op not in whole_composites()
@@ -153,7 +165,10 @@ class _Functional(FunctionalTensorMode):
         if _reads_data(op) and (results := self._evaluated(op, args, kwargs)) is not None:
             with self:
                 return pytree.tree_map_only(torch.Tensor, torch.ops.aten.lift_fresh.default, results)
-        return super().__torch_dispatch__(op, types, args, kwargs)
+        results = super().__torch_dispatch__(op, types, args, kwargs)
+        if op is torch.ops.aten.lift_fresh.default and is_real(args[0]) and not args[0].untyped_storage().resizable():
+            self._recorder.lifted.append((args[0], results))
+        return results
 
     def _evaluated(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The real results of an op that needs its operands' values, or None unless those are constants."""
@@ -161,7 +176,7 @@ class _Functional(FunctionalTensorMode):
         leaves, structure = pytree.tree_flatten((args, kwargs))
         for position, x in enumerate(leaves):
             if isinstance(x, torch.Tensor | torch.SymInt):
-                leaves[position] = self.known_value(x, most)
+                leaves[position] = self._recorder.known_value(x, most)
                 if leaves[position] is None:
                     return None
         args, kwargs = pytree.tree_unflatten(leaves, structure)

@@ -10,8 +10,9 @@ from mlir import ir
 
 from placedc.errors import CompileError
 from placedc.frontend.capture.call import Call, Job, Leftovers
+from placedc.frontend.capture.randomness import DRAW_WITH_TORCH
 from placedc.frontend.capture.recorder import untraced
-from placedc.frontend.capture.snapshot import GENERATORS, Place, Snapshot, differences, is_same, summary
+from placedc.frontend.capture.snapshot import Place, Snapshot, differences, is_same, summary
 from placedc.frontend.capture.state import AssignmentError
 from placedc.frontend.frames import is_users
 from placedc.ir import source
@@ -20,7 +21,6 @@ _KEEP_IT = (
     "A plan cannot hold Python's objects. Keep it in a buffer of fixed shape and dtype, or do not keep it. "
     "If it is a cache that only grows, call the model once on the largest input first."
 )
-_DRAW_IT = "A plan would repeat one draw for ever. Use torch.rand and the like, or pass the value in as a tensor."
 
 
 def repeatable_call(job: Job, start: Snapshot) -> Call:
@@ -76,12 +76,9 @@ def _next_call(job: Job, previous: Call, changing: set[Hashable]) -> Call | None
 def _refusal(names: Sequence[str], job: Job, start: Snapshot, after: Snapshot) -> CompileError:
     if not names:
         message = "forward computes something else on each call, from the clock or from a random generator"
-        return CompileError(f"{message}.\n{_DRAW_IT}")
-    name = next((name for name in names if name in GENERATORS), names[0])
-    location = _location(after.places.get(name), job, start)
-    if name in GENERATORS:
-        return source.SourceError(location, f"forward draws from Python's `{name}`", _DRAW_IT)
-    name = name.rstrip("'")
+        return CompileError(f"{message}.\n{DRAW_WITH_TORCH}")
+    name = names[0].partition(" at[")[0].removesuffix(".__self__")  # how an iterator keeps its position is no matter
+    location, name = _location(after.places.get(name), job, start), name.rstrip("'")
     return source.SourceError(location, f"forward changes `{name}`, so each call differs from the last", _KEEP_IT)
 
 
@@ -98,7 +95,7 @@ def _line_that_changes(get: Callable[[], Any], run: Callable[[], object]) -> tup
         with untraced():
             try:
                 return summary(get())
-            except LookupError:
+            except (LookupError, TypeError):
                 return None
 
     first, lines, found = look(), list[tuple[str, int]](), list[tuple[str, int]]()

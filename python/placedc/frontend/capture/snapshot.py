@@ -2,16 +2,21 @@
 
 import collections
 import contextlib
+import contextvars
+import ctypes
 import dis
 import enum
 import functools
+import gc
 import numbers
 import operator
+import os
 import pickle
 import random
 import sys
 import types
 from collections.abc import Callable, Iterator
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +25,6 @@ import xxhash
 
 from placedc.frontend.capture.recorder import is_real
 
-GENERATORS = {"random": random.getstate, "numpy.random": np.random.get_state}
 MISSING = "nothing"
 
 # What these keep in globals and classes is theirs, not the model's.
@@ -46,15 +50,13 @@ class Snapshot:
     def __init__(self, model: object) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
+        self.arrays: dict[str, np.ndarray] = {}
         self.may_vary = False
         self._restorers: list[Callable[[], Any]] = []
         self._seen: dict[int, object] = {}
         self._pending: collections.deque[tuple[str, Any]] = collections.deque([("", model)])
         while self._pending:
             self._visit(*self._pending.popleft())
-        for name, state in GENERATORS.items():
-            self.places[name] = Place(lambda state=state: _digest(state()))  # type: ignore[misc]
-            self.values[name] = summary(self.places[name].get())
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: x for name, x in self.values.items() if isinstance(x, torch.Tensor)}
@@ -85,20 +87,31 @@ class Snapshot:
             for position, item in enumerate(list(x)):
                 place = Place(functools.partial(x.__getitem__, position), functools.partial(x.__setitem__, position))
                 self._add(f"{name}[{position}]", item, place)
+        elif type(x) is tuple and (whole := self.places.get(name)) and whole.set:
+            for position, item in enumerate(x):
+                self._add(f"{name}[{position}]", item, _in_tuple(whole.get, whole.set, position))
         elif isinstance(x, tuple):
             self._pending += ((f"{name}[{position}]", item) for position, item in enumerate(x))
         elif isinstance(x, set):
             self._restorers.append(functools.partial(_restore_set, x, set(x)))
-        elif type(x) is np.ndarray and x.flags.writeable and x.nbytes <= _LARGEST_RESTORED_ARRAY:
-            self._restorers.append(functools.partial(np.copyto, x, x.copy()))
+        elif type(x) is np.ndarray:
+            self.arrays[name] = x
+            if x.flags.writeable and x.nbytes <= _LARGEST_RESTORED_ARRAY:
+                self._restorers.append(functools.partial(np.copyto, x, x.copy()))
+        elif isinstance(x, contextvars.ContextVar):
+            self._pending.append((f"{name}.get()", x.get(None)))
+        elif isinstance(x, types.BuiltinMethodType) and isinstance(x.__self__, random.Random | np.random.RandomState):
+            self._pending.append((f"{name}.__self__", x.__self__))
         elif isinstance(x, types.MethodType | staticmethod | classmethod | property | functools.partial):
             parts = ("__self__", "__func__", "fget", "func", "args", "keywords")
             self._pending += ((f"{name}.{part}", getattr(x, part)) for part in parts if hasattr(x, part))
         elif isinstance(x, types.GeneratorType) and x.gi_frame is not None:
-            self._pending.append((f"{name}.locals", (x.gi_frame.f_lasti, *x.gi_frame.f_locals.values())))
+            # Only the collector sees the iterators of its loops.
+            held = (y for y in gc.get_referents(x) if not isinstance(y, types.FrameType | types.CodeType))
+            self._pending.append((f"{name} at", (x.gi_frame.f_lasti, *held)))
         elif isinstance(x, Iterator) and _package_of(type(x)) in ("builtins", "itertools"):
             with contextlib.suppress(TypeError):  # only pickling tells where an iterator is
-                self._pending.append((f"{name}.position", x.__reduce__()[1:]))
+                self._pending.append((f"{name} at", x.__reduce__()[1:]))
 
     def _visit_dict(self, x: dict[Any, Any], name_of: Callable[[Any], str], skipped: tuple[str, ...] = ()) -> None:
         old = dict(x)
@@ -139,14 +152,21 @@ class Snapshot:
         self._visit_dict(function.__dict__, lambda key: f"{function.__name__}.{key}")
         names, variables = _names_in(function.__code__)
         self.may_vary |= not _UNREPEATABLE.isdisjoint(names)
+        if "environ" in names:
+            self._visit_dict(os.environ._data, lambda key: f"os.environ[{os.fsdecode(key)!r}]")  # type: ignore[attr-defined]
+        for name in sorted(names):  # a module that it imports for itself
+            self._visit_module(name, sys.modules.get(name), names)
         for variable in variables:
             value = function.__globals__.get(variable)
             self.may_vary |= isinstance(value, types.BuiltinFunctionType) and value.__module__ in _UNREPEATABLE
             if not isinstance(value, types.ModuleType):
                 self._add_variable(variable, _item(function.__globals__, variable))
-            elif value.__name__.partition(".")[0] not in _LIBRARIES:
-                for attribute in sorted(names & vars(value).keys()):
-                    self._add_variable(f"{variable}.{attribute}", _item(vars(value), attribute))
+            self._visit_module(variable, value, names)
+
+    def _visit_module(self, name: str, module: object, used: frozenset[str]) -> None:
+        if isinstance(module, types.ModuleType) and module.__name__.partition(".")[0] not in _LIBRARIES:
+            for attribute in sorted(used & vars(module).keys()):
+                self._add_variable(f"{name}.{attribute}", _item(vars(module), attribute))
 
     def _add_variable(self, name: str, place: Place) -> None:
         self._add(name, value := place.get(), place)
@@ -171,6 +191,8 @@ def summary(x: Any) -> Any:
         return f"{type(x).__name__} of {list(map(_key_text, x))}"
     if type(x) is np.ndarray and x.dtype != object:
         return f"array {x.shape} {xxhash.xxh3_64_hexdigest(x.ravel().view(np.uint8).data)}"
+    if isinstance(x, ctypes._SimpleCData | ctypes.Array | SynchronizedBase):
+        return _digest(bytes(x.get_obj() if isinstance(x, SynchronizedBase) else x))
     if isinstance(x, random.SystemRandom):
         return "SystemRandom"
     if isinstance(x, random.Random):
@@ -198,6 +220,10 @@ def _item(holder: dict[Any, Any], key: Any) -> Place:
             holder[key] = value
 
     return Place(functools.partial(holder.get, key, MISSING), set_)
+
+
+def _in_tuple(get: Callable[[], Any], set_: Callable[[Any], None], position: int) -> Place:
+    return Place(lambda: get()[position], lambda value: set_((*get()[:position], value, *get()[position + 1 :])))
 
 
 def _attribute(holder: object, name: str) -> Place:

@@ -1,14 +1,16 @@
 """Which of a model's tensors a call gave new values, in place or by assignment. Those are the plan's state."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from placedc.arrays import torch_to_numpy
 from placedc.errors import CompileError
 from placedc.frontend.capture.fakes import Base, Fakes, Held
-from placedc.frontend.capture.recorder import is_real
+from placedc.frontend.capture.recorder import is_real, untraced
 from placedc.frontend.capture.snapshot import Snapshot
 from placedc.frontend.tensors import memory_of, storage_of, type_text
 
@@ -88,6 +90,18 @@ def require_unshared(values: Mapping[Hashable, Any], trained: Collection[Hashabl
                 f"forward leaves `{first}` and `{second}` sharing their memory, and one of them is written in place. "
                 "Assign a clone."
             )
+
+
+def require_constant_arrays(
+    lifted: Iterable[tuple[torch.Tensor, Any]], fakes: Fakes, held: Held, before: Snapshot
+) -> None:
+    """`lifted` has the tensors that forward made from arrays, and their fakes. The plan holds each as a constant."""
+    for tensor, fake in lifted:
+        with untraced():
+            held.require_apart(tensor)
+            names = [name for name, x in before.arrays.items() if np.may_share_memory(x, torch_to_numpy(tensor))]
+        if names and fakes.node_of(fake).target is not torch.ops.aten.lift_fresh_copy.default:
+            raise CompileError(f"forward writes to the array `{names[0]}`, which a plan cannot keep. Make it a buffer.")
 
 
 def type_change(name: str, old: torch.Tensor, new: object) -> CompileError:

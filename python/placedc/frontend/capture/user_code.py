@@ -14,16 +14,17 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
+from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
 from placedc.frontend.tensors import type_text
 
 # These give Python a tensor's values. The first two can do without them, by giving symbols.
-_READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | dict.fromkeys(
-    [Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.numpy, Tensor.__array__],
-    Dependence.ATTRIBUTES,
-)
+_READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | {
+    getattr(Tensor, name): Dependence.ATTRIBUTES
+    for name in ("__bool__", "__int__", "__float__", "__index__", "__format__", "__array__", "numpy")
+}
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor)
 _LOOKED_INTO = ("torch.nn.functional", "torch.autograd")
@@ -37,12 +38,20 @@ class UserCode(TorchFunctionMode):
 
     def __torch_function__(self, fn: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.recorder.origins.begin(fn, args)
-        args, kwargs = self._faked((args, kwargs or {}))
-        # All that inference mode changes for a caller is that no gradient is recorded.
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
-                return self._fakes.real_of(self._call(fn, types, args, kwargs))
-        return self._fakes.real_of(self._call(fn, types, args, kwargs))
+        failures, earlier = self.recorder.failures, len(self.recorder.failures)
+        try:
+            args, kwargs = self._faked((args, kwargs or {}))
+            # All that inference mode changes for a caller is that no gradient is recorded.
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False), torch.set_grad_enabled(False):
+                    result = self._call(fn, types, args, kwargs)
+            else:
+                result = self._call(fn, types, args, kwargs)
+        except Exception as error:
+            failures += [error] * is_from_tracing(error)
+            raise
+        del failures[earlier:]  # PyTorch has found a way round these
+        return self._fakes.real_of(result)
 
     def apply(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the `apply` of an autograd.Function, which torch function modes do not see."""
@@ -74,6 +83,11 @@ class UserCode(TorchFunctionMode):
     def _call(self, fn: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if fn in _READS and isinstance(args[0], FunctionalTensor):
             return self._read(fn, *args, **kwargs)
+        if fn == Tensor.grad.__get__ and not self.recorder.origins.is_backward:
+            self._fakes.are_gradients_read = True
+        if fn is torch._is_all_true:  # torch.distributions raises unless it is
+            torch._assert_async(args[0].all(), "an argument of a distribution is outside its support")
+            return True
         if fn == Tensor.data.__set__:
             return _set_data(*args)
         if isinstance(fn, HigherOrderOperator) and fn.name() in _CONTROL_FLOW:
@@ -102,6 +116,8 @@ class UserCode(TorchFunctionMode):
             return result
         if fn is Tensor.tolist:
             return _listed(x)
+        if fn is Tensor.__format__ and args[0]:
+            raise CompileError("this formats a value that depends on the data, and a plan prints nothing. Return it")
         if fn in (Tensor.numpy, Tensor.__array__):
             raise CompileError("NumPy cannot be given a tensor that depends on the data: use torch's ops instead")
         return fn(x, *args, **kwargs)
