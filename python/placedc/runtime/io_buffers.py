@@ -22,7 +22,7 @@ DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 
 @dataclass(slots=True)
-class Part:
+class ShardBuffer:
     """A shard. Each call sets the pointer of its buffer: to `home`, or into the caller's array."""
 
     rank: int
@@ -40,21 +40,21 @@ class IoBuffers:
         self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
         self.layout, self._world, self._bytes = tensor.layout, world, tensor.bytes
         self._is_partial = self.layout.combiner is not None
-        self.of_rank: dict[int, Part] = {}
-        parts: dict[object, Part] = {}
+        self.of_rank: dict[int, ShardBuffer] = {}
+        shards: dict[object, ShardBuffer] = {}
         for rank in filter(world.holds, self.layout.placement.ranks):
-            if (key := rank if is_written else self._sharers(rank)) not in parts:
+            if (key := rank if is_written else self._sharers(rank)) not in shards:
                 (own, buffer), where = self._allocate(rank), (self.layout, self.shape, rank)
                 start = dense_start(*where, self.dtype.itemsize)
-                parts[key] = Part(rank, own, buffer, buffer.address, shard_index(*where), start)
-            self.of_rank[rank] = parts[key]
-        self._parts = list(parts.values())
-        self._distinct = list({self.layout.contents(self.shape, x.rank): x for x in reversed(self._parts)}.values())
-        self._is_direct = not self._is_partial and all(part.start is not None for part in self._parts)
+                shards[key] = ShardBuffer(rank, own, buffer, buffer.address, shard_index(*where), start)
+            self.of_rank[rank] = shards[key]
+        self._shards = list(shards.values())
+        self._distinct = list({self.layout.contents(self.shape, x.rank): x for x in reversed(self._shards)}.values())
+        self._is_direct = not self._is_partial and all(shard.start is not None for shard in self._shards)
         self._result: ndarray | None = None
         self._borrows = self.is_prepared = may_borrow and self._is_direct and self._bytes >= IN_PLACE_BYTES
         # The commonest case, in which Python is most of a call's time: one small buffer has the whole value.
-        self.whole = self._parts[0].own if len(self._parts) == 1 and not (self._borrows or world.job) else None
+        self.whole = self._shards[0].own if len(self._shards) == 1 and not (self._borrows or world.job) else None
 
     def accept(self, value: Any) -> Any:
         """The value as an array or a GlobalTensor, if it has this tensor's shape and dtype."""
@@ -72,23 +72,23 @@ class IoBuffers:
         """Takes an accepted value, which must last until the call has ended."""
         if self._borrows and type(value) is ndarray and value.dtype.isnative and value.flags.num & DENSE == DENSE:
             address = arrays.address_of(value)
-            for part in self._parts:
-                part.buffer.pointer.value = address + part.start
+            for shard in self._shards:
+                shard.buffer.pointer.value = address + shard.start
             return
         if isinstance(value, GlobalTensor) and value.layout != self.layout:
             value = self._world.gather(value)
-        for part in self._parts:
-            part.buffer.pointer.value = part.home
+        for shard in self._shards:
+            shard.buffer.pointer.value = shard.home
             if isinstance(value, GlobalTensor):
-                part.own[...] = value.to_local(part.rank)
+                shard.own[...] = value.to_local(shard.rank)
             else:
-                part.own[...] = take_shard(value, self.layout, part.rank) if self._is_partial else value[part.region]
+                shard.own[...] = take_shard(value, self.layout, shard.rank) if self._is_partial else value[shard.region]
 
     def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
         """For an output that `is_prepared`: has the kernels write straight into the array that `read` will give."""
         self._result, address = (None, 0) if sharded else arrays.empty(self.shape, self.dtype, self._bytes)
-        for part in self._distinct:
-            part.buffer.pointer.value = part.home if sharded else address + part.start
+        for shard in self._distinct:
+            shard.buffer.pointer.value = shard.home if sharded else address + shard.start
 
     def read(self) -> Any:
         """A new array with the whole value. Processes read together."""
@@ -97,14 +97,14 @@ class IoBuffers:
             if self._is_partial:
                 return self._world.gather(self.read_shards(copy=False))
             whole = np.empty(self.shape, self.dtype)
-            for part in self._distinct:
-                whole[part.region] = part.own
+            for shard in self._distinct:
+                whole[shard.region] = shard.own
         if self._world.job:
             self._world.job.fill_in(whole, self.tensor)
         return whole
 
     def read_shards(self, copy: bool = True) -> GlobalTensor:
-        shards = {rank: np.array(part.own, copy=copy) for rank, part in self.of_rank.items()}
+        shards = {rank: np.array(shard.own, copy=copy) for rank, shard in self.of_rank.items()}
         return GlobalTensor(shards, self.layout, self.shape, self.dtype)
 
     def copy_to(self, given: Any, accepted: Any) -> None:

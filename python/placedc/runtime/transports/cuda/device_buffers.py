@@ -7,7 +7,7 @@ import numpy as np
 
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.buffers import Buffer
-from placedc.runtime.io_buffers import IoBuffers, Part
+from placedc.runtime.io_buffers import IoBuffers, ShardBuffer
 from placedc.runtime.transports.cuda.blas import OPERAND_ALIGNMENT
 from placedc.runtime.transports.cuda.dlpack import DeviceArray, can_make, empty_like, gpu_of
 
@@ -20,7 +20,7 @@ IN_PLACE_BYTES = 1 << 20
 
 
 class DeviceBuffers(IoBuffers):
-    """On a cuda placement, a part's buffer is on its rank's GPU, and `own` is the copy that goes to and from there."""
+    """On a cuda placement, a shard's buffer is on its rank's GPU, and `own` is the copy that goes to and from there."""
 
     def __init__(self, tensor: PlacedTensor, is_written: bool, machine: "CudaMachine") -> None:
         self._machine, self._is_state = machine, tensor.name in machine.manifest.states
@@ -29,42 +29,42 @@ class DeviceBuffers(IoBuffers):
         self._is_direct &= bool(self._gpus)
         self.whole, self.is_prepared = None, True
         self._target: DeviceArray | None = None  # the caller's array that the result is for
-        self._wanted = self._distinct  # the parts that `fetch` brings
+        self._wanted = self._distinct  # the shards that `fetch` brings
         self._is_output = False
 
     def write(self, value: Any) -> None:
         if isinstance(value, DeviceArray) and self._is_direct and value.is_dense:
-            for part in self._parts:
-                if not self._use_in_place(part, value):
-                    gpu = self._gpus[part.rank]
-                    gpu.copy((gpu, part.home), (value.gpu, value.address + part.start), part.own.nbytes)
+            for shard in self._shards:
+                if not self._use_in_place(shard, value):
+                    gpu = self._gpus[shard.rank]
+                    gpu.copy((gpu, shard.home), (value.gpu, value.address + shard.start), shard.own.nbytes)
             return
         super().write(value.read() if isinstance(value, DeviceArray) else value)
-        for part in self._parts if self._gpus else ():
-            part.buffer.pointer.value = part.home
-            self._gpus[part.rank].upload(part.home, part.own)
+        for shard in self._shards if self._gpus else ():
+            shard.buffer.pointer.value = shard.home
+            self._gpus[shard.rank].upload(shard.home, shard.own)
         if self._is_state:
             self._machine.synchronize()
 
     def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
         """An output that the plan leaves on a GPU stays on one, if the library of an argument there can make it."""
-        self._is_output, self._wanted, self._target = True, self._parts if sharded else self._distinct, None
+        self._is_output, self._wanted, self._target = True, self._shards if sharded else self._distinct, None
         models = [x for x in inputs if isinstance(x, DeviceArray) and can_make(x.owner, self.dtype)]
         if models and not sharded and self.layout.placement.device == "cuda":
             self._target = self._borrowed(empty_like(models[0].owner, self.shape, self.dtype), models[0].gpu.ordinal)
-        for part in self._distinct:
-            part.buffer.pointer.value = part.home
+        for shard in self._distinct:
+            shard.buffer.pointer.value = shard.home
             if self._target and self._reaches(self._target):
-                self._use_in_place(part, self._target)
+                self._use_in_place(shard, self._target)
 
     def fetch(self) -> None:
         """Starts to copy the result to the caller's array, or else to the host."""
-        for part in self._wanted if self._gpus else ():
-            gpu, target = self._gpus[part.rank], self._target
+        for shard in self._wanted if self._gpus else ():
+            gpu, target = self._gpus[shard.rank], self._target
             if not (target and self._reaches(target)):
-                gpu.download(part.own, part.home)
-            elif part.buffer.address == part.home:
-                gpu.copy((target.gpu, target.address + part.start), (gpu, part.home), part.own.nbytes)
+                gpu.download(shard.own, shard.home)
+            elif shard.buffer.address == shard.home:
+                gpu.copy((target.gpu, target.address + shard.start), (gpu, shard.home), shard.own.nbytes)
 
     def read(self) -> Any:
         if not self._is_output:  # the schedule fetches those
@@ -93,12 +93,14 @@ class DeviceBuffers(IoBuffers):
         """Whether a result gets there without going by the host, which is where processes gather it."""
         return self._is_direct and array.is_dense and not self._world.job
 
-    def _use_in_place(self, part: Part, array: DeviceArray) -> bool:
-        address = array.address + part.start
+    def _use_in_place(self, shard: ShardBuffer, array: DeviceArray) -> bool:
+        address = array.address + shard.start
         fits = (
-            array.gpu is self._gpus[part.rank] and part.own.nbytes >= IN_PLACE_BYTES and not address % OPERAND_ALIGNMENT
+            array.gpu is self._gpus[shard.rank]
+            and shard.own.nbytes >= IN_PLACE_BYTES
+            and not address % OPERAND_ALIGNMENT
         )
-        part.buffer.pointer.value = address if fits else part.home
+        shard.buffer.pointer.value = address if fits else shard.home
         return fits
 
     def _borrowed(self, owner: Any, ordinal: int) -> DeviceArray:

@@ -17,9 +17,9 @@ import numpy as np
 
 from placedc.plan.program import Await, Check, Receive, Release, Run, Send, Step
 from placedc.runtime.buffers import Binding
+from placedc.runtime.transports.cuda.crossing import Crossing, End, Move
 from placedc.runtime.transports.cuda.gpu import Gpu
 from placedc.runtime.transports.cuda.segment import Segment
-from placedc.runtime.transports.cuda.transfer import End, Move, Transfer
 
 if TYPE_CHECKING:
     from placedc.runtime.transports.cuda.machine import CudaMachine
@@ -119,9 +119,9 @@ class CudaSchedule:
         if crossing:
             ends = [end for move in crossing for end in (move.source, move.target)]
             self._flush([end.gpu for end in ends if end.gpu], cpus=any(end.worker.device == "cpu" for end in ends))
-            self._actions.append(transfer := Transfer(crossing, self._machine))
-            if transfer.under_way:
-                self._under_way[exchange] = transfer.under_way
+            self._actions.append(action := Crossing(crossing, self._machine))
+            if action.under_way:
+                self._under_way[exchange] = action.under_way
 
     def _flush(self, gpus: Iterable[Gpu], cpus: bool) -> None:
         """The GPUs come first, so that they are at work while the cpus are."""

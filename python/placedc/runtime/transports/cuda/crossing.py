@@ -38,7 +38,7 @@ class Move(NamedTuple):
         source.gpu.copy((target.gpu, target.address), (source.gpu, source.address), size)
 
 
-class Transfer:
+class Crossing:
     def __init__(self, moves: Sequence[Move], machine: "CudaMachine") -> None:
         self._machine = machine
         between_gpus = [move for move in moves if move.source.worker.device == move.target.worker.device == "cuda"]
