@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import arith, gpu
 
+from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Nest
 from placedc.codegen.register import Register, integer_type
-from placedc.dtypes import DType
+from placedc.dtypes import BOOL, DType
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
 from placedc.ir.kernels import body_of
@@ -33,6 +34,7 @@ class Frame:
         # Lanes in a vector: a whole access of the narrowest type, unless that takes too many registers.
         self.width = VECTOR_BYTES // max(2, min(dtype_of(value).itemsize for value in values))
         self.blocks = self.threads = 0
+        self.resident_blocks: int | None = None  # that a multiprocessor's registers must hold; else ptxas chooses
 
     def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
         """Sets the grid, and gives the block's number in it and the thread's in the block."""
@@ -51,5 +53,7 @@ class Frame:
 
     def clamped(self, index: Index, count: int) -> tuple[Index, Register]:
         """`index`, or the last of `count` where it is past them, and whether it was not."""
+        if index.bounds[1] < count:  # LLVM cannot tell, in a loop whose bounds are read from memory
+            return index, elements.number(1, BOOL, index.lanes)
         value = self.nest.compute(index)
-        return index if index.bounds[1] < count else self.nest.bind(value.at_most(count - 1), count), value < count
+        return self.nest.bind(value.at_most(count - 1), count), value < count

@@ -61,4 +61,8 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
         aligned = ir.DictAttr.get({"llvm.align": integer(VECTOR_BYTES)})
         function.attributes["workgroup_attrib_attrs"] = ir.ArrayAttr.get([aligned] * shared)
     function.attributes["known_block_size"] = ir.DenseI32ArrayAttr.get([frame.threads, 1, 1])
+    if frame.resident_blocks:
+        function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(
+            ir.IntegerType.get_signless(32), frame.resident_blocks
+        )
     return frame.blocks, frame.threads

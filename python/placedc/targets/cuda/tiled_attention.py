@@ -39,6 +39,8 @@ ROW_THREADS = 4  # that hold one row of a fragment
 PADDING = 8  # puts the rows of a fragment into different banks of shared memory
 MAX_DEPTH = 128  # beyond it, the sums no longer fit the registers
 MIN_QUERIES = 4
+# Up to this depth, ptxas would spill a masked kernel to fit one more block. Told of three, it may use 168 registers.
+SHALLOW_DEPTH, SHALLOW_BLOCKS = 32, 3
 
 
 class TiledAttention(Attention):
@@ -68,6 +70,8 @@ class TiledAttention(Attention):
         if not len(self.op.terms):
             self._store(self._all_tiles(None))
             return
+        if max(self.depth, self.width) <= SHALLOW_DEPTH:
+            frame.resident_blocks = SHALLOW_BLOCKS
         has_nan = frame.shared(THREADS // WARP, dtypes.BOOL)  # for each warp
 
         def attempt(number: Index, is_needed: Registers) -> Registers:
@@ -127,10 +131,27 @@ class TiledAttention(Attention):
         if is_careful is not None:
             with self.nest.only_if(is_careful):
                 self._copy(self.value_tile, self.op.value, first, group, only_finite=True)
-        biases = [[self._biases(query, first + key) for key in range(0, TILE, SIDE)] for query, _ in self.rows]
         gpu.barrier()
-        any_open = _any_in_warp([is_open(x) for row in biases for x in row])
-        return self._update_if(any_open, state, lambda carried: self._attend(biases, carried))
+        return self._update_if(self._any_open(first), state, lambda carried: self._attend(first, carried))
+
+    def _any_open(self, first: Index) -> Register:
+        """Whether the warp's queries may see any of the tile's keys.
+
+        Threads share out the keys in runs, unlike in `_biases`. If LLVM found the same values there, it would hold
+        them all in registers through the first product.
+        """
+        run, lanes = TILE // ROW_THREADS, math.gcd(self.keys, SIDE)
+        if lanes == 1:  # each key has its own address, and computing them twice takes more registers than it saves
+            firsts = [first + key for key in range(0, TILE, SIDE)]
+            return _any_in_warp([is_open(self._biases(query, x)) for query, _ in self.rows for x in firsts])
+
+        def look(step: Index, seen: Registers) -> Registers:
+            vector, exists = self.frame.clamped((first + self.pair * run) // lanes + step, self.keys // lanes)
+            keys = vector * lanes + self.nest.lanes(lanes)
+            top, bottom = (is_open(self.bias(self.batch, self.head, query, keys, exists)) for query, _ in self.rows)
+            return [seen[0] | any_lane(top | bottom)]
+
+        return _any_in_warp(self.nest.fold(run // lanes, [elements.number(0, dtypes.BOOL)], look))
 
     def _update_if(self, condition: Register, state: Registers, update: Callable[[Registers], Registers]) -> Registers:
         return self.nest.fold(1, state, lambda _, carried: update(carried), stop=condition.select(long(1), 0))
@@ -138,9 +159,11 @@ class TiledAttention(Attention):
     def _biases(self, query: Index, first: Index) -> Register:
         return _pair([self.bias(self.batch, self.head, query, *column) for column in self._columns(first, self.keys)])
 
-    def _attend(self, biases: list[list[Register]], state: Registers) -> Registers:
+    def _attend(self, first: Index, state: Registers) -> Registers:
         heads, weights, outputs = [], [], []
-        for dots, row, (old_peak, total, *old_outputs) in zip(self._dots(), biases, _halves(state), strict=True):
+        halves = zip(self._dots(), self.rows, _halves(state), strict=True)
+        for dots, (query, _), (old_peak, total, *old_outputs) in halves:
+            row = [self._biases(query, first + key) for key in range(0, TILE, SIDE)]
             scores = [
                 is_open(bias).select(dot.multiply_add(self.op.scale.value, bias), bias)
                 for dot, bias in zip(dots, row, strict=True)
