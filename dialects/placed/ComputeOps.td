@@ -92,6 +92,18 @@ def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
+def Placed_MaskedSumOp : Placed_ValueOp<"masked_sum"> {
+  let summary = "[batch..., m, k] picks rows of [batch..., k, n] to add up -> [batch..., m, n]";
+  let description = [{
+    Unlike in a matmul by zeros and ones, a row that is not picked has no effect even if it holds a NaN. That is slow,
+    so it is for rare cases: unless the scalar `enabled` is true, the result is zeros and nothing else is read.
+  }];
+  let arguments = (ins Placed_TensorOf<[I1]>:$mask, Placed_Tensor:$input, Placed_TensorOf<[I1]>:$enabled);
+  let assemblyFormat = [{
+    $mask `,` $input `if` $enabled attr-dict `:` type($mask) `,` type($input) `,` type($enabled) `->` type($result)
+  }];
+}
+
 // What attention and its gradient share: the mask.
 class Placed_MaskedOp<string mnemonic, dag tensors, string syntax>
     : Placed_ValueOp<mnemonic, [AttrSizedOperandSegments, IsolatedFromAbove]> {

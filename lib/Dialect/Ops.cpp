@@ -126,6 +126,16 @@ LogicalResult MatmulOp::verify() {
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
 }
 
+LogicalResult MaskedSumOp::verify() {
+  ArrayRef<int64_t> mask = shapeOf(getMask()), input = shapeOf(getInput());
+  if (mask.size() < 2 || input.size() != mask.size() || !shapeOf(getEnabled()).empty())
+    return emitOpError("needs a mask and an input of one rank, 2 or more, and a scalar condition");
+  Type element = elementOf(getInput());
+  Shape fitting = join(mask.drop_back(2), {mask.back(), input.back()});
+  return failure(failed(expect(*this, "an input", getInput(), fitting, element)) ||
+                 failed(expect(*this, "a result", getResult(), join(mask.drop_back(), input.back()), element)));
+}
+
 static LogicalResult expectBroadcasts(Operation *op, StringRef role, Value value, ArrayRef<int64_t> shape) {
   if (llvm::all_of_zip(shapeOf(value), shape, [](int64_t own, int64_t size) { return own == size || own == 1; }))
     return success();

@@ -320,3 +320,11 @@ func.func @f(%a: tensor<4xf32>) {
   placed.check %a, "no" : tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @f(%mask: tensor<2x3xi1>, %x: tensor<4x5xf32>, %enabled: tensor<i1>) {
+  // expected-error@below {{needs an input of shape [3, 5]}}
+  %0 = placed.masked_sum %mask, %x if %enabled : tensor<2x3xi1>, tensor<4x5xf32>, tensor<i1> -> tensor<2x5xf32>
+  return
+}

@@ -113,6 +113,13 @@ func.func @local_ops(%x: tensor<2x6xf32>) {
   return
 }
 
+// CHECK-LABEL: @masked_sum
+func.func @masked_sum(%mask: tensor<2x3xi1>, %x: tensor<3x5xf32>, %enabled: tensor<i1>) {
+  // CHECK: placed.masked_sum %arg0, %arg1 if %arg2
+  %0 = placed.masked_sum %mask, %x if %enabled : tensor<2x3xi1>, tensor<3x5xf32>, tensor<i1> -> tensor<2x5xf32>
+  return
+}
+
 // CHECK-LABEL: @repair
 func.func @repair(%y: tensor<2x4xf32>, %x: tensor<2x6xf32>, %w: tensor<6x4xf32>, %padding: tensor<2x6xi1>) {
   // CHECK: placed.repair_product %arg0 from %arg1, %arg2 without %arg3

@@ -225,6 +225,12 @@ def test_a_masked_key_has_no_effect(device, queries, dtype, split):
     ) as run:
         clean = run(q, k, v).clone()
         assert torch.equal(run(q, poisoned(k, [5, 31, 39]), poisoned(v, [5, 31, 39])), clean)
+        # Nor on a query that sees another value that is not finite.
+        infinite = v.clone()
+        infinite[:, :, 0, 3] = math.inf
+        expected = run(q, k, infinite).clone()
+        assert expected[..., 3].isposinf().all()
+        assert torch.equal(run(q, k, poisoned(infinite, [5, 31, 39])), expected)
         # Only the last query sees key 30.
         for given in ((poisoned(k, 30), v), (k, poisoned(v, 30))):
             result = run(q, *given)

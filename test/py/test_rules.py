@@ -69,6 +69,9 @@ EXAMPLES = {
     placed.ScanOp: lambda: [build.scan(combiner, x(4, 5)) for combiner in build.COMBINERS],
     placed.SortOp: lambda: [build.sort(x(2, 3, 5), descending) for descending in (False, True)],
     placed.MatmulOp: lambda: [build.matmul(x(5, 4), x(4, 3)), build.matmul(x(2, 3, 4, 5), x(2, 5, 6))],
+    placed.MaskedSumOp: lambda: [
+        build.masked_sum(x(2, 3, 4, dtype=BOOL), x(2, 4, 5), build.constant(enabled, BOOL)) for enabled in (False, True)
+    ],
     placed.AttentionOp: lambda: [
         attention(3, 3),
         attention(4, 2, x(2, 1, 1, 4)),

@@ -139,6 +139,21 @@ def _reduce(emitter: Emitter, op: placed.ReduceOp, position: Position) -> Regist
     return elements.rounded(emitter.reduce(reduction, op, position), dtype_of(op.result))
 
 
+@_emit(placed.MaskedSumOp)
+def _masked_sum(emitter: Emitter, op: placed.MaskedSumOp, position: Position) -> Register:
+    dtype, lanes = dtype_of(op.result), lanes_of(position)
+    zero = elements.number(0, dtype)
+
+    def term(k: Index) -> Register:
+        is_picked = emitter.at(op.mask, (*position[:-1], k))
+        return is_picked.select(emitter.at(op.input, (*position[:-2], k, position[-1])), 0)
+
+    def total() -> Register:
+        return elements.rounded(Reduction(emitter.nest, "sum", dtype).loop(shape_of(op.mask)[-1], lanes, term), dtype)
+
+    return emitter.nest.either(emitter.at(op.enabled, ()), zero.element, lanes, total, lambda: zero)
+
+
 @_emit(placed.RepairProductOp)
 def _repair_product(emitter: Emitter, op: placed.RepairProductOp, position: Position) -> Register:
     estimate, dtype = emitter.at(op.estimate, position), dtype_of(op.result)

@@ -143,6 +143,11 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
     elif isinstance(op, placed.ReduceOp):
         loops = tuple(Variable(shape_of(op.input)[dim]) for dim in op.dims)
         yield Read(op.input, reduced_position(op, position, [Index.of(loop) for loop in loops]), loops)
+    elif isinstance(op, placed.MaskedSumOp):
+        yield Read(op.enabled, ())
+        k = Variable(shape_of(op.mask)[-1])
+        yield Read(op.mask, (*position[:-1], Index.of(k)), (k,), share=0)
+        yield Read(op.input, (*position[:-2], Index.of(k), position[-1]), (k,), share=0)
     elif isinstance(op, placed.RepairProductOp):
         yield Read(op.estimate, position)
         k = Variable(shape_of(op.lhs)[-1])

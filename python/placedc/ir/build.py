@@ -142,6 +142,10 @@ def matmul(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
     return placed.MatmulOp(_like(lhs, (*shape_of(lhs)[:-1], shape_of(rhs)[-1])), lhs, rhs).result
 
 
+def masked_sum(mask: ir.Value, x: ir.Value, enabled: ir.Value) -> ir.Value:
+    return placed.MaskedSumOp(_like(x, (*shape_of(mask)[:-1], shape_of(x)[-1])), mask, x, enabled).result
+
+
 def attention(
     query: ir.Value,
     key: ir.Value,

@@ -126,6 +126,10 @@ def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array) -> Array:
     return (_wide(rows) @ _wide(rhs)).reshape(shape)
 
 
+def _masked_sum(op: placed.MaskedSumOp, shape: Shape, mask: Array, x: Array, enabled: Array) -> Array:
+    return np.where(mask[..., None], _wide(x)[..., None, :, :], 0).sum(-2) if enabled else np.zeros(shape, x.dtype)
+
+
 def _attention(op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, *terms: Array) -> Array:
     group = query.shape[2] // max(key.shape[2], 1)
     query, key, value = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
@@ -216,6 +220,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.ScanOp: lambda op, shape, x: COMBINE[op.combiner.value].accumulate(_wide(x), -1),
     placed.SortOp: _sort,
     placed.MatmulOp: _matmul,
+    placed.MaskedSumOp: _masked_sum,
     placed.AttentionOp: _attention,
     placed.AttentionGradientOp: _attention_gradient,
     placed.GatherOp: _gather,

@@ -80,10 +80,13 @@ def masked_softmax(op: Masked, scores: ir.Value, queries: range) -> Softmax:
 
 
 def _mask_tensor(op: Masked, queries: range, shape: Sequence[int]) -> ir.Value:
+    """Computed once for all the heads, or other dimensions, that no term varies in."""
+    own = [size if any(shape_of(term)[dim] != 1 for term in op.terms) else 1 for dim, size in enumerate(shape)]
+
     def apply(step: ir.OpView, operands: list[ir.Value]) -> ir.Value:
         if not operands:
-            return build.expand(copy_op(step, []).result, shape)
-        return copy_op(step, operands, [tensor_type(shape, dtype_of(step.result))]).result
+            return build.expand(copy_op(step, []).result, own)
+        return copy_op(step, operands, [tensor_type(own, dtype_of(step.result))]).result
 
     terms = (term if shape_of(term)[2] == 1 else build.slice_(term, 2, queries) for term in op.terms)
-    return evaluate_mask(op, [build.expand(term, shape) for term in terms], apply)
+    return build.expand(evaluate_mask(op, [build.expand(term, own) for term in terms], apply), shape)

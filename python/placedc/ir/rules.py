@@ -106,6 +106,13 @@ def matmul(op: placed.MatmulOp) -> Factors:
     return Factors((batch + m + k, batch + k + n), batch + m + n)
 
 
+@rule(placed.MaskedSumOp)
+def masked_sum(op: placed.MaskedSumOp) -> Factors:
+    *batch, m, n = each("d", shape_of(op.result))
+    (k,) = each("k", shape_of(op.mask)[-1:], "sum")
+    return Factors(((*batch, m, k), (*batch, k, n), ()), (*batch, m, n))
+
+
 @rule(placed.AttentionOp)
 def attention(op: placed.AttentionOp) -> Factors:
     batch, queries, heads, _ = shape_of(op.query)

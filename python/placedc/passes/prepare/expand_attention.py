@@ -76,15 +76,14 @@ def _by_elements(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.V
 
 
 def _by_matmul(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None) -> ir.Value:
-    """A weight of zero does not stop a NaN. So what is not finite goes round the matmul, to the rows that see any."""
+    """A weight of zero does not stop a NaN. So what is not finite goes round the matmul, to the rows that see it."""
     if is_open is None:
         return build.matmul(lhs, rhs)
-    is_finite = build.is_finite(rhs)
-    is_stray = build.elementwise("xor", is_finite, build.full(shape_of(rhs), True, dtypes.BOOL))
-    result = build.matmul(lhs, zeros_unless(is_finite, rhs))
-    has_stray = build.broadcast(build.reduce("max", is_stray, [3]), shape_of(lhs), (0, 1, 3))
-    sees_stray = build.reduce("max", build.elementwise("and", is_open, has_stray), [3])
-    strays = build.broadcast(build.reduce("sum", zeros_unless(is_stray, rhs), [2]), shape_of(result), (0, 1, 3))
-    return build.elementwise(
-        "add", result, zeros_unless(build.broadcast(sees_stray, shape_of(result), (0, 1, 2)), strays)
-    )
+    may_have_strays = _is_stray(build.reduce("sum", rhs, range(4)))
+    strays = build.masked_sum(is_open, zeros_unless(_is_stray(rhs), rhs), may_have_strays)
+    return build.elementwise("add", build.matmul(lhs, zeros_unless(build.is_finite(rhs), rhs)), strays)
+
+
+def _is_stray(x: ir.Value) -> ir.Value:
+    """Infinite or NaN. Negating `is_finite` would give that two readers, and `fuse` would then store it."""
+    return build.elementwise("ne", build.elementwise("sub", x, x), build.full(shape_of(x), 0, dtype_of(x)))
