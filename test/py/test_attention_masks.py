@@ -212,8 +212,9 @@ def poisoned(x, keys):
 )
 def test_a_masked_key_has_no_effect(device, queries, dtype, split):
     def forward(self, q, k, v):
-        self.keys.copy_(k)
-        self.values.copy_(v)
+        # After a `copy_`, attention would read the inputs, and not the split cache.
+        self.keys.index_copy_(2, torch.arange(40), k)
+        self.values.index_copy_(2, torch.arange(40), v)
         at = torch.arange(31 - queries, 31)[:, None]
         return attend(q, self.keys, self.values, additive((torch.arange(40) <= at) & (torch.arange(40) != 5)))
 
