@@ -59,6 +59,12 @@ def address_of(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
+def repeats_elements(array: np.ndarray) -> bool:
+    return array.size > 0 and any(
+        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
+    )
+
+
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:
     start = -address_of(raw) % alignment
     return raw[start : start + size]

@@ -131,6 +131,9 @@ def test_a_handler_finishes_the_long_call_that_it_interrupts_and_starts_no_other
 
 def test_processes_save_together_though_the_signal_finds_them_apart(tmp_path):
     counters("cpu", size=2).save(tmp_path / "counters.plan")
+    layers = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    plan = pc.compile(layers, (torch.ones(1),), stages=["cpu:0", "cpu:1"], stage_of={"0": 0, "1": 1})
+    plan.save(tmp_path / "stages.plan")
     for level in ("funneled", "single"):
         job = launch(MPIEXEC, "-n", 2, sys.executable, JOBS / "signals_and_threads.py", tmp_path, level)
         assert job.returncode == 0 and job.stdout.count("passed") == 2, job.stdout + job.stderr

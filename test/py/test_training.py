@@ -119,15 +119,15 @@ def test_convolutions_and_pools():
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth", "dtype", "options", "is_fused"),
+    ("queries", "keys", "depth", "dtype", "options"),
     [
-        (70, 83, 20, torch.float32, {}, True),
-        (3, 2, 5, torch.float64, {"cpu": "x86-64-v2"} if platform.machine() == "x86_64" else {}, True),
-        (6, 5, 4, torch.float32, {"placement": "cpu:0,1", "sbp": {"query": "S(2)"}}, False),
+        (70, 83, 20, torch.float32, {}),
+        (3, 2, 5, torch.float64, {"cpu": "x86-64-v2"} if platform.machine() == "x86_64" else {}),
+        (6, 5, 4, torch.float32, {"placement": "cpu:0,1", "sbp": {"query": "S(2)"}}),
     ],
 )
-def test_the_gradient_of_attention(queries, keys, depth, dtype, options, is_fused):
-    """Causal, and with a float mask in which the first query sees nothing. A split sequence stays split."""
+def test_the_gradient_of_attention(queries, keys, depth, dtype, options):
+    """Causal, and with a float mask in which the first query sees nothing. A split sequence is fused too."""
 
     def loss(m, x):
         causal = functional.scaled_dot_product_attention(m.query, m.key, m.value, is_causal=True)
@@ -137,7 +137,7 @@ def test_the_gradient_of_attention(queries, keys, depth, dtype, options, is_fuse
     model = Loss(loss, **{name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()})
     mask = torch.randn(queries, keys, dtype=dtype).index_fill(0, torch.tensor(0), -torch.inf)
     plan = check_training(model, [(mask,)], **options)
-    assert any(kernel.symbol.startswith("attention_gradient") for kernel in plan.manifest.cpu.kernels) == is_fused
+    assert any(kernel.symbol.startswith("attention_gradient") for kernel in plan.manifest.cpu.kernels)
 
 
 def test_attention_with_groups_and_masks():

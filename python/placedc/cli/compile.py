@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as '*.fc1.weight=S(0)'; or auto, to search for the rest",
     )
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each pipeline stage, in order")
-    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
+    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="slices of the batch (default: 1)")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
     parser.add_argument("--ranks", type=int, metavar="N", help="search for the stages, meshes and microbatches too")
     parser.add_argument("--hardware", metavar="TOML", help="the cost model's figures, as from `placedc calibrate`")

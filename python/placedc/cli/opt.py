@@ -69,7 +69,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("file", nargs="?", default="-", help="by default, the standard input")
     parser.add_argument("--placement", help="of whatever has no other (default: cpu:0)")
     parser.add_argument("--stage", action="append", metavar="PLACEMENT", help="once for each stage to cut")
-    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="pieces of the batch (default: 1)")
+    parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="slices of the batch (default: 1)")
     parser.add_argument("--auto", action="store_true", help="let search-sbp choose the layouts that are left open")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights")

@@ -57,7 +57,6 @@ class _Pipeline:
                 if len(self._in_flight) == depth:
                     yield self._finish_oldest()
             while self._in_flight:
-                self._agree("takes the last results of a stream")
                 yield self._finish_oldest()
             if not isinstance(failure, StopIteration):
                 raise failure
@@ -70,7 +69,8 @@ class _Pipeline:
             args = next(batches)
         except Exception as failure:
             try:
-                self._agree("ends a stream")
+                with self._turn():
+                    self._machine.world.together("ends a stream", lambda: None)
             except InputError as disagreement:
                 if isinstance(failure, StopIteration):
                     return disagreement
@@ -92,9 +92,7 @@ class _Pipeline:
 
     def _finish_oldest(self) -> Any:
         with self._turn():
+            # A process whose signal handler is saving must find the others here, and not in the gathering.
+            self._machine.world.together("takes a result of a stream", lambda: None)
             schedule, given, values = self._in_flight.pop(call := next(iter(self._in_flight)))
             return call.results(schedule.finish(), given, values, sharded=False)
-
-    def _agree(self, purpose: str) -> None:
-        with self._turn():
-            self._machine.world.together(purpose, lambda: None)

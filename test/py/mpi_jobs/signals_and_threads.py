@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import placedc as pc
+from placedc.runtime.schedule import Schedule
 
 FOLDER, mpi4py.rc.thread_level = Path(sys.argv[1]), sys.argv[2]
 from mpi4py import MPI  # noqa: E402
@@ -41,7 +42,22 @@ with pc.load(FOLDER / "counters.plan", comm=COMM, threads=1, timeout=30) as run:
 with pc.load(FOLDER / "counters.plan") as alone:
     alone.load_state(FOLDER / "last")
     assert alone(ONE) == 3
-if MPI.Query_thread() == MPI.THREAD_SINGLE:
+if MPI.Query_thread() != MPI.THREAD_SINGLE:
+    with pc.load(FOLDER / "stages.plan", comm=COMM, threads=1, timeout=30) as run:
+        signal.signal(signal.SIGALRM, lambda number, frame: run.save_state(FOLDER / "streaming"))
+        stream = run.stream([(ONE,)] * 6)
+        next(stream)
+        # One process is signalled as it starts a call. The other goes on to take a result.
+        start = Schedule.start
+
+        def start_and_signal(*arguments):
+            Schedule.start = start
+            start(*arguments)
+            signal.setitimer(signal.ITIMER_REAL, 0.2) if COMM.rank else signal.raise_signal(signal.SIGALRM)
+
+        Schedule.start = start_and_signal
+        assert len(list(stream)) == 5 and (FOLDER / "streaming" / "checkpoint.json").exists()
+else:
     plan = pc.Plan.open(FOLDER / "counters.plan")
     plan.manifest.cpu.kernels = [kernel._replace(threads=2) for kernel in plan.manifest.cpu.kernels]
     with pytest.raises(pc.InputError, match="MPI_THREAD_SINGLE: give threads=1"):

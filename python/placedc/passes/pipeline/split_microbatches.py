@@ -1,4 +1,4 @@
-"""Run the program on pieces of the batch, one after another.
+"""Run the program on slices of the batch, one after another.
 
 Before:  %y = exp %x : tensor<7x4>;  %s = reduce sum %y over [0]
 After:   %y0 = exp %x0 : tensor<4x4>;  %s0 = reduce sum %y0
