@@ -110,6 +110,25 @@ def _attention(
     return _Attention.apply(query, key, value, attn_mask, scale)
 
 
+class _LogSumExp(torch.autograd.Function):
+    """Of rows whose largest value is 0. Keeps no exponentials: the gradient computes them again."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.exp().sum(-1).log()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        x, total = ctx.saved_tensors
+        return gradient[:, None] * (x - total[:, None]).exp()
+
+
 def _cross_entropy(
     scores: Tensor,
     target: Tensor,
@@ -124,7 +143,7 @@ def _cross_entropy(
     # The largest score is taken from both terms before they are added, or a large shift would cancel the loss.
     largest = wide.detach().amax(-1)
     picked = aten.nll_loss(wide, target, None, _NONE, ignore_index) + largest
-    losses = torch.where(counted, (wide - largest[:, None]).exp().sum(-1).log() + picked, 0)
+    losses = torch.where(counted, _LogSumExp.apply(wide - largest[:, None]) + picked, 0)
     if reduction != _NONE:
         losses = losses.sum() / counted.sum() if reduction == _MEAN else losses.sum()
     return losses.to(scores.dtype)
