@@ -12,8 +12,6 @@ from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, p
 from placedc.layout.global_tensor import GlobalTensor, from_local, global_tensor
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner
-from placedc.text.generator import Generator, load_generator
-from placedc.text.sampling import Sampling
 
 if TYPE_CHECKING:
     from placedc.driver.compile import compile
@@ -21,6 +19,8 @@ if TYPE_CHECKING:
     from placedc.driver.generator import compile_generator
     from placedc.frontend.annotations import local_map, to_global
     from placedc.frontend.marks import set_checkpointing, set_stage
+    from placedc.text.generator import Generator, load_generator
+    from placedc.text.sampling import Sampling
 
 __all__ = [
     "CompileError",
@@ -53,7 +53,7 @@ __all__ = [
     "to_global",
 ]
 
-_COMPILER_NAMES = {
+_LAZY_NAMES = {
     "compile": "placedc.driver.compile",
     "compile_generator": "placedc.driver.generator",
     "compile_training": "placedc.driver.compile_training",
@@ -61,13 +61,17 @@ _COMPILER_NAMES = {
     "set_checkpointing": "placedc.frontend.marks",
     "set_stage": "placedc.frontend.marks",
     "to_global": "placedc.frontend.annotations",
+    # These need no compiler, but would slow the start of every other plan.
+    "Generator": "placedc.text.generator",
+    "load_generator": "placedc.text.generator",
+    "Sampling": "placedc.text.sampling",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _COMPILER_NAMES:
+    if name not in _LAZY_NAMES:
         raise AttributeError(f"module 'placedc' has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(_COMPILER_NAMES[name]), name)
+        return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
     except ModuleNotFoundError as error:
         raise CompileError(not_installed(f"pc.{name}", error)) from error

@@ -1,7 +1,6 @@
 """Writing a file so that it is either all there or untouched."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         with target.open("wb") as file:
             yield file
         return
-    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    temporary = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         with temporary.open("xb") as file:
             if target.exists():

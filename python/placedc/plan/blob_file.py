@@ -78,12 +78,12 @@ class BlobFile:
     def _fill(self, filling: Filling, span: Span, memory: np.ndarray) -> None:
         digest, done = xxhash.xxh3_64(), 0
         while done < span.size:
-            chunk = memory.data[done : done + CHUNK_BYTES]
-            with filling.write():
-                count = os.preadv(self._descriptor, [chunk], span.offset + done)
+            chunk = memory[done : done + CHUNK_BYTES]
+            with filling.write(chunk):
+                count = os.preadv(self._descriptor, [chunk.data], span.offset + done)
             if not count:
                 raise PlanError(f"{self._path} was cut short while it was being read: load it again")
-            digest.update(chunk[:count])
+            digest.update(chunk.data[:count])
             done += count
         self._verify(span, digest.intdigest())
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from placedc.arrays import HUGE_PAGE
 
+MADV_POPULATE_WRITE = 23  # from Linux 5.14. Before that it fails, and each page faults by itself
 MADV_COLLAPSE = 25  # from Linux 6.1. Before that it fails, and khugepaged does the same in its own time
 SLOW_SECONDS = 0.002
 LEAST_BYTES = 16 << 20  # a smaller block does not hold up a start
@@ -29,8 +30,11 @@ class Filling:
         self._block, self._has_small_pages = block, False
 
     @contextmanager
-    def write(self) -> Iterator[None]:
+    def write(self, chunk: np.ndarray) -> Iterator[None]:
         """Encloses a write of less than a huge page. Only CPU time counts, so a slow disk does not."""
+        if self._has_small_pages:
+            skipped = chunk.ctypes.data % mmap.PAGESIZE
+            _advise(chunk.ctypes.data - skipped, chunk.size + skipped, MADV_POPULATE_WRITE)
         start = time.thread_time()
         yield
         if time.thread_time() - start > SLOW_SECONDS and self._block.size >= LEAST_BYTES:

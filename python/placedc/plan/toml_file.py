@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import tomllib
 import typing
 from typing import Any, TypeVar
 
@@ -19,6 +18,8 @@ MAX_TOML_BYTES = 16 << 20
 
 def read_toml(path: PathLike, kind: type[Record]) -> Record:
     """`kind` has a default for every field."""
+    import tomllib  # which loading a plan does not need
+
     if not isinstance(path, str | os.PathLike):
         raise CompileError(f"expected the path of a TOML file, not {path!r}")
     try:
