@@ -59,10 +59,12 @@ def address_of(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
-def repeats_elements(array: np.ndarray) -> bool:
-    return array.size > 0 and any(
-        size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True)
-    )
+def why_unwritable(array: np.ndarray) -> str:
+    """Empty if each of its elements can be given a value of its own."""
+    if not array.flags.writeable:
+        return "read-only"
+    repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+    return "expanded: pass a copy" if repeats and array.size else ""
 
 
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import placedc as pc
+from compare import Function
 from placed_models import Model, assert_matches, check, distinct
 
 
@@ -185,3 +186,10 @@ def test_entries_that_want_different_layouts_share_one_state(device, order):
     with pc.load(pc.compile(model, entries=entries, placement=f"{device}:0,1")) as run:
         for x in inputs * 2:
             assert_matches(run(x), model(x), 0)
+
+
+def test_an_input_that_is_mutated_must_have_room_for_each_element():
+    with pc.load(pc.compile(Function(lambda x: x.add_(1) * 2), (torch.ones(3),))) as run:
+        for given, reason in ((torch.ones(1).expand(3), "expanded"), (np.broadcast_to(np.float32(1), 3), "read-only")):
+            with pytest.raises(pc.InputError, match=reason):
+                run(given)

@@ -78,10 +78,8 @@ class Call:
 
     def _require_mutable(self, values: Sequence[Any]) -> None:
         for position, changed in self._mutated.items():
-            if isinstance(value := values[position], ndarray) and not value.flags.writeable:
-                raise InputError(f"the model changes `{changed.name}` in place, but it is read-only")
-            if isinstance(value, ndarray) and arrays.repeats_elements(value):
-                raise InputError(f"the model changes `{changed.name}` in place, but it is expanded: pass a copy")
+            if isinstance(value := values[position], ndarray) and (reason := arrays.why_unwritable(value)):
+                raise InputError(f"the model changes `{changed.name}` in place, but it is {reason}")
             for other, buffers in self.inputs:
                 if other != position and changed.overlap(value, values[other]):
                     problem = f"so it cannot share memory with `{buffers.name}`"
