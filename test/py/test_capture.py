@@ -288,6 +288,7 @@ def reseeded(m, x):
         (lambda m, x: x * (next(m.nested) > 5), "changes `nested`"),
         (lambda m, x: x + torch.from_numpy(m.array).add_(x), "writes to the array `array`"),
         (lambda m, x: x + torch.from_numpy(m.shared), "shares memory with `count`"),
+        (lambda m, x: x * float(m.shared), "shares memory with `count`"),
         (caught, r"depends on the data\n +return x / float"),
         (reads_old_gradient, "changes `w.grad`"),
         (lambda m, x: x * time.time(), "something else on each call"),
@@ -386,6 +387,13 @@ def test_an_encoder_treats_padding_as_it_does_eagerly(is_grad_enabled):
 def test_pytorchs_checks_of_values_are_kept(function):
     run = agrees(function, torch.rand(3))
     with pytest.raises(pc.InputError, match="assertion failed"):
+        run(-torch.ones(3))
+
+
+def test_a_negative_standard_deviation_fails_the_call():
+    run = Interpreted(Function(lambda x: torch.normal(x, x)), (torch.ones(3),))
+    assert not run(torch.zeros(3)).any()
+    with pytest.raises(pc.InputError, match="negative"):
         run(-torch.ones(3))
 
 

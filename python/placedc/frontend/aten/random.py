@@ -48,6 +48,8 @@ def randn(call: Call, *_: object) -> Value:
 
 @lowers(aten.normal)
 def normal(call: Call, mean: Operand, deviation: Operand, size: object = None) -> Value:
+    if isinstance(deviation, Value):
+        call.check(deviation >= 0, "a standard deviation is negative")
     standard = randn(call)
     return standard * as_value(deviation, standard.dtype) + as_value(mean, standard.dtype)
 

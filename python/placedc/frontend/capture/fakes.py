@@ -36,9 +36,13 @@ class Held:
     def require_apart(self, tensor: torch.Tensor) -> None:
         """A tensor that was made from an array has a storage of its own, even where the array views a weight."""
         storage = tensor.untyped_storage()
-        for name, weight in () if storage.resizable() or tensor.is_meta else self.saved.items():
-            offset = storage.data_ptr() - weight.untyped_storage().data_ptr()
-            if storage_of(weight) != storage_of(tensor) and 0 <= offset < weight.untyped_storage().nbytes():
+        if not (storage.resizable() or tensor.is_meta or storage_of(tensor) in self._saved_by_storage):
+            self.require_outside_weights(storage.data_ptr())
+
+    def require_outside_weights(self, address: int) -> None:
+        for name, weight in self.saved.items():
+            storage = weight.untyped_storage()
+            if weight.is_cpu and 0 <= address - storage.data_ptr() < storage.nbytes():
                 raise CompileError(
                     f"forward uses an array that shares memory with `{name}`, and could not follow new values of it. "
                     "Use the tensor itself, or a copy of the array."

@@ -115,7 +115,12 @@ def _held_by(model: Model, start: Snapshot) -> Held:
     modules = model.named_modules(remove_duplicate=False)
     unsaved = {f"{path}.{name}".lstrip(".") for path, module in modules for name in module._non_persistent_buffers_set}
     members = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return Held(dict(members), unsaved, start.tensors())
+    tensors = Held(dict(members), unsaved, start.tensors())
+    # Python can read an array without calling torch, so it is enough that the model's code names one.
+    for name, array in start.arrays.items():
+        if array.size and name.partition("[")[0].rpartition(".")[2].rstrip("'") in start.used_names:
+            tensors.require_outside_weights(array.ctypes.data)
+    return tensors
 
 
 def _job(model: Model, args: Any, kwargs: Any, held: Held, parameters: Sequence[torch.Tensor] | None) -> Job:

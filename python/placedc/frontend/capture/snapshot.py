@@ -51,6 +51,7 @@ class Snapshot:
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
         self.arrays: dict[str, np.ndarray] = {}
+        self.used_names: set[str] = set()  # all that the model's own functions mention
         self.may_vary = False
         self._restorers: list[Callable[[], Any]] = []
         self._seen: dict[int, object] = {}
@@ -151,6 +152,7 @@ class Snapshot:
         self._pending.append((f"{name}.__defaults__", (function.__defaults__, function.__kwdefaults__)))
         self._visit_dict(function.__dict__, lambda key: f"{function.__name__}.{key}")
         names, variables = _names_in(function.__code__)
+        self.used_names.update(names, function.__code__.co_freevars)
         self.may_vary |= not _UNREPEATABLE.isdisjoint(names)
         if "environ" in names:
             self._visit_dict(os.environ._data, lambda key: f"os.environ[{os.fsdecode(key)!r}]")  # type: ignore[attr-defined]
