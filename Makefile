@@ -1,8 +1,9 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
-INSTALL := pip install --quiet --disable-pip-version-check -c constraints.txt
+# Byte-compiling all of torch and transformers takes minutes. Python compiles the files that it imports.
+INSTALL := pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
 
 .PHONY: demo test lint lit pytest bench fuzz sanitize soak docs clean

@@ -1,7 +1,6 @@
 """Building `placed.kernel` ops, and looking into them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from mlir import ir
 
@@ -9,8 +8,6 @@ from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.rewrite import copy_ops
-
-Op = TypeVar("Op", bound=ir.OpView)
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
 _DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
@@ -74,7 +71,7 @@ def stored_value(kernel: placed.KernelOp) -> ir.Value:
     return value
 
 
-def stored_op(kernel: placed.KernelOp, kind: type[Op]) -> Op:
+def stored_op[Op: ir.OpView](kernel: placed.KernelOp, kind: type[Op]) -> Op:
     """The op that the kernel is made for, whose result it stores."""
     return downcast(defining_op(stored_value(kernel)), kind)
 
@@ -83,7 +80,7 @@ def reduces(kernel: placed.KernelOp) -> bool:
     return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
 
 
-def find_op(kernel: placed.KernelOp, *classes: type[Op]) -> Op:
+def find_op[Op: ir.OpView](kernel: placed.KernelOp, *classes: type[Op]) -> Op:
     return next(op for op in body_of(kernel).operations if isinstance(op, classes))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from mlir import ir
 
@@ -14,7 +14,6 @@ from placedc.ir.types import dtype_of, shape_of, tensor_type
 
 Masked: TypeAlias = placed.AttentionOp | placed.AttentionGradientOp
 MaskStep: TypeAlias = placed.ConstantOp | placed.ElementwiseOp
-Element = TypeVar("Element")
 
 BAND = 64  # the queries that share one of `key_ranges`
 
@@ -24,7 +23,9 @@ def mask_shape(op: Masked) -> tuple[int, int, int, int]:
     return batch, heads, queries, shape_of(op.key)[1]
 
 
-def evaluate_mask(op: Masked, terms: Sequence[Element], apply: Callable[[MaskStep, list[Element]], Element]) -> Element:
+def evaluate_mask[Element](
+    op: Masked, terms: Sequence[Element], apply: Callable[[MaskStep, list[Element]], Element]
+) -> Element:
     """The mask, in whatever form `terms` has. `apply` gives the result of a constant or of an elementwise op."""
     if not len(op.mask.blocks):
         return terms[0]

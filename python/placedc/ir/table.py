@@ -1,14 +1,12 @@
 """A table from op classes to plain functions."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from mlir import ir
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-class OpTable(Generic[Function]):
+class OpTable[Function: Callable[..., Any]]:
     """Filled by using it as a decorator, `@table(placed.MatmulOp)`, and read as `table[op]`.
 
     Each function takes its own class of op, so `Function` has Any in the op's place.

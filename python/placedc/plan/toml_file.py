@@ -4,7 +4,7 @@ import io
 import os
 import re
 import typing
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -12,11 +12,10 @@ from placedc.errors import CompileError, suggestion
 from placedc.plan.atomic import saving
 from placedc.plan.paths import PathLike
 
-Record = TypeVar("Record", bound=msgspec.Struct)
 MAX_TOML_BYTES = 16 << 20
 
 
-def read_toml(path: PathLike, kind: type[Record]) -> Record:
+def read_toml[Record: msgspec.Struct](path: PathLike, kind: type[Record]) -> Record:
     """`kind` has a default for every field."""
     import tomllib  # which loading a plan does not need
 

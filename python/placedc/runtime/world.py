@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from placedc.runtime.transports.threads import ThreadTransport
 
 if TYPE_CHECKING:
     from placedc.runtime.transports.mpi.world import MpiWorld
-
-T = TypeVar("T")
 
 
 class World:
@@ -31,7 +29,7 @@ class World:
         """Encloses work that all processes do in step. If one drops out of it, the others are told."""
         return nullcontext()
 
-    def together(self, purpose: str, work: Callable[[], T], describe: Callable[[T], str] | None = None) -> T:
+    def together[T](self, purpose: str, work: Callable[[], T], describe: Callable[[T], str] | None = None) -> T:
         """Does work that involves no other process. If it fails in any, or their purposes differ, it fails in all.
 
         `describe` adds to the purpose what only the result tells.

@@ -7,7 +7,7 @@ already says (dtype, device, memory format). Its result is then cast to that typ
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +21,6 @@ from placedc.layout import Shape
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unsupported(Exception):
@@ -94,7 +92,7 @@ class Lowering:
 _TABLE: dict[object, Lowering] = {}
 
 
-def lowers(*ops: object, takes_numbers: bool = False) -> Callable[[Function], Function]:
+def lowers[Function: Callable[..., Any]](*ops: object, takes_numbers: bool = False) -> Callable[[Function], Function]:
     """Enters a function in the table, for single overloads or for all overloads of an op."""
 
     def enter(function: Function) -> Function:

@@ -110,7 +110,11 @@ class Snapshot:
             # Only the collector sees the iterators of its loops.
             held = (y for y in gc.get_referents(x) if not isinstance(y, types.FrameType | types.CodeType))
             self._pending.append((f"{name} at", (x.gi_frame.f_lasti, *held)))
-        elif isinstance(x, Iterator) and _package_of(type(x)) in ("builtins", "itertools"):
+        elif isinstance(x, Iterator) and _package_of(type(x)) == "itertools":
+            # These cannot be pickled. Their counters are in their own memory, after the reference count and the type.
+            memory = ctypes.string_at(id(x), type(x).__basicsize__)[object.__basicsize__ :]
+            self._pending.append((f"{name} at", (memory, *gc.get_referents(x))))
+        elif isinstance(x, Iterator) and _package_of(type(x)) == "builtins":
             with contextlib.suppress(TypeError):  # only pickling tells where an iterator is
                 self._pending.append((f"{name} at", x.__reduce__()[1:]))
 

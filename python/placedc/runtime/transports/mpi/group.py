@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -14,7 +13,6 @@ from mpi4py import MPI
 from placedc.runtime.executor import Executor
 from placedc.runtime.transports.mpi.watchdog import Watchdog
 
-T = TypeVar("T")
 Bytes = tuple[int, np.ndarray]  # after the rank that they go to or come from
 
 SCHEDULE_TAG, SPREAD_TAG = 0, 1
@@ -49,7 +47,7 @@ class Group:
         highest, lowest = self._extremes.tolist()
         return highest == -lowest
 
-    def gather(self, value: T, kind: type[T]) -> list[T]:
+    def gather[T](self, value: T, kind: type[T]) -> list[T]:
         """Every process's value, by rank."""
         mine, sizes = msgspec.json.encode(value), np.empty(self.size, np.int64)
         size = np.array([len(mine)], np.int64)

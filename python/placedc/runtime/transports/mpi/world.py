@@ -9,7 +9,7 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from mpi4py import MPI
@@ -29,8 +29,6 @@ from placedc.runtime.transports.mpi.transport import Functions, MpiTransport
 from placedc.runtime.transports.mpi.watchdog import ranks_text
 from placedc.runtime.world import World
 from placedc.signals import Postponed
-
-T = TypeVar("T")
 
 CLOSE, SAVE = "closes the runner", "saves"  # how these purposes start
 # How long a process waits for what has happened to another to happen to it too: an exception, or a signal.
@@ -112,7 +110,7 @@ class MpiWorld(World):
                     self._watchdog.condemn(f"rank {self.rank} {_raised(error)}")
                 raise
 
-    def together(self, purpose: str, work: Callable[[], T], describe: Callable[[T], str] | None = None) -> T:
+    def together[T](self, purpose: str, work: Callable[[], T], describe: Callable[[T], str] | None = None) -> T:
         try:
             result = work()
         except (InputError, PlanError) as error:
