@@ -11,6 +11,8 @@ from typing import Any
 
 from placedc.errors import PlanError
 
+_MFD_CLOEXEC = 1
+
 
 @functools.cache
 def runtime_library() -> ctypes.CDLL:
@@ -23,13 +25,17 @@ def runtime_library() -> ctypes.CDLL:
 
 @contextmanager
 def loaded(shared_object: bytes) -> Iterator[ctypes.CDLL]:
+    # Some builds of Python lack os.memfd_create, though the C library has it.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(b"placedc-plan", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     # The loader knows a library by its path, so the file stays open, and its number taken, until it is unloaded.
-    with os.fdopen(os.memfd_create("placedc-plan"), "wb") as file:
+    with os.fdopen(descriptor, "wb") as file:
         file.write(shared_object)
         file.flush()
         library = ctypes.CDLL(f"/proc/self/fd/{file.fileno()}")
         yield library
-        ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+        libc.dlclose(ctypes.c_void_p(library._handle))
 
 
 def words(*names: str) -> list[tuple[str, Any]]:
