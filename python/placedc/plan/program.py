@@ -41,6 +41,7 @@ class Launch(Struct, tag=True, array_like=True):
     symbol: str
     blocks: int
     threads: int  # in each block
+    shared: int = 0  # bytes of dynamic shared memory for each block
 
 
 class Matrix(NamedTuple):

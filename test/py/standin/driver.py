@@ -63,6 +63,7 @@ class Driver:
         self.gpus, self.architecture, self.memory = gpus, architecture, memory
         self.objects, self.blocks, self.images = {}, {}, []  # by handle; by address, (array, GPU or HOST); as loaded
         self.retained, self.functions, self._peers = [0] * gpus, {}, set()
+        self.shared_limits = {}  # by function
         self._starts, self._numbers, self._thread = [], itertools.count(1 << 12), threading.local()
 
     @property
@@ -215,9 +216,14 @@ class Driver:
         require(self.stream(handle).captured is None, "a graph waits for work outside it")
         self.stream(handle).add(self.objects[event][1])
 
+    def cuFuncSetAttribute(self, function, attribute, value):
+        require(attribute == 8 and self.functions[function][1].static_bytes + value <= 99 << 10, "a bad attribute")
+        self.shared_limits[function] = value
+
     def cuLaunchKernel(self, function, blocks, grid_y, grid_z, threads, y, z, shared, handle, parameters, extra):
         (gpu, kernel), stream = self.functions[function], self.stream(handle)
-        require(gpu == stream.gpu and (grid_y, grid_z, y, z, shared, extra) == (1, 1, 1, 1, 0, None), "a bad launch")
+        require(gpu == stream.gpu and (grid_y, grid_z, y, z, extra) == (1, 1, 1, 1, None), "a bad launch")
+        require(shared <= self.shared_limits.get(function, 0), "more shared memory than the function was allowed")
         require(blocks and threads % 32 == 0 and 0 < threads <= kernel.max_threads <= 1024, "a bad grid")
         pointers = (ctypes.c_void_p * len(kernel.sizes)).from_address(parameters)
         addresses = [ctypes.c_uint64.from_address(pointer).value for pointer in pointers]
@@ -225,7 +231,7 @@ class Driver:
         def work():
             for address, size in zip(addresses, kernel.sizes, strict=True):
                 self.require_on(gpu, address, size)
-            fault = kernel.run(blocks, threads, addresses)
+            fault = kernel.run(blocks, threads, shared, addresses)
             require(not fault, f"in {kernel.name}, {fault}")
 
         stream.add(work)

@@ -18,6 +18,10 @@ _CALLS = {
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "standin_block",
     "llvm.nvvm.barrier.cta.sync.aligned.all": "standin_barrier",
     "llvm.nvvm.shfl.sync.bfly.i32": "standin_shuffle",
+    "llvm.nvvm.cp.async.cg.shared.global.16": "standin_copy_whole",
+    "llvm.nvvm.cp.async.cg.shared.global.16.s": "standin_copy",
+    "llvm.nvvm.cp.async.commit.group": "standin_commit",
+    "llvm.nvvm.cp.async.wait.group": "standin_wait",
 }
 # In the order of their numbers in threads.c, from 1.
 _COLLECTIVES = (
@@ -66,11 +70,13 @@ class Kernel:
             Region(ctypes.addressof(ctypes.c_char.in_dll(library, symbol)), int(count) * _SIZES[element], SHARED)
             for symbol, count, element in re.findall(rf"^@(__wg_{name}_\d+) = .* \[(\d+) x (\w+)\]", text, re.M)
         ]
-        assert sum(region.size for region in self._shared) <= MAX_SHARED_BYTES
+        self.static_bytes = sum(region.size for region in self._shared)
+        assert self.static_bytes <= MAX_SHARED_BYTES
 
-    def run(self, blocks, threads, addresses):
+    def run(self, blocks, threads, shared, addresses):
         """Gives the first fault, if there is one."""
-        regions = [*map(Region, addresses, self.sizes, self._kinds), *self._shared]
+        dynamic = Region(ctypes.addressof(ctypes.c_char.in_dll(_threads(), "dynamic_shared")), shared, SHARED)
+        regions = [*map(Region, addresses, self.sizes, self._kinds), *self._shared, dynamic]
         arguments, table = (ctypes.c_void_p * len(addresses))(*addresses), (Region * len(regions))(*regions)
         return _threads().standin_launch(self._entry, arguments, table, len(regions), blocks, threads).decode()
 
@@ -105,7 +111,7 @@ def _link(source, mode, *flags):
 
 def _for_host(text):
     text = re.sub(r"internal addrspace\(3\) global (.*) undef", r"global \1 zeroinitializer", text)
-    text = text.replace(" addrspace(3)", "").replace("@__nv_", "@")
+    text = re.sub(r" addrspace\([13]\)", "", text).replace("addrspacecast", "bitcast").replace("@__nv_", "@")
     text = re.sub(
         rf"^  %\w+ = load ({_TYPE}), ptr (.*), align (\d+)$", functools.partial(_checked, 0), text, flags=re.M
     )

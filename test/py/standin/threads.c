@@ -8,7 +8,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10 };
+enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, MAX_COPIES = 256 };
 enum { SHUFFLE, LOAD_MATRIX, LOAD_TRANSPOSED, MULTIPLY_BF16, MULTIPLY_F16, BARRIER, DONE };
 enum { CONSTANT, RESULT, SHARED };
 static const uint32_t SEVERAL = UINT32_MAX;
@@ -24,6 +24,11 @@ typedef struct {
 } Region;
 
 typedef struct {
+  char *to, *from;
+  int size, group;
+} Copy;
+
+typedef struct {
   void *resume[5];
   ucontext_t context;
   bool is_started;
@@ -33,8 +38,11 @@ typedef struct {
     char *row;
   } given;
   uint32_t taken[4];
+  Copy copies[MAX_COPIES]; // started and not yet waited for, oldest first
+  int copy_count, group;
 } Thread;
 
+_Alignas(1024) char dynamic_shared[256 << 10];
 static Thread threads[MAX_THREADS];
 static void *scheduler[5], *launcher[5], **arguments;
 static void (*kernel)(void **);
@@ -58,6 +66,7 @@ static __attribute__((noinline)) void pause_at(int state) {
 
 static void thread_main(void) {
   for (;;) {
+    threads[current].copy_count = 0;
     kernel(arguments);
     pause_at(DONE);
   }
@@ -110,6 +119,31 @@ int32_t standin_thread(void) { return current; }
 int32_t standin_block(void) { return block; }
 void standin_barrier(int32_t number) { pause_at(BARRIER); }
 void *standin_given(void) { return &threads[current].given; }
+
+/// An asynchronous copy may write at any time until it is waited for. So it writes NaN at once, and its data at the last.
+void standin_copy(char *to, char *from, int32_t size) {
+  Thread *thread = &threads[current];
+  if (thread->copy_count == MAX_COPIES)
+    fail("has too many copies in flight");
+  if (size)
+    standin_access(from, size, 16, false);
+  standin_access(to, 16, 16, true);
+  memset(to, 0xFF, 16);
+  thread->copies[thread->copy_count++] = (Copy){to, from, size, thread->group};
+}
+
+void standin_copy_whole(char *to, char *from) { standin_copy(to, from, 16); }
+void standin_commit(void) { threads[current].group++; }
+
+void standin_wait(int32_t groups_left) {
+  Thread *thread = &threads[current];
+  Copy *copy = thread->copies;
+  for (; thread->copy_count && copy->group < thread->group - groups_left; copy++, thread->copy_count--) {
+    standin_access(copy->to, 16, 16, true);
+    memcpy(memset(copy->to, 0, 16), copy->from, copy->size);
+  }
+  memmove(thread->copies, copy, thread->copy_count * sizeof(Copy));
+}
 
 /// An instruction of the whole warp, on what each thread has put in `standin_given`.
 void *standin_collective(int32_t instruction) {

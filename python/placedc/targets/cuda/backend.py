@@ -13,6 +13,7 @@ from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
 from placedc.plan.program import CudaKernel, Gemm, Launch
 from placedc.targets.cuda.buffer import alignments_of
+from placedc.targets.cuda.frame import declare_dynamic_shared
 from placedc.targets.cuda.generate import generate_kernel
 from placedc.targets.cuda.library import library_call
 from placedc.targets.cuda.lower import to_cubin, to_llvm_ir, to_ptx
@@ -35,6 +36,8 @@ def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tupl
     module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
     with ir.InsertionPoint(module.body):
         body = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
+    with ir.InsertionPoint(body), module.operation.location:
+        declare_dynamic_shared()
     for position, kernel in enumerate(kernels, number * KERNELS_PER_MODULE):
         with ir.InsertionPoint(body), kernel.location:
             records.append(_generate(kernel, number, f"{kernel.kind.value}_{position}"))

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from mlir import ir
-from mlir.dialects import arith, gpu
+from mlir.dialects import arith, gpu, memref
 
+from placedc.arrays import round_up
 from placedc.codegen import elements
-from placedc.codegen.buffer import Buffer
+from placedc.codegen.buffer import Buffer, as_index
 from placedc.codegen.nest import Nest
-from placedc.codegen.register import Register, integer_type
+from placedc.codegen.register import Register, integer_type, long
 from placedc.dtypes import BOOL, DType
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
@@ -16,7 +17,18 @@ from placedc.ir.kernels import body_of
 from placedc.ir.source import current_location
 from placedc.ir.types import dtype_of
 from placedc.targets.cuda.buffer import DeviceBuffer, memory_type
-from placedc.targets.cuda.target import VECTOR_BYTES
+from placedc.targets.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES
+
+DYNAMIC_SHARED = "dynamic_shared"  # the symbol of the shared memory that a launch asks for
+
+
+def _shared_type(size: int, element: ir.Type) -> ir.MemRefType:
+    return ir.MemRefType.get([size], element, memory_space=ir.Attribute.parse("#gpu.address_space<workgroup>"))
+
+
+def declare_dynamic_shared() -> None:
+    """Once in each module."""
+    memref.GlobalOp(DYNAMIC_SHARED, _shared_type(0, integer_type(8)), alignment=1024)
 
 
 class Frame:
@@ -34,6 +46,7 @@ class Frame:
         # Lanes in a vector: a whole access of the narrowest type, unless that takes too many registers.
         self.width = VECTOR_BYTES // max(2, min(dtype_of(value).itemsize for value in values))
         self.blocks = self.threads = 0
+        self._static_bytes = self.dynamic_bytes = 0  # of shared memory
         self.resident_blocks: int | None = None  # that a multiprocessor's registers must hold; else ptxas chooses
 
     def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
@@ -47,9 +60,14 @@ class Frame:
         return number(gpu.BlockIdOp, blocks), number(gpu.ThreadIdOp, threads)
 
     def shared(self, size: int, dtype: DType) -> Buffer:
-        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
-        memory = ir.MemRefType.get([size], memory_type(dtype), memory_space=space)
-        return DeviceBuffer(self.nest, self._block.add_argument(memory, current_location()), dtype)
+        memory, needed = _shared_type(size, memory_type(dtype)), round_up(size * dtype.itemsize, VECTOR_BYTES)
+        if self._static_bytes + needed <= STATIC_SHARED_BYTES:
+            self._static_bytes += needed
+            return DeviceBuffer(self.nest, self._block.add_argument(memory, current_location()), dtype)
+        whole = memref.get_global(_shared_type(0, integer_type(8)), DYNAMIC_SHARED)
+        part = memref.view(memory, whole, as_index(long(self.dynamic_bytes)), [])
+        self.dynamic_bytes += needed
+        return DeviceBuffer(self.nest, part, dtype)
 
     def clamped(self, index: Index, count: int) -> tuple[Index, Register]:
         """`index`, or the last of `count` where it is past them, and whether it was not."""

@@ -33,8 +33,8 @@ _GENERATORS: dict[str, Callable[[Frame], None]] = {
 }
 
 
-def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int]:
-    """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives its blocks and their threads."""
+def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int, int]:
+    """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives the sizes of its launch."""
     values = [*kernel.inputs, *kernel.results]
     buffers = [ir.MemRefType.get([max(size_of(value), 1)], memory_type(dtype_of(value))) for value in values]
     function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
@@ -65,4 +65,4 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
         function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(
             ir.IntegerType.get_signless(32), frame.resident_blocks
         )
-    return frame.blocks, frame.threads
+    return frame.blocks, frame.threads, frame.dynamic_bytes

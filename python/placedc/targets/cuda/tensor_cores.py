@@ -9,12 +9,31 @@ from mlir import ir
 from mlir.dialects import llvm, nvgpu, nvvm, vector
 
 from placedc.codegen.buffer import Buffer, as_index
-from placedc.codegen.register import Register, integer_type
+from placedc.codegen.register import Register, integer_type, long
 from placedc.codegen.scalars import lane_of
 from placedc.ir.index import Index
 from placedc.targets.cuda.buffer import from_lanes
+from placedc.targets.cuda.target import VECTOR_BYTES
 
 Fragments = Sequence[Register]
+
+
+def copy_async(tile: Buffer, to: Index, source: Buffer, start: Index, exists: Register | None = None) -> None:
+    """Starts to copy 16 aligned bytes from global to shared memory. If they do not exist, it writes zeros."""
+    count = VECTOR_BYTES // tile.dtype.itemsize
+    there, here = ([as_index(tile.nest.compute(offset))] for offset in (to, start))
+    read = None if exists is None else as_index(exists.select(long(count), 0))
+    nvgpu.device_async_copy(tile.memory, there, source.memory, here, count, src_elements=read, bypass_l1=True)
+
+
+def commit_copies() -> None:
+    """Makes a group of the copies that this thread has started since its last group, even if there are none."""
+    nvvm.cp_async_commit_group()
+
+
+def wait_for_copies(groups_left: int = 0) -> None:
+    """Waits for all but this thread's latest groups. Other threads see the data only after a barrier."""
+    nvvm.cp_async_wait_group(groups_left)
 
 
 def load_fragments(tile: Buffer, row_start: Index, transpose: bool = False) -> list[Register]:

@@ -8,6 +8,7 @@ from placedc.runtime.transports.cuda.library import CudaError, Declarations, Lib
 
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_EVENT_DISABLE_TIMING = 2
@@ -32,6 +33,7 @@ DECLARATIONS: Declarations = {
     "cuModuleLoadData": (POINTER(_Handle), c_void_p),
     "cuModuleUnload": (_Handle,),
     "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
+    "cuFuncSetAttribute": (_Handle, c_int, c_int),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
     "cuMemFree_v2": (_Address,),
     "cuMemHostAlloc": (POINTER(c_void_p), c_size_t, c_uint),

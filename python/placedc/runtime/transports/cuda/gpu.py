@@ -85,12 +85,12 @@ class Gpu(Memory):
     def load_module(self, image: bytes) -> int:
         return self._own("cuModuleLoadData", "cuModuleUnload", image)  # ctypes ends it with the zero that PTX needs
 
-    def launch(self, function: int, blocks: int, threads: int, addresses: Sequence[int]) -> None:
+    def launch(self, function: int, blocks: int, threads: int, shared: int, addresses: Sequence[int]) -> None:
         """The context must be current."""
         values = (ctypes.c_uint64 * len(addresses))(*addresses)
         first = ctypes.addressof(values)
         pointers = (ctypes.c_void_p * len(addresses))(*range(first, first + ctypes.sizeof(values), 8))
-        self.driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, pointers, None)
+        self.driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.stream, pointers, None)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         self._copy(self.driver.cuMemcpyHtoDAsync_v2, address, array.ctypes.data, size=array.nbytes)

@@ -7,6 +7,7 @@ from placedc.compiled import Plan
 from placedc.errors import PlanError
 from placedc.plan.program import Gemm, Launch
 from placedc.runtime.transports.cuda.blas import Blas, Product
+from placedc.runtime.transports.cuda.driver import CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 from placedc.runtime.transports.cuda.gpu import Gpu
 from placedc.runtime.transports.cuda.library import CudaError
 
@@ -44,7 +45,9 @@ class Kernels:
         if not kernel.blocks:  # its result is empty
             return lambda addresses: None
         function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())
-        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads)
+        if kernel.shared:
+            gpu.driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads, kernel.shared)
 
 
 def _image_for(gpu: Gpu, architectures: list[int]) -> int:
