@@ -8,11 +8,11 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from placedc.frontend.aten.losses import MEAN, NONE
-from placedc.frontend.aten.table import Function, aten
+from placedc.frontend.aten.table import aten
 from placedc.frontend.differentiable import STAND_INS
 
 
-def _stands_in_for(op: object) -> Callable[[Function], Function]:
+def _stands_in_for[Function: Callable[..., Any]](op: object) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
         STAND_INS[op] = function
         return function
