@@ -1,31 +1,17 @@
 """The programs that are checked and timed on a GPU. Weights and inputs come from a seed, so a pack needs to hold none.
 
-The test suite runs KERNELS on the stand-in device too.
+KERNELS are small: the test suite runs them on the stand-in device too, and compute-sanitizer on a GPU. MODELS are
+checked and timed, and STREAMING is only timed. `gpu_kinds.py` says what a case is.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
+from gpu_kinds import TOLERANCES, Case, Decoding, Training  # noqa: F401
 from torch import nn
 from torch.nn import functional as F
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Of an output's largest value, against the same model and inputs in fp32 or wider.
-TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
-
-
-class Case(NamedTuple):
-    make: Callable[[], tuple[nn.Module, tuple[torch.Tensor, ...]]]
-    dtype: torch.dtype = torch.float32
-    options: tuple[tuple[str, object], ...] = ()
-    slack: float = 1.0  # times the tolerance, for a model whose rounding errors add up over many layers
-
-    def build(self):
-        torch.manual_seed(0)
-        model, inputs = self.make()
-        return model.eval().to(self.dtype), tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
 
 
 class Function(nn.Module):
@@ -95,6 +81,38 @@ def encoder():
     return nn.TransformerEncoderLayer(64, 4, 96, 0.0, batch_first=True), (torch.randn(3, 10, 64),)
 
 
+class Running(nn.Module):
+    """It keeps a sum and the last few rows, and changes an input."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(48))
+        self.register_buffer("recent", torch.zeros(5, 48))
+
+    def forward(self, x, slot):
+        self.total += x.sum(0)
+        self.recent.index_copy_(0, slot, x[:1])
+        return x.mul_(2) @ self.recent.T, self.total + 1
+
+
+def state():
+    return Running(), (torch.randn(6, 48), torch.randint(5, (1,)))
+
+
+def classifier():
+    def loss(ids, labels, table, layer):
+        return F.cross_entropy(layer(table(ids)).mean(1) @ table.weight.T, labels)
+
+    model = Function(
+        loss, table=nn.Embedding(37, 32), layer=nn.TransformerEncoderLayer(32, 2, 48, 0.0, "gelu", 1e-5, True)
+    )
+    return model, (torch.randint(37, (4, 9)), torch.randint(37, (4,)))
+
+
+def tokens(batch, length, vocabulary=30000):
+    return lambda call: (torch.randint(vocabulary, (batch, length)),)
+
+
 def language_model(name, batch, length=128):
     import transformers
 
@@ -104,12 +122,39 @@ def language_model(name, batch, length=128):
         small = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
         config = transformers.BertConfig(**(small if name == "minilm" else {}))
         model, field = transformers.BertModel(config, add_pooling_layer=False), "last_hidden_state"
-    return Function(lambda ids, model: model(ids)[field], model=model), (torch.randint(30000, (batch, length)),)
+    return Function(lambda ids, model: model(ids)[field], model=model), tokens(batch, length)
+
+
+def gpt2_loss(batch, length):
+    import transformers
+
+    config = transformers.GPT2Config(use_cache=False, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    model = transformers.GPT2LMHeadModel(config)
+    return Function(lambda ids, model: model(ids, labels=ids).loss, model=model), tokens(batch, length)
+
+
+def llama(length, layers=16, width=2048, heads=32, vocabulary=128256):
+    """By default it has the shape of Llama-3.2-1B."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        **{"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers},
+        **{"num_attention_heads": heads, "num_key_value_heads": heads // 4},
+        **{"vocab_size": vocabulary, "tie_word_embeddings": True},
+    )
+    return transformers.LlamaForCausalLM(config), tokens(1, length, vocabulary)
+
+
+def resnet(batch):
+    import transformers
+
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    return Function(lambda x, model: model(x).logits, model=model), lambda call: (torch.randn(batch, 3, 224, 224),)
 
 
 def streaming(function, count):
-    """Its inputs are 2 GiB each. They have no values until they are on the GPU."""
-    return Function(function), tuple(torch.empty(1 << 18, 4096, dtype=torch.bfloat16) for _ in range(count))
+    """Its inputs are 2 GiB each. They have no values until they are timed."""
+    return Function(function), lambda call: [torch.empty(1 << 18, 4096, dtype=torch.bfloat16) for _ in range(count)]
 
 
 SPLIT = {"linear1.weight": "S(0)", "linear2.weight": "S(1)", "*.in_proj_weight": "S(0)"}
@@ -119,16 +164,23 @@ KERNELS = {
         for make in (rows, matmuls, attention, ordered, convolutions)
         for name, dtype in FLOATS.items()
     },
+    "state": Case(state),
+    "training": Training(classifier, slack=10),
+    "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),
     "matmuls-fp64": Case(matmuls, torch.float64),
     "tensor-parallel": Case(encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT))),
     "data-parallel": Case(encoder, options=(("placement", "cuda:0,1"), ("sbp", {"src": "S(0)"}))),
 }
+BF16 = {"dtype": torch.bfloat16, "slack": 2, "is_large": True}
 MODELS = {
-    "minilm-1x128-fp32": Case(partial(language_model, "minilm", 1)),
-    **{
-        f"{name}-{batch}x128-bf16": Case(partial(language_model, name, batch), torch.bfloat16, slack=2)
-        for name, batch in (("bert", 1), ("bert", 32), ("gpt2", 1))
-    },
+    "bert-1x128-bf16": Case(partial(language_model, "bert", 1), **BF16),
+    "llama-1b-bf16": Decoding(partial(llama, 132), options=(("cache_length", 2048), ("chunk_sizes", (128,))), **BF16),
+    "gpt2-training-8x1024": Training(
+        partial(gpt2_loss, 8, 1024), options=(("precision", "bf16"),), slack=2, is_large=True
+    ),
+    "resnet50-32-bf16": Case(partial(resnet, 32), **BF16),
+    "bert-32x128-bf16": Case(partial(language_model, "bert", 32), **BF16),
+    "minilm-1x128-fp32": Case(partial(language_model, "minilm", 1), is_large=True),
 }
 STREAMING = {
     "add": Case(partial(streaming, torch.add, 2), torch.bfloat16),

@@ -1,15 +1,17 @@
-"""Checks a pack's plans against PyTorch on this machine's GPU, runs compute-sanitizer, and prints the benchmarks."""
+"""Checks a pack's plans against PyTorch on this machine's GPU, runs compute-sanitizer, and times the benchmarks."""
 
 import argparse
-import copy
+import os
 import shutil
-import statistics
 import subprocess
 import sys
 import time
 import zipfile
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
+STARTED = time.monotonic()
 HERE = Path(__file__).resolve().parent
 if not (HERE / "site").exists():
     for wheel in HERE.glob("wheels/*.whl"):
@@ -17,123 +19,115 @@ if not (HERE / "site").exists():
 sys.path.insert(1, str(HERE / "site"))
 
 import torch  # noqa: E402
-from gpu_cases import KERNELS, MODELS, STREAMING, TOLERANCES  # noqa: E402
+from gpu_cases import KERNELS, MODELS, STREAMING  # noqa: E402
+from gpu_jobs import run_jobs  # noqa: E402
+from gpu_timing import time_model, time_streaming  # noqa: E402
 
-import placedc as pc  # noqa: E402
-
-SANITIZER_SECONDS = 200
-CALLS = 3  # one issues the steps, one captures the graph, and one replays it
-OUR_KERNELS = "regex=^(rows|matmul|attention|scan|sort|scatter)_[0-9]+$"
-
-
-def error_of(got, expected):
-    """Relative to the largest expected value. Integers must be equal."""
-    assert got.shape == expected.shape, f"the shape is {got.shape}, not {expected.shape}"
-    if not expected.is_floating_point():
-        return 0.0 if got.cpu().equal(expected.cpu()) else float("inf")
-    difference = (got.to(expected) - expected).abs().nan_to_num(float("inf")).max()
-    return (difference / expected.abs().max()).item()
+PARTS = ("checks", "sanitizer", "benchmarks", "peers")
+TOOLS = ("memcheck", "racecheck", "synccheck")
+CASES_PER_SANITIZER = 10  # it takes as long to start as to run several
 
 
-def check(plan, case, device, wide=torch.float64):
-    """The largest error of any call, as a share of the tolerance. The arguments are on `device`."""
-    model, inputs = case.build()
-    with torch.no_grad():  # on the host, because PyTorch has no integer matmul on a GPU
-        expected = copy.deepcopy(model).to(wide)(*(x.to(wide) if x.is_floating_point() else x for x in inputs))
-    inputs = [x.to(device) for x in inputs]
-    with pc.load(plan, weights=model.state_dict()) as run:
-        results = [run(*inputs) for _ in range(CALLS)]
-    if isinstance(expected, torch.Tensor):
-        expected, results = [expected], [[result] for result in results]
-    errors = [error_of(*pair) for result in results for pair in zip(result, expected, strict=True)]
-    return max(errors) / (TOLERANCES[case.dtype] * case.slack)
+def chosen(cases, globs):
+    return {name: case for name, case in cases.items() if any(fnmatchcase(name, glob) for glob in globs)}
 
 
-def check_all(cases, device, wide=torch.float64):
-    passed = True
-    for name, case in cases.items():
-        try:
-            share = check(HERE / "plans" / f"{name}.plan", case, device, wide)
-            verdict = f"{'ok' if share <= 1 else 'FAILED'}, at {share:.2f} of the tolerance"
-        except pc.PlacedError as error:
-            verdict = f"FAILED: {error}"
-        print(f"{name}, arguments on {device}: {verdict}", flush=True)
-        passed &= verdict.startswith("ok")
-    return passed
+def plan_of(name):
+    return HERE / "plans" / f"{name}.plan"
 
 
-def start_sanitizer(tool):
-    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+def describe_machine(reporter):
+    reporter.say(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+
+
+def check(name, case, reporter, built=None):
+    torch.set_num_threads(2)
+    torch.backends.cudnn.allow_tf32 = False  # for the expected values
+    places = case.arguments[-1:] if case.is_large else case.arguments
+    shares = {where: case.check(plan_of(name), where, built) for where in places}
+    passed, errors = max(shares.values()) <= 1, ", ".join(f"{x:.2f} ({where})" for where, x in shares.items())
+    reporter.say(f"{'ok' if passed else 'FAILED'}, at {errors} of the tolerance", passed)
+
+
+def examine_model(name, case, parts, reporter):
+    built = case.build("cuda")
+    if "checks" in parts:
+        check(name, case, reporter, built)
+        torch.cuda.empty_cache()
+    if "benchmarks" in parts:
+        time_model(case, plan_of(name), built, "peers" in parts, reporter)
+
+
+def sanitize(tool, names, reporter):
+    program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # The runtime checks the status of every call itself, and races in cuBLASLt's kernels are not ours to find.
-    scope = ["--report-api-errors", "no"] if tool == "memcheck" else ["--kernel-name", OUR_KERNELS]
-    options = ["--tool", tool, "--error-exitcode", "1", *scope]
-    with (HERE / f"{tool}.log").open("w") as log:
-        command = [program, *options, sys.executable, __file__, "--kernels-only"]
-        return program and subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+    ours = ["--kernel-name", "regex=^[a-z_]+_[0-9]+$"]
+    options = [
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        *(["--report-api-errors", "no"] if tool == "memcheck" else ours),
+    ]
+    status = subprocess.run([program, *options, sys.executable, __file__, "--in-process", "--cases", *names]).returncode
+    reporter.say(f"{'FAILED' if status else 'clean'} on {', '.join(names)}", not status)
 
 
-def finish_sanitizer(tool, process, deadline):
-    if process is None:
-        verdict = "NOT RUN: compute-sanitizer is not on the PATH"
-    else:
-        try:
-            verdict = f"FAILED: see {tool}.log" if process.wait(max(deadline - time.monotonic(), 0)) else "clean"
-        except subprocess.TimeoutExpired:
-            process.kill()
-            verdict = f"NOT FINISHED in {SANITIZER_SECONDS} s"
-    print(f"compute-sanitizer {tool}: {verdict}", flush=True)
-    return verdict == "clean"
+def check_in_process(cases):
+    """The number that fail."""
+    shares = []
+    for name, case in cases.items():
+        shares.append(case.check(plan_of(name)))
+        print(f"{name}: {shares[-1]:.2f} of the tolerance", flush=True)
+    return sum(share > 1 for share in shares)
 
 
-def milliseconds(function, *inputs):
-    """The median wall time of a call and a wait for the GPU."""
-    times = []
-    for _ in range(60):
-        began = time.perf_counter()
-        function(*inputs)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return 1e3 * statistics.median(times[10:])
-
-
-def time_streaming():
-    print("\n| Kernel (bf16, 2 GiB an operand) | GB/s | Of a copy's |\n| --- | --- | --- |")
-    for name, case in STREAMING.items():
-        inputs = [torch.randn(x.shape, dtype=x.dtype, device="cuda") for x in case.build()[1]]
-        copying = 2 * inputs[0].nbytes / milliseconds(torch.empty_like(inputs[0]).copy_, inputs[0]) / 1e6
-        with pc.load(HERE / "plans" / f"{name}.plan") as run:
-            rate = (len(inputs) + 1) * inputs[0].nbytes / milliseconds(run, *inputs) / 1e6
-        print(f"| {name} | {rate:.0f} | {rate / copying:.0%} |", flush=True)
-
-
-@torch.no_grad()
-def time_models():
-    print("\n| Model | placedc, ms | eager, ms | torch.compile with CUDA graphs, ms |\n| --- | --- | --- | --- |")
-    for name, case in MODELS.items():
-        if case.dtype == torch.bfloat16:
-            model, inputs = case.build()
-            inputs = [x.cuda() for x in inputs]
-            with pc.load(HERE / "plans" / f"{name}.plan", weights=model.state_dict()) as run:
-                torch.compiler.reset()
-                contenders = run, model.cuda(), torch.compile(model, mode="reduce-overhead", dynamic=False)
-                print(f"| {name} | {' | '.join(f'{milliseconds(x, *inputs):.3f}' for x in contenders)} |", flush=True)
+def jobs_for(parts, kernels, models, streaming):
+    """The most telling first."""
+    jobs = {"machine": describe_machine}
+    if {"checks", "benchmarks"} & set(parts):
+        jobs |= {name: partial(examine_model, name, case, parts) for name, case in models.items()}
+    if "checks" in parts:
+        jobs |= {name: partial(check, name, case) for name, case in kernels.items()}
+    if "sanitizer" in parts:
+        count = len(range(0, len(kernels), CASES_PER_SANITIZER))
+        groups = list(enumerate(list(kernels)[first::count] for first in range(count)))
+        jobs |= {f"{tool}-{number}": partial(sanitize, tool, names) for tool in TOOLS for number, names in groups}
+    if "benchmarks" in parts:
+        jobs |= {name: partial(time_streaming, case, plan_of(name)) for name, case in streaming.items()}
+    return jobs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels-only", action="store_true", help="only check the kernels, with host arguments")
-    if parser.parse_args().kernels_only:
-        return not check_all(KERNELS, "cpu")
-    if not torch.cuda.is_available():
-        return "PyTorch finds no GPU on this machine"
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
-    deadline = time.monotonic() + SANITIZER_SECONDS
-    sanitizers = {tool: start_sanitizer(tool) for tool in ("memcheck", "racecheck", "synccheck")}
-    results = [check_all(KERNELS, "cpu"), check_all(KERNELS, "cuda"), check_all(MODELS, "cuda", torch.float32)]
-    results += [finish_sanitizer(tool, process, deadline) for tool, process in sanitizers.items()]
-    time_streaming()
-    time_models()
-    return 0 if all(results) else "some checks did not pass"
+    parser.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB", help="default: all that the pack has")
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS, help="default: all")
+    parser.add_argument("--logs", type=Path, default=Path("gpu-logs"), help="a folder for a summary and each job's log")
+    parser.add_argument("--seconds", type=float, default=600, help="after which all jobs are ended (default: 600)")
+    parser.add_argument(
+        "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="at a time (default: one a core)"
+    )
+    parser.add_argument("--in-process", action="store_true", help="only check the kernels, one by one, for a debugger")
+    arguments = parser.parse_args()
+    kernels, models, streaming = (
+        {name: case for name, case in chosen(cases, arguments.cases).items() if plan_of(name).exists()}
+        for cases in (KERNELS, MODELS, STREAMING)
+    )
+    if not (kernels or models or streaming):
+        return f"{HERE / 'plans'} has no plan for those cases: gpu_pack.py makes them"
+    if arguments.in_process:
+        return check_in_process(kernels)
+    import torch._inductor.config  # noqa: F401  # every job would take seconds to import it
+
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+    jobs, failures = jobs_for(arguments.parts, kernels, models, streaming), 0
+    seconds = arguments.seconds - (time.monotonic() - STARTED)
+    with (arguments.logs / "summary.txt").open("w") as summary:
+        for line, passed in run_jobs(jobs, arguments.logs, arguments.jobs, seconds):
+            failures += not passed
+            for file in (sys.stdout, summary):
+                print(f"{time.monotonic() - STARTED:4.0f} s  {line}", file=file, flush=True)
+    return f"{failures} did not pass: see {arguments.logs}" if failures else 0
 
 
 if __name__ == "__main__":

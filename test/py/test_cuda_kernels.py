@@ -4,10 +4,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import gpu_cases
-import gpu_check
 import gpu_pack
 import pytest
 import torch
@@ -32,20 +30,7 @@ def kinds_of(plan):
 @pytest.mark.parametrize("name", gpu_cases.KERNELS)
 def test_the_cases_that_are_packed_for_a_gpu(standin, name):
     case = gpu_cases.KERNELS[name]
-    assert gpu_check.check(gpu_pack.compile_case(case), case, "cpu") <= 1
-
-
-def test_expected_values_come_from_the_host_wherever_the_arguments_are(monkeypatch):
-    case, devices = gpu_cases.KERNELS["ordered-fp32"], set()
-    model, inputs = case.build()
-
-    def run(*arguments):
-        devices.update(x.device.type for x in arguments)
-        return model(*inputs)
-
-    monkeypatch.setattr(pc, "load", lambda plan, weights: nullcontext(run))
-    assert gpu_check.check(None, case, "meta") <= 1
-    assert devices == {"meta"}
+    assert case.check(case.compile()) <= 1
 
 
 def test_a_pack_runs_without_the_compiler(tmp_path):
@@ -63,8 +48,8 @@ def test_a_pack_runs_without_the_compiler(tmp_path):
 @pytest.mark.parametrize("name", ["minilm", "gpt2"])
 def test_models_compile_to_cubins_without_spills(name, tmp_path):
     with torch.device("meta"):
-        model, (ids,) = gpu_cases.language_model(name, 1)
-    ids, model = torch.zeros_like(ids, device="cpu"), model.to_empty(device="cpu").eval().to(torch.bfloat16)
+        model, draw = gpu_cases.language_model(name, 1)
+    (ids,), model = draw(0), model.to_empty(device="cpu").eval().to(torch.bfloat16)
     plan = pc.compile(model, entries={"prompt": ((ids,), None), "token": ((ids[:, :1],), None)}, placement="cuda:0")
     assert plan.manifest.cpu is None and plan.manifest.cuda.architectures == [80, 89, 90, 100]
     assert [image[:4] == b"\x7fELF" for image in plan.images[:5]] == [True] * 4 + [False]
