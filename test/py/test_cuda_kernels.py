@@ -15,7 +15,6 @@ from torch.nn import functional as F
 import placedc as pc
 from compare import Function, assert_matches, check
 from placedc.plan.program import Gemm, Run
-from placedc.targets.cuda.lower import ptxas_command
 
 
 def kernels_of(plan):
@@ -46,19 +45,14 @@ def test_a_pack_runs_without_the_compiler(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["minilm", "gpt2"])
-def test_models_compile_to_cubins_without_spills(name, tmp_path):
+def test_models_compile_to_cubins_without_spills(name):
     with torch.device("meta"):
         model, draw = gpu_cases.language_model(name, 1)
     (ids,), model = draw(0), model.to_empty(device="cpu").eval().to(torch.bfloat16)
     plan = pc.compile(model, entries={"prompt": ((ids,), None), "token": ((ids[:, :1],), None)}, placement="cuda:0")
     assert plan.manifest.cpu is None and plan.manifest.cuda.architectures == [80, 89, 90, 100]
     assert [image[:4] == b"\x7fELF" for image in plan.images[:5]] == [True] * 4 + [False]
-    for ptx in plan.images[4::5]:
-        (tmp_path / "kernels.ptx").write_bytes(ptx)
-        for architecture in plan.manifest.cuda.architectures:
-            command = [*ptxas_command(architecture), "--verbose", "kernels.ptx"]
-            report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-            assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+    assert not any(usage.spilled for usage in plan.manifest.cuda.usage)
     assert any(b"mma.sync.aligned.m16n8k16" in ptx and b"ld.global.nc.v4" in ptx for ptx in plan.images[4::5])
 
 
@@ -168,3 +162,9 @@ def test_the_stand_in_poisons_fresh_memory(standin):
 def test_an_unknown_gpu_is_refused(gpu):
     with pytest.raises(pc.CompileError, match=r"unknown gpu|sm_99"):
         pc.compile(Function(torch.exp), (torch.ones(8),), placement="cuda:0", gpu=gpu)
+
+
+def test_explain_gives_each_kernel_its_grid_registers_and_bytes():
+    plan = pc.compile(Function(torch.exp), (torch.ones(1024, 256),), placement="cuda:0", gpu="sm_90")
+    assert "Launches: 1 a call, moving 2.0 MiB" in plan.explain()
+    assert re.search(r"1 x +rows_0 +512 x 128 +[1-9]\d? +2.0 MiB", plan.explain())

@@ -33,8 +33,19 @@ def _safe_divisor(b: Register) -> Register:
     return (b.compare("eq", 0) | b.compare("eq", -1)).select(1, b)
 
 
-def _in_width(count: Register) -> Register:
-    return (count >= 0) & (count < bits_of(count.element))
+def _shift(builder: Callable[..., ir.Value]) -> Function:
+    """A count that is negative, or not below the width, shifts every bit out.
+
+    The count is limited to the width, and applied in two halves. A guard around one shift would not be safe: the NVPTX
+    back end drops it for the hardware's own, which sees only the low 32 bits of the count.
+    """
+
+    def shift(x: Register, count: Register) -> Register:
+        count = _op(arith.minui)(count, bits_of(count.element))
+        half = count >> 1
+        return _op(builder)(_op(builder)(x, half), count - half)
+
+    return shift
 
 
 def _mix(z: Register) -> Register:
@@ -68,8 +79,8 @@ _FUNCTIONS: dict[str, Function] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "shl": lambda a, b: _in_width(b).select(a << b, 0),
-    "shr": lambda a, b: _op(arith.shrsi)(a, _in_width(b).select(b, b.element.width - 1)),
+    "shl": _shift(arith.shli),
+    "shr": _shift(arith.shrsi),
     "random": lambda key, counter: _mix(_mix(key) + (counter + 1) * 0x9E3779B97F4A7C15),
 }
 _ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}

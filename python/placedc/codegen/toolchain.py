@@ -34,7 +34,11 @@ def cuda_toolkit_file(name: str) -> str:
 
 def run_tool(command: list[str], given: bytes = b"") -> bytes:
     """What the command prints when it is given these bytes."""
+    return finish_tool(command, given).stdout
+
+
+def finish_tool(command: list[str], given: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     finished = subprocess.run(command, input=given, capture_output=True, check=False)
     if finished.returncode:
         raise CompileError(f"{Path(command[0]).name} failed:\n{finished.stderr.decode(errors='replace')[-4000:]}")
-    return finished.stdout
+    return finished

@@ -14,7 +14,7 @@ from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
 from placedc.plan.overview import Overview
 from placedc.plan.packing import Packing
-from placedc.plan.program import CpuKernel, CudaKernel, Program, Role
+from placedc.plan.program import CpuKernel, CudaKernel, Program, Role, Usage
 
 
 class PlacedTensor(Struct, frozen=True, dict=True):
@@ -108,6 +108,7 @@ class CudaCode(Struct):
     architectures: list[int]  # 90 for sm_90
     modules: Size
     kernels: list[CudaKernel]
+    usage: list[Usage] = []  # of each kernel, for reports
 
     @property
     def images(self) -> int:

@@ -71,6 +71,14 @@ class Gemm(Struct, tag=True, array_like=True):
     has_gelu: bool
 
 
+class Usage(NamedTuple):
+    """What a CUDA kernel takes. Of the figures from ptxas, each is the largest over the plan's architectures."""
+
+    moved: int  # bytes of global memory, at the least
+    registers: int = 0  # of each thread; 0 for a library's kernel
+    spilled: int = 0  # bytes of each thread that did not fit in its registers
+
+
 CudaKernel = Launch | Gemm
 GEMM_WORKSPACE = 32 << 20  # bytes on each GPU: what NVIDIA recommends for Hopper
 

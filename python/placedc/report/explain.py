@@ -8,8 +8,8 @@ from pathlib import PurePath
 from placedc.formatting import any_layer, duration_text, size_text, table, tensor_text
 from placedc.layout import broadcast
 from placedc.plan.footprint import footprints
-from placedc.plan.manifest import Entry, Manifest, PlacedTensor
-from placedc.plan.program import Run
+from placedc.plan.manifest import CudaCode, Entry, Manifest, PlacedTensor
+from placedc.plan.program import Gemm, Run, Usage
 from placedc.plan.signature import RANDOM_STATE
 
 
@@ -41,6 +41,8 @@ def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
     yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
     if len(entry.stages) > 1 or entry.microbatches > 1:
         yield from _stages(entry)
+    if manifest.cuda:
+        yield from _launches(manifest.cuda, manifest.worker_names, entry)
     boxings = [boxing for boxing in manifest.boxings if boxing.entry == entry.name]
     if not boxings:
         yield "  No boxing: nothing moves between ranks."
@@ -58,6 +60,28 @@ def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
         for b in boxings
     )
     yield from table((f"{count} x", *row) for row, count in alike.items())
+
+
+def _launches(code: CudaCode, workers: list[str], entry: Entry) -> Iterator[str]:
+    """Of the cuda rank that has the most, with the kernels that move the most bytes first."""
+    programs = (program for program in entry.programs if workers[program.workers[0]].startswith("cuda"))
+    runs = max(([step for step in program.steps if isinstance(step, Run)] for program in programs), key=len, default=[])
+    usage, counts = code.usage or [Usage(0)] * len(code.kernels), Counter(run.kernel for run in runs)
+    if not runs:
+        return
+    yield f"\n  Launches: {len(runs)} a call, moving {size_text(sum(usage[run.kernel].moved for run in runs))}"
+    first = {run.kernel: run for run in reversed(runs)}
+    rows = [("", "kernel", "grid", "registers", "bytes", "source", "module")]
+    for number in sorted(counts, key=lambda number: -counts[number] * usage[number].moved):
+        kernel, (moved, registers, spilled), run = code.kernels[number], usage[number], first[number]
+        if isinstance(kernel, Gemm):
+            name, grid = "cuBLASLt", f"{kernel.batches} of {kernel.rows} x {kernel.depth} x {kernel.columns}"
+        else:
+            name, grid = kernel.symbol, f"{kernel.blocks} x {kernel.threads}"
+        held = f"{registers}, and {size_text(spilled)} spilled" if spilled else str(registers or "")
+        where = PurePath(run.source).name, any_layer(run.module)
+        rows.append((f"{counts[number]} x", name, grid, held, size_text(moved), *where))
+    yield from table(rows)
 
 
 def _stages(entry: Entry) -> Iterator[str]:

@@ -37,7 +37,8 @@ class StandIn:
 
     def _compile(self, llvm_ir, gpus):
         prefix = IMAGE_MARK + self.edit(llvm_ir).encode() + b"\0"
-        return [prefix + image for image in _compile_module(llvm_ir, gpus)]
+        compiled = _compile_module(llvm_ir, gpus)
+        return compiled._replace(images=[prefix + image for image in compiled.images])
 
     def _exported(self, implementation, declarations):
         """As C functions, so that every argument goes through ctypes as it would to the real library."""

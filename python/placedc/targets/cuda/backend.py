@@ -3,15 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import gpu
 
+from placedc.codegen.kernel_cost import kernel_cost
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
-from placedc.plan.program import CudaKernel, Gemm, Launch
+from placedc.plan.program import CudaKernel, Gemm, Launch, Usage
 from placedc.targets.cuda.buffer import alignments_of
 from placedc.targets.cuda.frame import declare_dynamic_shared
 from placedc.targets.cuda.generate import generate_kernel
@@ -45,11 +47,24 @@ def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tupl
     return module, records
 
 
-def compile_module(llvm_ir: str, target: GpuTarget) -> list[bytes]:
-    """A cubin for each architecture, and then the PTX."""
+class CompiledModule(NamedTuple):
+    images: list[bytes]  # a cubin for each architecture, and then the PTX
+    usage: list[dict[str, tuple[int, int]]]  # of each cubin
+
+
+def compile_module(llvm_ir: str, target: GpuTarget) -> CompiledModule:
     ptx = to_ptx(llvm_ir)
     with ThreadPoolExecutor() as pool:
-        return [*pool.map(lambda architecture: to_cubin(ptx, architecture), target.architectures), ptx]
+        cubins = list(pool.map(lambda architecture: to_cubin(ptx, architecture), target.architectures))
+    return CompiledModule([*(cubin.image for cubin in cubins), ptx], [cubin.usage for cubin in cubins])
+
+
+def _usage(kernel: placed.KernelOp, record: CudaKernel, modules: Sequence[CompiledModule]) -> Usage:
+    moved = sum(kernel_cost(kernel).sizes)
+    if not isinstance(record, Launch) or not record.blocks:
+        return Usage(moved)
+    registers, spilled = zip(*(usage[record.symbol] for usage in modules[record.module].usage), strict=True)
+    return Usage(moved, max(registers), max(spilled))
 
 
 def compile_kernels(
@@ -63,5 +78,7 @@ def compile_kernels(
             on_module(module)
             records += generated
             modules.append(pool.submit(compile_module, to_llvm_ir(module), target))
-    images = [image for future in modules for image in future.result()]
-    return CudaCode(list(target.architectures), len(modules), records), images
+    compiled = [future.result() for future in modules]
+    usage = [_usage(kernel, record, compiled) for kernel, record in zip(kernels, records, strict=True)]
+    images = [image for module in compiled for image in module.images]
+    return CudaCode(list(target.architectures), len(modules), records, usage), images

@@ -1,13 +1,15 @@
 """From the gpu dialect through NVVM and PTX to cubins. ptxas and libdevice come from a wheel, so no CUDA is needed."""
 
+import re
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
-from placedc.codegen.toolchain import cuda_toolkit_file, llvm_tool, run_tool
+from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool, run_tool
 from placedc.targets.cuda.target import OLDEST
 
 _TO_NVVM = (
@@ -20,6 +22,9 @@ _MACHINE = ["-mtriple=nvptx64-nvidia-cuda", f"-mcpu=sm_{OLDEST}", "-mattr=+ptx80
 # Unless it is told otherwise, libdevice divides and takes roots approximately.
 _PRECISE = ["-nvvm-reflect-add=__CUDA_PREC_SQRT=1", "-nvvm-reflect-add=__CUDA_PREC_DIV=1"]
 _OPTIMISE = ["-passes=default<O2>", "-vectorize-slp=false", *_PRECISE]
+_USAGE = re.compile(
+    r"entry function '(?P<symbol>\w+)'.*?(?P<spilled>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers", re.S
+)
 
 
 def to_llvm_ir(module: ir.Module) -> str:
@@ -37,12 +42,18 @@ def to_ptx(llvm_ir: str) -> bytes:
     return run_tool([llvm_tool("llc"), *_MACHINE, "-O2", "-o", "-"], code)
 
 
-def to_cubin(ptx: bytes, architecture: int) -> bytes:
+class Cubin(NamedTuple):
+    image: bytes
+    usage: dict[str, tuple[int, int]]  # by symbol: a thread's registers, and the bytes that it spills
+
+
+def to_cubin(ptx: bytes, architecture: int) -> Cubin:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
         source.write_bytes(ptx)
-        run_tool([*ptxas_command(architecture), str(source), "-o", str(cubin)])
-        return cubin.read_bytes()
+        report = finish_tool([*ptxas_command(architecture), "--verbose", str(source), "-o", str(cubin)]).stderr
+        usage = {x["symbol"]: (int(x["registers"]), int(x["spilled"])) for x in _USAGE.finditer(report.decode())}
+        return Cubin(cubin.read_bytes(), usage)
 
 
 def ptxas_command(architecture: int) -> list[str]:
