@@ -25,7 +25,7 @@ def Placed_SbpAttr : Placed_Attr<"Sbp", "sbp"> {
   let summary = "Split, broadcast or partial, for each mesh axis";
   let description = [{
     `#placed.sbp<[S(1, outer=3, unit=64), B, P(sum)]>`. A split sees its dimension as outer x n x unit and
-    shares out n; both default to 1. A partial is `sum`, `max` or `min`, and one list has one kind.
+    shares out n; both default to 1, and one that varies is quoted. A partial is `sum`, `max` or `min`, and one list has one kind.
   }];
   let parameters = (ins ArrayRefParameter<"::placed::AxisSbp">:$axes);
 }
@@ -36,6 +36,19 @@ def Placed_LayoutAttr : Placed_Attr<"Layout", "layout", [DeclareAttrInterfaceMet
     The encoding of a placed tensor: `tensor<128x768xf32, #placed.layout<#p, [S(0)]>>`.
   }];
   let parameters = (ins "PlacementAttr":$placement, "SbpAttr":$sbp);
+}
+
+def Placed_ExtentsAttr : Placed_Attr<"Extents", "extents", [DeclareAttrInterfaceMethods<VerifiableTensorEncoding>]> {
+  let summary = "What each `?` of a tensor's shape stands for";
+  let description = [{
+    The encoding of a tensor whose shape varies: `tensor<?x768xf32, #placed.extents<["2*n[1:64] + 1"]>>`. Each
+    symbol is given with its least and greatest value. The tensor's placement or layout may follow the list.
+    Tensors are dense at the sizes of each call.
+  }];
+  let parameters = (ins "::mlir::ArrayAttr":$sizes, OptionalParameter<"::mlir::Attribute">:$where);
+  let hasCustomAssemblyFormat = 0;
+  let assemblyFormat = "`<` $sizes (`,` $where^)? `>`";
+  let genVerifyDecl = 0;
 }
 
 #endif

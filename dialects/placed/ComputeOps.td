@@ -28,6 +28,21 @@ def Placed_IotaOp : Placed_ValueOp<"iota"> {
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
+def Placed_SizeOp : Placed_ValueOp<"size"> {
+  let summary = "The value that an extent has in this call";
+  let arguments = (ins StrAttr:$extent);
+  let results = (outs Placed_Integer:$result);
+  let assemblyFormat = "$extent attr-dict `:` type($result)";
+  let hasVerifier = 0;
+}
+
+def Placed_SetSizeOp : Placed_Op<"set_size", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Gives a size symbol a value that comes from data";
+  let description = [{ The value must lie within the symbol's bounds. Only later ops may name the symbol. }];
+  let arguments = (ins Placed_Integer:$value, StrAttr:$symbol);
+  let assemblyFormat = "$symbol `=` $value attr-dict `:` type($value)";
+}
+
 // Scalar functions by signature. Each list becomes a predicate for the verifier.
 class Placed_Functions<string predicate, list<string> names> {
   list<string> words = names;
@@ -171,6 +186,6 @@ def Placed_ScatterOp : Placed_ValueOp<"scatter"> {
 def Placed_CheckOp : Placed_Op<"check", [MemoryEffects<[MemWrite]>]> {
   let summary = "Fails the call with `message` unless every element is true";
   let description = [{ The step still runs to its end, so no other op may rely on a check for safety. }];
-  let arguments = (ins StaticShapeTensorOf<[I1]>:$condition, StrAttr:$message);
+  let arguments = (ins Placed_TensorOf<[I1]>:$condition, StrAttr:$message);
   let assemblyFormat = "$condition `,` $message attr-dict `:` type($condition)";
 }

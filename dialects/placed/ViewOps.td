@@ -24,8 +24,10 @@ def Placed_BroadcastOp : Placed_ValueOp<"broadcast"> {
 def Placed_SliceOp : Placed_ValueOp<"slice"> {
   let summary = "The elements at start, start + step, ... along one dimension";
   let description = [{ The result's type gives their number. `step` may be negative. }];
-  let arguments = (ins Placed_Tensor:$input, I64Attr:$dim, I64Attr:$start, I64Attr:$step);
-  let assemblyFormat = "$input `dim` $dim `start` $start `step` $step attr-dict `:` type($input) `->` type($result)";
+  let arguments = (ins Placed_Tensor:$input, I64Attr:$dim, Placed_Size:$start, I64Attr:$step);
+  let assemblyFormat = [{
+    $input `dim` $dim `start` custom<Size>($start) `step` $step attr-dict `:` type($input) `->` type($result)
+  }];
 }
 
 def Placed_WindowsOp : Placed_ValueOp<"windows"> {

@@ -1,4 +1,4 @@
-// Syntax and verifiers of placements, SBPs and layouts.
+// Syntax and verifiers of placements, SBPs, layouts and extents.
 #include "Placed.h"
 
 #include "llvm/ADT/SmallSet.h"
@@ -91,6 +91,21 @@ LogicalResult PlacementAttr::verify(EmitError error, StringRef device, ArrayRef<
 
 // ---- [S(1, outer=3, unit=64), B, P(sum)]
 
+static ParseResult parseFactor(AsmParser &parser, SplitFactor &factor) {
+  std::string extent;
+  if (failed(parser.parseOptionalString(&extent)))
+    return parser.parseInteger(factor.number);
+  factor.extent = parser.getBuilder().getStringAttr(extent);
+  return success();
+}
+
+static void printFactor(AsmPrinter &printer, StringRef name, const SplitFactor &factor) {
+  if (factor.extent)
+    printer << ", " << name << "=" << factor.extent;
+  else if (factor.number != 1)
+    printer << ", " << name << "=" << factor.number;
+}
+
 static ParseResult parseSplit(AsmParser &parser, AxisSbp &sbp) {
   sbp.kind = AxisSbp::Split;
   if (parser.parseInteger(sbp.dim))
@@ -98,7 +113,7 @@ static ParseResult parseSplit(AsmParser &parser, AxisSbp &sbp) {
   while (succeeded(parser.parseOptionalComma())) {
     bool isOuter = succeeded(parser.parseOptionalKeyword("outer"));
     if ((!isOuter && parser.parseKeyword("unit", " or 'outer'")) || parser.parseEqual() ||
-        parser.parseInteger(isOuter ? sbp.outer : sbp.unit))
+        parseFactor(parser, isOuter ? sbp.outer : sbp.unit))
       return failure();
   }
   return success();
@@ -143,10 +158,8 @@ static void printAxes(AsmPrinter &printer, ArrayRef<AxisSbp> axes) {
     if (sbp.kind != AxisSbp::Split)
       return;
     printer << "S(" << sbp.dim;
-    if (sbp.outer != 1)
-      printer << ", outer=" << sbp.outer;
-    if (sbp.unit != 1)
-      printer << ", unit=" << sbp.unit;
+    printFactor(printer, "outer", sbp.outer);
+    printFactor(printer, "unit", sbp.unit);
     printer << ")";
   });
   printer << "]";
@@ -166,7 +179,7 @@ void SbpAttr::print(AsmPrinter &printer) const {
 LogicalResult SbpAttr::verify(EmitError error, ArrayRef<AxisSbp> axes) {
   llvm::SmallSet<AxisSbp::Kind, 3> partials;
   for (const AxisSbp &sbp : axes) {
-    if (sbp.dim < 0 || sbp.outer < 1 || sbp.unit < 1)
+    if (sbp.dim < 0 || sbp.outer.number < 1 || sbp.unit.number < 1)
       return error() << "a split needs a dimension of 0 or more, and an outer and a unit of 1 or more";
     if (sbp.kind != AxisSbp::Broadcast && sbp.kind != AxisSbp::Split)
       partials.insert(sbp.kind);
@@ -206,8 +219,24 @@ LogicalResult LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape, Type, EmitErro
       continue;
     if (sbp.dim >= static_cast<int64_t>(shape.size()))
       return error() << "cannot split dimension " << sbp.dim << " of a tensor of rank " << shape.size();
-    if (shape[sbp.dim] % sbp.outer || shape[sbp.dim] / sbp.outer % sbp.unit)
-      return error() << "outer x unit must divide the split dimension, which is " << shape[sbp.dim];
+    int64_t size = shape[sbp.dim];
+    if (ShapedType::isStatic(size) && (size % sbp.outer.number || size / sbp.outer.number % sbp.unit.number))
+      return error() << "outer x unit must divide the split dimension, which is " << size;
   }
   return success();
+}
+
+// ---- #placed.extents<["n[1:64]"], #placed.layout<...>>
+
+LogicalResult ExtentsAttr::verifyEncoding(ArrayRef<int64_t> shape, Type element, EmitError error) const {
+  if (static_cast<size_t>(llvm::count(shape, ShapedType::kDynamic)) != getSizes().size() ||
+      !llvm::all_of(getSizes(), llvm::IsaPred<StringAttr>))
+    return error() << "needs the text of an extent for each `?`";
+  auto layout = llvm::dyn_cast_if_present<LayoutAttr>(getWhere());
+  return layout ? layout.verifyEncoding(shape, element, error) : success();
+}
+
+bool placed::isBounded(Type type) {
+  auto tensor = cast<RankedTensorType>(type);
+  return tensor.hasStaticShape() || isa_and_present<ExtentsAttr>(tensor.getEncoding());
 }

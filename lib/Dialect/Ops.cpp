@@ -1,4 +1,5 @@
 // Verifiers of shapes and element types. Whether layouts fit an op is for its SBP rule to say.
+// Here any `?` equals any other: passes/verification.py compares the extents that they stand for.
 #include "Placed.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -16,6 +17,16 @@ static ParseResult parseKeyword(OpAsmParser &parser, StringAttr &word) {
 
 static void printKeyword(OpAsmPrinter &printer, Operation *, StringAttr word) { printer << word.getValue(); }
 
+static ParseResult parseSize(OpAsmParser &parser, Attribute &size) {
+  std::string extent;
+  if (failed(parser.parseOptionalString(&extent)))
+    return parser.parseAttribute(size, parser.getBuilder().getI64Type());
+  size = parser.getBuilder().getStringAttr(extent);
+  return success();
+}
+
+static void printSize(OpAsmPrinter &printer, Operation *, Attribute size) { printer.printAttributeWithoutType(size); }
+
 #define GET_OP_CLASSES
 #include "Ops.cpp.inc"
 
@@ -25,6 +36,16 @@ static RankedTensorType typeOf(Value value) { return cast<RankedTensorType>(valu
 static ArrayRef<int64_t> shapeOf(Value value) { return typeOf(value).getShape(); }
 static int64_t rankOf(Value value) { return typeOf(value).getRank(); }
 static Type elementOf(Value value) { return typeOf(value).getElementType(); }
+static bool varies(ArrayRef<int64_t> sizes) { return ShapedType::isDynamicShape(sizes); }
+static bool varies(Operation *op) {
+  auto isDynamic = [](Value value) { return varies(shapeOf(value)); };
+  return llvm::any_of(op->getOperands(), isDynamic) || llvm::any_of(op->getResults(), isDynamic);
+}
+static bool hasLayout(Value value) {
+  Attribute encoding = typeOf(value).getEncoding();
+  auto extents = dyn_cast_if_present<ExtentsAttr>(encoding);
+  return isa_and_present<LayoutAttr>(extents ? extents.getWhere() : encoding);
+}
 static Shape join(ArrayRef<int64_t> a, ArrayRef<int64_t> b) {
   return llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(a, b));
 }
@@ -169,13 +190,14 @@ template <typename Op> static LogicalResult expectAttended(Op op) {
   if (!isa<FloatType>(element) || llvm::any_of(op.getOperands(), [](Value operand) { return rankOf(operand) != 4; }))
     return op.emitOpError("needs float operands of rank 4");
   ArrayRef<int64_t> q = shapeOf(op.getQuery()), v = shapeOf(op.getValue());
-  if (v[2] ? q[2] % v[2] : q[2])
+  if (!varies({q[2], v[2]}) && (v[2] ? q[2] % v[2] : q[2]))
     return op.emitOpError("needs a number of key heads that divides the number of query heads");
   for (Value term : op.getTerms())
     if (failed(expectBroadcasts(op, "terms", term, {q[0], q[2], q[1], v[1]})))
       return failure();
   Value ranges = op.getKeyRanges();
-  if (ranges && failed(expectBroadcasts(op, "key ranges", ranges, {q[0], q[2], llvm::divideCeilSigned(q[1], 64), 2})))
+  int64_t bands = ranges && varies(q[1]) ? shapeOf(ranges)[2] : llvm::divideCeilSigned(q[1], 64);
+  if (ranges && failed(expectBroadcasts(op, "key ranges", ranges, {q[0], q[2], bands, 2})))
     return failure();
   return failure(failed(expect(op, "a key", op.getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
                  failed(expect(op, "a value", op.getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
@@ -224,7 +246,7 @@ LogicalResult ScatterOp::verify() {
 // ---- Views
 
 LogicalResult ReshapeOp::verify() {
-  if (typeOf(getInput()).getNumElements() != getType().getNumElements())
+  if (!varies(*this) && typeOf(getInput()).getNumElements() != getType().getNumElements())
     return emitOpError("must keep the number of elements");
   return expectResult(*this, shapeOf(getResult()));
 }
@@ -245,8 +267,9 @@ LogicalResult BroadcastOp::verify() {
 LogicalResult SliceOp::verify() {
   if (failed(expectResized(*this, getInput(), getDim())))
     return failure();
-  int64_t count = shapeOf(getResult())[getDim()];
-  return require(*this, !count || endsWithin(getStart(), getStep(), count, shapeOf(getInput())[getDim()]),
+  int64_t count = shapeOf(getResult())[getDim()], size = shapeOf(getInput())[getDim()];
+  auto start = dyn_cast<IntegerAttr>(getStart());
+  return require(*this, !count || !start || varies({count, size}) || endsWithin(start.getInt(), getStep(), count, size),
                  "reads outside its input");
 }
 
@@ -257,8 +280,8 @@ LogicalResult WindowsOp::verify() {
       failed(expectResult(*this, join(join(input.take_front(dim), result.slice(dim, 2)), input.drop_front(dim + 1)))))
     return failure();
   int64_t windows = result[dim], taps = result[dim + 1];
-  bool inside = endsWithin(0, stride, windows, input[dim]) &&
-                endsWithin(stride * (windows - 1), dilation, taps, input[dim]);
+  bool inside = varies({windows, taps, input[dim]}) || (endsWithin(0, stride, windows, input[dim]) &&
+                                                        endsWithin(stride * (windows - 1), dilation, taps, input[dim]));
   return require(*this, stride > 0 && dilation > 0 && (!windows || !taps || inside), "reads outside its input");
 }
 
@@ -267,9 +290,9 @@ LogicalResult ConcatOp::verify() {
   for (Value input : getInputs()) {
     if (failed(expectResized(*this, input, getDim())))
       return failure();
-    total += shapeOf(input)[getDim()];
+    total += std::max<int64_t>(shapeOf(input)[getDim()], 0);
   }
-  return require(*this, !getInputs().empty() && total == shapeOf(getResult())[getDim()],
+  return require(*this, !getInputs().empty() && (varies(*this) || total == shapeOf(getResult())[getDim()]),
                  "needs inputs whose sizes add up to the result's");
 }
 
@@ -282,8 +305,7 @@ LogicalResult PinOp::verify() { return expectResult(*this, shapeOf(getInput()));
 LogicalResult ToGlobalOp::verify() { return expectResult(*this, shapeOf(getInput())); }
 
 LogicalResult BoxingOp::verify() {
-  if (!isa_and_present<LayoutAttr>(typeOf(getInput()).getEncoding()) ||
-      !isa_and_present<LayoutAttr>(getType().getEncoding()))
+  if (!hasLayout(getInput()) || !hasLayout(getResult()))
     return emitOpError("needs a layout on both sides");
   return expectResult(*this, shapeOf(getInput()));
 }
@@ -312,7 +334,8 @@ LogicalResult FromLocalOp::verify() {
 LogicalResult DynamicSliceOp::verify() {
   if (failed(expectResized(*this, getInput(), getDim())))
     return failure();
-  return require(*this, shapeOf(getResult())[getDim()] <= shapeOf(getInput())[getDim()], "reads outside its input");
+  return require(*this, varies(*this) || shapeOf(getResult())[getDim()] <= shapeOf(getInput())[getDim()],
+                 "reads outside its input");
 }
 
 LogicalResult ExchangeOp::verify() {
@@ -324,7 +347,7 @@ LogicalResult PackedMatmulOp::verify() {
   ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs()), result = shapeOf(getResult());
   if (rhs.size() < 3 || lhs.size() + 1 < rhs.size() || result.size() != lhs.size() || !rhs.back())
     return emitOpError("needs panels of rank 3 or more, and a left operand and a result to match");
-  int64_t panels = llvm::divideCeilSigned(result.back(), rhs.back());
+  int64_t panels = varies(result.back()) ? rhs[rhs.size() - 3] : llvm::divideCeilSigned(result.back(), rhs.back());
   Shape fitting = join(lhs.take_front(rhs.size() - 3), {panels, lhs.back(), rhs.back()});
   return failure(failed(expect(*this, "panels", getRhs(), fitting, elementOf(getRhs()))) ||
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), result.back()),
@@ -333,7 +356,8 @@ LogicalResult PackedMatmulOp::verify() {
 
 LogicalResult KernelOp::verifyRegions() {
   auto sizes = llvm::map_range(getResults(), [](Value result) { return typeOf(result).getNumElements(); });
-  if (getNumResults() > 1 && getKind() != "attention_gradient" && (getKind() != "rows" || !llvm::all_equal(sizes)))
+  if (getNumResults() > 1 && getKind() != "attention_gradient" &&
+      (getKind() != "rows" || (!varies(*this) && !llvm::all_equal(sizes))))
     return emitOpError("may have several results only as an attention's gradients, or as rows of one size");
   Block &block = getBody().front();
   auto yield = dyn_cast<YieldOp>(block.back());
@@ -345,7 +369,7 @@ LogicalResult KernelOp::verifyRegions() {
 
 LogicalResult AliasOp::verify() {
   int64_t start = getStart();
-  if (start < 0 || start > typeOf(getInput()).getNumElements() - getType().getNumElements())
+  if (start < 0 || (!varies(*this) && start > typeOf(getInput()).getNumElements() - getType().getNumElements()))
     return emitOpError("reaches outside its input");
   return expectResult(*this, shapeOf(getResult()));
 }

@@ -11,13 +11,20 @@
 
 namespace placed {
 
+/// A split's outer or unit: a number, or else an extent.
+struct SplitFactor {
+  int64_t number = 1;
+  mlir::StringAttr extent;
+};
+
 /// How one mesh axis shares a tensor.
 struct AxisSbp {
   enum Kind { Broadcast, Split, Sum, Max, Min };
   Kind kind = Broadcast;
-  int64_t dim = 0, outer = 1, unit = 1;
+  int64_t dim = 0;
+  SplitFactor outer, unit;
 
-  auto fields() const { return std::tie(kind, dim, outer, unit); }
+  auto fields() const { return std::tie(kind, dim, outer.number, outer.extent, unit.number, unit.extent); }
   bool operator==(const AxisSbp &other) const { return fields() == other.fields(); }
   friend llvm::hash_code hash_value(const AxisSbp &sbp) { return llvm::hash_value(sbp.fields()); }
 };
@@ -26,6 +33,9 @@ inline bool isKeyword(mlir::Attribute attribute, std::initializer_list<llvm::Str
   auto text = llvm::dyn_cast<mlir::StringAttr>(attribute);
   return text && llvm::is_contained(words, text.getValue());
 }
+
+/// Whether the encoding has an extent for any dimension that is not static.
+bool isBounded(mlir::Type type);
 
 /// Whether NumPy can hold the shape, and no offset in bytes can overflow. An empty dimension counts as 1.
 inline bool isAddressable(mlir::Type type) {

@@ -12,16 +12,13 @@ import numpy as np
 from placedc import dtypes
 from placedc.dtypes import UINT8, DType
 from placedc.errors import InputError
+from placedc.sizes import ceil_div
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
 # Looked up once, because they are a large part of a small call.
 _empty, _ndarray = np.empty, np.ndarray
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
-
-
-def ceil_div(size: int, divisor: int) -> int:
-    return -(-size // divisor)
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:

@@ -13,10 +13,11 @@ from placedc.codegen.register import Register, constant, integer_type, shaped
 from placedc.dtypes import DType
 from placedc.ir.downcast import downcast
 from placedc.ir.index import Index
+from placedc.sizes import Size, upper
 
 
-def buffer_type(size: int, dtype: DType) -> ir.Type:
-    return ir.MemRefType.get([max(size, 1)], elements.memory_type(dtype))
+def buffer_type(size: Size, dtype: DType) -> ir.Type:
+    return ir.MemRefType.get([max(upper(size), 1)], elements.memory_type(dtype))
 
 
 def as_index(offset: Register) -> ir.Value:

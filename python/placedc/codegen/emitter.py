@@ -28,7 +28,7 @@ from placedc.ir.build import constant_value, defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.table import OpTable
-from placedc.ir.types import dtype_of, shape_of
+from placedc.ir.types import dtype_of, shape_of, size_from
 
 # A float sum of more steps than this is added up in blocks, so that its error grows with the logarithm of its length.
 SUM_BLOCK = 256
@@ -59,7 +59,7 @@ class Emitter:
         indices, valid = [], constant(1, elements.register_type(dtypes.BOOL))
         for operand, size in zip(op.indices, shape_of(op.input)[op.batch.value :], strict=False):
             index = self.at(operand, picks)
-            in_range = (index >= 0) & (index < size)
+            in_range = (index >= 0) & (index < self.nest.compute(size))
             indices.append(self.nest.bind(in_range.select(index, 0), size))
             valid &= in_range
         return indices, valid
@@ -119,6 +119,11 @@ def lanes_of(position: Position) -> int:
 @_emit(placed.ConstantOp)
 def _constant(emitter: Emitter, op: placed.ConstantOp, position: Position) -> Register:
     return elements.number(constant_value(op), dtype_of(op.result))
+
+
+@_emit(placed.SizeOp)
+def _size(emitter: Emitter, op: placed.SizeOp, position: Position) -> Register:
+    return emitter.nest.compute(size_from(op.extent))
 
 
 @_emit(placed.IotaOp)

@@ -1,5 +1,6 @@
 """Loops and conditions, with the index variables that they bind."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,8 +11,11 @@ from mlir.dialects import arith, scf, vector
 from placedc.codegen.register import Register, aligned, integer_type, long, shaped
 from placedc.ir.downcast import downcast
 from placedc.ir.index import Atom, Index, Position, Quotient, Variable
+from placedc.sizes import Extent, Size, Symbol, lower, upper
+from placedc.sizes.extent import Atom as SizeAtom
+from placedc.sizes.extent import Floor
 
-Bound = Index | Register | int
+Bound = Index | Register | Size
 Registers = Sequence[Register]
 
 
@@ -28,6 +32,7 @@ class Nest:
         self._scopes = [Scope()]
         self._levels: dict[Variable, int] = {}
         self._values: dict[Variable, Register] = {}
+        self.sizes: dict[Symbol, Register] = {}  # the kernel's frame loads them
 
     @property
     def mask(self) -> Register | None:
@@ -38,7 +43,7 @@ class Nest:
         """Whether code that is emitted now is outside every loop and condition."""
         return len(self._scopes) == 1
 
-    def bind(self, value: Register, extent: int) -> Index:
+    def bind(self, value: Register, extent: Size) -> Index:
         """A variable for a value that the caller knows to be in [0, extent)."""
         variable = Variable(extent, value.lanes)
         self._levels[variable], self._values[variable] = len(self._scopes) - 1, value
@@ -56,18 +61,38 @@ class Nest:
         return varying[0] if len(varying) == 1 and varying[0] not in self._values else None
 
     def compute(self, index: Bound) -> Register:
-        if not isinstance(index, Index):
-            return long(index)
-        return self._compute_index(index, {})
+        if isinstance(index, Extent):
+            return self.cached(index, (), lambda: self._compute_extent(index))
+        return self._compute_index(index, {}) if isinstance(index, Index) else long(index)
+
+    def _compute_extent(self, extent: Extent) -> Register:
+        terms = (
+            math.prod(map(self._compute_size, atoms), start=long(factor)) for atoms, factor in extent.terms.items()
+        )
+        return sum(terms, start=long(0))
+
+    def _compute_size(self, atom: SizeAtom) -> Register:
+        if isinstance(atom, Symbol):
+            return self.sizes[atom]
+        if not isinstance(atom, Floor):
+            return self.compute(atom.operand).at_least(0)
+        dividend, divisor = self.compute(atom.dividend), self._divisor(atom.divisor)
+        if lower(atom.dividend) >= 0:
+            return Register(arith.divui(*aligned(dividend, divisor)))
+        return (dividend < 0).select(dividend - divisor + 1, dividend) / divisor
+
+    def _divisor(self, size: Size) -> Register:
+        """A size of 0 means that no loop runs, but a division may have been hoisted out of it."""
+        return self.compute(size) if lower(size) > 0 else self.compute(size).at_least(1)
 
     def _compute_index(self, index: Index, known: dict[Atom, Register]) -> Register:
         """Nested quotients share dividends. If each mention were emitted, the code would double at each level."""
-        total = long(index.constant)
+        total = self.compute(index.constant)
         # Scalars first, so that as little as possible is done on vectors.
         for atom, coefficient in sorted(index.terms.items(), key=lambda term: Index.of(term[0]).lanes):
             if atom not in known:
                 known[atom] = self._compute_atom(atom, known)
-            total = total + known[atom] * coefficient
+            total = total + known[atom] * self.compute(coefficient)
         return total
 
     def _compute_atom(self, atom: Atom, known: dict[Atom, Register]) -> Register:
@@ -78,10 +103,11 @@ class Nest:
                 arith.index_cast, integer_type()
             )
         # Vectors divide by a constant cheaply only in 32 bits.
-        width = 32 if atom.dividend.bounds[1] < 2**31 else 64
+        width = 32 if max(atom.dividend.bounds[1], upper(atom.divisor)) < 2**31 else 64
         dividend = self._compute_index(atom.dividend, known).resize(integer_type(width))
         divide = arith.divui if isinstance(atom, Quotient) else arith.remui
-        return Register(divide(*aligned(dividend, atom.divisor))).resize(integer_type())
+        divisor = self._divisor(atom.divisor).resize(integer_type(width))
+        return Register(divide(*aligned(dividend, divisor))).resize(integer_type())
 
     def cached(self, key: Hashable, position: Position, make: Callable[[], Register]) -> Register:
         """What `make` emits, once, and outside as many loops as `position` allows."""
@@ -105,7 +131,7 @@ class Nest:
 
     def fold(
         self,
-        extent: int,
+        extent: Size,
         initial: Registers,
         body: Callable[[Index, Registers], Registers],
         start: Bound = 0,
@@ -121,7 +147,7 @@ class Nest:
         return [Register(result) for result in loop.results]
 
     @contextmanager
-    def loop(self, extent: int, start: Bound = 0, stop: Bound | None = None, step: int = 1) -> Iterator[Index]:
+    def loop(self, extent: Size, start: Bound = 0, stop: Bound | None = None, step: int = 1) -> Iterator[Index]:
         loop = self._new_loop(start, extent if stop is None else stop, step)
         with self._inside(loop, loop.body, Scope(mask=self.mask)):
             yield self.bind(Register(loop.induction_variable), extent)

@@ -1,7 +1,6 @@
 """Which elements of its operands an op reads to give the element at a position."""
 
 import itertools
-import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
@@ -13,7 +12,8 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.rewrite import copy_op
 from placedc.ir.table import OpTable
-from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.ir.types import dtype_of, shape_of, size_from, size_of, tensor_type
+from placedc.sizes import Extent, Positions, estimate, product, span
 
 # Views of one operand, whose index map is known at compile time.
 StaticView: TypeAlias = (
@@ -46,7 +46,7 @@ def _broadcast(op: placed.BroadcastOp, position: Position) -> Position:
 
 @view(placed.SliceOp)
 def _slice(op: placed.SliceOp, position: Position) -> Position:
-    return moved(position, op.dim.value, position[op.dim.value] * op.step.value + op.start.value)
+    return moved(position, op.dim.value, position[op.dim.value] * op.step.value + size_from(op.start))
 
 
 @view(placed.WindowsOp)
@@ -110,10 +110,10 @@ def any_position(value: ir.Value) -> Position:
     return tuple(Index.of(Variable(size)) for size in shape_of(value))
 
 
-def concat_parts(op: placed.ConcatOp) -> list[tuple[ir.Value, range]]:
+def concat_parts(op: placed.ConcatOp) -> list[tuple[ir.Value, Positions]]:
     """Each operand, with the positions that it fills."""
     ends = itertools.accumulate((shape_of(part)[op.dim.value] for part in op.inputs), initial=0)
-    return [(part, range(*span)) for part, span in zip(op.inputs, itertools.pairwise(ends), strict=True)]
+    return [(part, span(*pair)) for part, pair in zip(op.inputs, itertools.pairwise(ends), strict=True)]
 
 
 def reduced_position(op: placed.ReduceOp, position: Position, steps: Sequence[Index]) -> Position:
@@ -155,8 +155,9 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
         yield Read(op.rhs, (Index.of(k), position[-1]), (k,), share=0)
     elif isinstance(op, placed.ConcatOp):
         dim = op.dim.value
-        for part, span in concat_parts(op):
-            yield Read(part, moved(position, dim, position[dim] - span.start), share=size_of(part) / size_of(op.result))
+        for part, filled in concat_parts(op):
+            share = max(estimate(size_of(part)), 1) / max(estimate(size_of(op.result)), 1)
+            yield Read(part, moved(position, dim, position[dim] - filled.start), share=share)
     elif isinstance(op, placed.DynamicSliceOp):
         yield Read(op.start, ())
         yield Read(op.input, moved(position, op.dim.value, position[op.dim.value] + Index.of(start_variable(op))))
@@ -176,7 +177,7 @@ class Reach(IntEnum):
 
 def reach_into(values: Sequence[ir.Value], sources: Container[ir.Value]) -> Reach:
     """Of the ops that lead from `sources` to `values`, which are of one size. A row is one of the last value."""
-    columns = math.prod(shape_of(values[-1])[-1:])
+    columns = product(shape_of(values[-1])[-1:])
     row = Index.of(Variable(size_of(values[-1]) // columns))
     element, reach = row * columns + Index.of(Variable(columns)), Reach.NOWHERE
     pending = [(value, unflatten(element, shape_of(value))) for value in values]
@@ -207,14 +208,14 @@ def start_variable(op: placed.DynamicSliceOp) -> Variable:
 def dense_source(value: ir.Value, stop: Callable[[ir.Value], bool] = lambda _: False) -> tuple[ir.Value, int] | None:
     """If `value` is a dense run of the elements of a value further up its chain of views: that value, and the start.
 
-    The walk goes as far as it can, but not past a value at which `stop` is true.
+    The start is a constant. The walk goes as far as it can, but not past a value at which `stop` is true.
     """
     element = Index.of(Variable(size_of(value)))
     position, found = unflatten(element, shape_of(value)), None
     while is_static_view(op := producer(value)):
         value, position = op.input, view[op](op, position)
         start = flatten(position, shape_of(value)) - element
-        if not start.terms:
+        if not start.terms and not isinstance(start.constant, Extent):
             found = value, start.constant
         if stop(value):
             break

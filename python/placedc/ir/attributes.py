@@ -72,6 +72,9 @@ INPUT = _declare("input", "port", _STRING, _ALWAYS, "The name of an input. On a 
 STATE = _declare("state", "port", _STRING, _ALWAYS, "The name of a state. On a result, the state's next value")
 OUTPUT = _declare("output", "port", _STRING, _ALWAYS, "The name of an output")
 ASKED_SBP = _declare("sbp", "port", _own("sbp"), Lifetime("import", "local"), "The SBP that the user asked for")
+CONDITIONS = _declare(
+    "conditions", "function", _STRINGS, Lifetime("import", "local"), "What the sizes of a call's inputs must satisfy"
+)
 
 _UNPLACED = Lifetime("import", "place")
 STAGE = _declare("stage", "op", _INTEGER, _UNPLACED, "The pipeline stage that claims the op")
@@ -131,6 +134,7 @@ _LINKED = Lifetime("link")
 ARENA = _declare("arena", "function", _INTEGER, _LINKED, "The size of its arena in bytes")
 RESULT = _declare("result", "kernel", _INTEGERS, _LINKED, "The function's result that each of its own goes to, or -1")
 OFFSET = _declare("offset", "kernel", _INTEGERS, _LINKED, "Where in the arena each of its results goes, or -1")
+SIZES = _declare("sizes", "kernel", _STRINGS, _LINKED, "The size symbols whose values are its last inputs")
 IN_PLACE = _declare("in_place", "kernel", _FLAG, _LINKED, "It reads what it overwrites, and may store no element twice")
 STREAMED = _declare("streamed", "kernel", _FLAG, _LINKED, "It writes past its own caches, for other cores to read")
 

@@ -13,19 +13,20 @@ from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
-from placedc.ir.types import dtype_of, integer, sbp_from, shape_of, tensor_type, tensor_type_of, where_of
-from placedc.layout import Layout, Sbp
+from placedc.ir.types import dtype_of, integer, sbp_from, shape_of, size_attribute, tensor_type, where_of
+from placedc.layout import Layout, Sbp, Shape
+from placedc.sizes import Extent, Positions, Size, ceil_div, length, maximum, size_text, span
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The scalar function of each combiner.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
-def _like(x: ir.Value, shape: Sequence[int]) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), tensor_type_of(x).element_type)
+def _like(x: ir.Value, shape: Sequence[Size]) -> ir.Type:
+    return tensor_type(shape, dtype_of(x))
 
 
-def resized(shape: Sequence[int], dim: int, *sizes: int) -> tuple[int, ...]:
+def resized(shape: Sequence[Size], dim: int, *sizes: Size) -> Shape:
     """`shape` with `sizes` in the place of dimension `dim`."""
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 
@@ -72,11 +73,13 @@ def widens(op: ir.OpView) -> TypeGuard[placed.ElementwiseOp]:
     return (dtypes.is_float(source) or source == dtypes.INT8) and source.itemsize < dtype_of(op.result).itemsize
 
 
-def parameter(key: str, shape: Sequence[int], dtype: DType) -> ir.Value:
+def parameter(key: str, shape: Sequence[Size], dtype: DType) -> ir.Value:
     return placed.ParameterOp(tensor_type(shape, dtype), key).result
 
 
-def constant(value: float, dtype: DType) -> ir.Value:
+def constant(value: float | Extent, dtype: DType) -> ir.Value:
+    if isinstance(value, Extent):
+        return cast(placed.SizeOp(tensor_type((), dtypes.INT64), size_text(value)).result, dtype)
     attribute: ir.Attribute
     if dtypes.is_float(dtype):
         attribute = ir.FloatAttr.get(ir.F64Type.get(), float(value))
@@ -85,11 +88,11 @@ def constant(value: float, dtype: DType) -> ir.Value:
     return placed.ConstantOp(tensor_type((), dtype), attribute).result
 
 
-def full(shape: Sequence[int], value: float, dtype: DType) -> ir.Value:
+def full(shape: Sequence[Size], value: float | Extent, dtype: DType) -> ir.Value:
     return broadcast(constant(value, dtype), shape, ())
 
 
-def iota(size: int) -> ir.Value:
+def iota(size: Size) -> ir.Value:
     return placed.IotaOp(tensor_type((size,), dtypes.INT64)).result
 
 
@@ -187,7 +190,11 @@ def check(condition: ir.Value, message: str) -> None:
     placed.CheckOp(condition, message)
 
 
-def reshape(x: ir.Value, shape: Sequence[int]) -> ir.Value:
+def set_size(symbol: Extent, value: ir.Value) -> None:
+    placed.SetSizeOp(value, size_text(symbol))
+
+
+def reshape(x: ir.Value, shape: Sequence[Size]) -> ir.Value:
     if isinstance(op := producer(x), placed.ReshapeOp):
         x = op.input
     return x if shape_of(x) == tuple(shape) else placed.ReshapeOp(_like(x, shape), x).result
@@ -201,33 +208,34 @@ def transpose(x: ir.Value, order: Sequence[int]) -> ir.Value:
     return placed.TransposeOp(_like(x, [shape_of(x)[dim] for dim in order]), x, list(order)).result
 
 
-def broadcast(x: ir.Value, shape: Sequence[int], dims: Sequence[int]) -> ir.Value:
+def broadcast(x: ir.Value, shape: Sequence[Size], dims: Sequence[int]) -> ir.Value:
     if isinstance(op := producer(x), placed.BroadcastOp):
         x, dims = op.input, [dims[dim] for dim in op.dims]
     return x if len(dims) == len(shape) else placed.BroadcastOp(_like(x, shape), x, list(dims)).result
 
 
-def expand(x: ir.Value, shape: Sequence[int]) -> ir.Value:
+def expand(x: ir.Value, shape: Sequence[Size]) -> ir.Value:
     """Broadcasts as NumPy does."""
     sizes = dict(enumerate(shape_of(x), start=len(shape) - len(shape_of(x))))
     dims = [dim for dim, size in sizes.items() if size == shape[dim]]
     return broadcast(reshape(x, [shape[dim] for dim in dims]), shape, dims)
 
 
-def slice_(x: ir.Value, dim: int, picked: range) -> ir.Value:
-    if picked == range(shape_of(x)[dim]):
+def slice_(x: ir.Value, dim: int, picked: Positions) -> ir.Value:
+    if picked == span(0, shape_of(x)[dim]):
         return x
-    result = _like(x, resized(shape_of(x), dim, len(picked)))
-    return placed.SliceOp(result, x, dim, picked.start if picked else 0, picked.step if len(picked) > 1 else 1).result
+    count = length(picked)
+    start, step = size_attribute(picked.start if count else 0), 1 if count in (0, 1) else picked.step
+    return placed.SliceOp(_like(x, resized(shape_of(x), dim, count)), x, dim, start, step).result
 
 
-def dynamic_slice(x: ir.Value, dim: int, start: ir.Value, size: int) -> ir.Value:
+def dynamic_slice(x: ir.Value, dim: int, start: ir.Value, size: Size) -> ir.Value:
     return placed.DynamicSliceOp(_like(x, resized(shape_of(x), dim, size)), x, start, dim).result
 
 
-def windows(x: ir.Value, dim: int, taps: int, stride: int = 1, dilation: int = 1) -> ir.Value:
+def windows(x: ir.Value, dim: int, taps: Size, stride: int = 1, dilation: int = 1) -> ir.Value:
     """Every window that fits."""
-    count = len(range(0, shape_of(x)[dim] - (taps - 1) * dilation, stride))
+    count = maximum(ceil_div(shape_of(x)[dim] - (taps - 1) * dilation, stride), 0)
     return placed.WindowsOp(_like(x, resized(shape_of(x), dim, count, taps)), x, dim, stride, dilation).result
 
 
@@ -239,8 +247,8 @@ def concat(inputs: Sequence[ir.Value], dim: int) -> ir.Value:
     return placed.ConcatOp(_like(parts[0], shape), parts, dim).result
 
 
-def pad(x: ir.Value, dim: int, before: int, after: int, value: float = 0) -> ir.Value:
-    def filler(size: int) -> list[ir.Value]:
+def pad(x: ir.Value, dim: int, before: Size, after: Size, value: float = 0) -> ir.Value:
+    def filler(size: Size) -> list[ir.Value]:
         return [full(resized(shape_of(x), dim, size), value, dtype_of(x))] if size else []
 
     return concat([*filler(before), x, *filler(after)], dim)

@@ -9,25 +9,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from placedc.sizes import Size, divides, gcd, is_static, lower, maximum, minimum, surely_at_most, surely_less, upper
+from placedc.sizes.extent import long_division, terms_of
+
 
 @dataclass(frozen=True, eq=False)
 class Variable:
     """An unknown in [0, extent). With `lanes`, it stands for a vector of that many values."""
 
-    extent: int
+    extent: Size
     lanes: int = 0
 
 
 @dataclass(frozen=True)
 class Quotient:
     dividend: "Index"  # never negative
-    divisor: int
+    divisor: Size
 
 
 @dataclass(frozen=True)
 class Remainder:
     dividend: "Index"  # never negative
-    divisor: int
+    divisor: Size
 
 
 Atom = Variable | Quotient | Remainder
@@ -36,7 +39,7 @@ Atom = Variable | Quotient | Remainder
 class Index:
     """constant + the sum of coefficient x atom."""
 
-    def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
+    def __init__(self, constant: Size = 0, terms: dict[Atom, Size] | None = None) -> None:
         self.constant = constant
         self.terms = {atom: coefficient for atom, coefficient in (terms or {}).items() if coefficient}
 
@@ -54,32 +57,34 @@ class Index:
     def _hash(self) -> int:
         return hash((self.constant, frozenset(self.terms.items())))
 
-    def __add__(self, other: "Index | int") -> "Index":
-        if isinstance(other, int):
+    def __add__(self, other: "Index | Size") -> "Index":
+        if not isinstance(other, Index):
             return Index(self.constant + other, self.terms)
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
             terms[atom] = terms.get(atom, 0) + coefficient
         return Index(self.constant + other.constant, terms)
 
-    def __sub__(self, other: "Index | int") -> "Index":
+    def __sub__(self, other: "Index | Size") -> "Index":
         return self + other * -1
 
-    def __mul__(self, factor: int) -> "Index":
+    def __mul__(self, factor: Size) -> "Index":
         return Index(self.constant * factor, {atom: coefficient * factor for atom, coefficient in self.terms.items()})
 
-    def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
+    def __divmod__(self, divisor: Size) -> tuple["Index", "Index"]:
         quotient, rest = self._take_multiples(divisor)
-        low, high = (bound // divisor for bound in rest.bounds)
-        quotient, rest = quotient + low, rest - low * divisor
-        if low == high:
+        low = rest.limits[0]
+        if is_static(low, divisor) or lower(low) < 0:
+            quotient, rest = quotient + low // divisor, rest - low // divisor * divisor
+        if rest.is_within(divisor):
             return quotient, rest
+        if not rest.terms:
+            return quotient + rest.constant // divisor, Index(rest.constant % divisor)
         # (16 * block + lane) // 64 does not depend on the lane.
-        for common in sorted(
-            {math.gcd(divisor, coefficient) for coefficient in rest.terms.values()} - {1}, reverse=True
-        ):
+        commons = dict.fromkeys(gcd(divisor, coefficient) for coefficient in rest.terms.values())
+        for common in sorted((x for x in commons if x not in (1, divisor)), key=upper, reverse=True):
             blocks, within = rest._take_multiples(common)
-            if within.bounds[0] >= 0 and within.bounds[1] < common:
+            if within.is_within(common):
                 more, left = divmod(blocks, divisor // common)
                 return quotient + more, left * common + within
         atom = next(iter(rest.terms))
@@ -87,17 +92,26 @@ class Index:
             return quotient + atom.dividend // (atom.divisor * divisor), Index.of(Remainder(rest, divisor))
         return quotient + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
 
-    def __floordiv__(self, divisor: int) -> "Index":
+    def __floordiv__(self, divisor: Size) -> "Index":
         return divmod(self, divisor)[0]
 
-    def __mod__(self, divisor: int) -> "Index":
+    def __mod__(self, divisor: Size) -> "Index":
         return divmod(self, divisor)[1]
 
     @cached_property
-    def bounds(self) -> tuple[int, int]:
-        """The least and the greatest value, or wider."""
-        ends = [sorted(coefficient * end for end in _bounds(atom)) for atom, coefficient in self.terms.items()]
+    def limits(self) -> tuple[Size, Size]:
+        """The least and the greatest value in a call, or wider."""
+        ends = [_scaled(_limits(atom), coefficient) for atom, coefficient in self.terms.items()]
         return self.constant + sum(low for low, _ in ends), self.constant + sum(high for _, high in ends)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The same over all calls."""
+        return lower(self.limits[0]), upper(self.limits[1])
+
+    def is_within(self, size: Size) -> bool:
+        """Whether every value can be shown to lie in [0, size)."""
+        return self.bounds[0] >= 0 and surely_less(self.limits[1], size)
 
     @cached_property
     def variables(self) -> frozenset[Variable]:
@@ -110,9 +124,10 @@ class Index:
     @property
     def alignment(self) -> int:
         """A number that divides every value; 0 if the value is always 0."""
-        return math.gcd(self.constant, *self.terms.values())
+        sizes = (self.constant, *self.terms.values())
+        return math.gcd(*(factor for size in sizes for factor in terms_of(size).values()))
 
-    def stride(self, variable: Variable) -> int | None:
+    def stride(self, variable: Variable) -> Size | None:
         """By how much a step of `variable` changes the value, if that is always the same."""
         hidden = any(atom is not variable and variable in _variables(atom) for atom in self.terms)
         return None if hidden else self.terms.get(variable, 0)
@@ -124,7 +139,9 @@ class Index:
                 spelt_out = atom.dividend - (atom.dividend // atom.divisor) * atom.divisor
                 other = self + (spelt_out - Index.of(atom)) * coefficient
                 # Where the quotient does not cancel, the result is right but its bounds say less.
-                is_tight = self.bounds[0] <= other.bounds[0] and other.bounds[1] <= self.bounds[1]
+                is_tight = surely_at_most(self.limits[0], other.limits[0]) and surely_at_most(
+                    other.limits[1], self.limits[1]
+                )
                 if is_tight and other._divisions() < self._divisions():
                     return other.recombined()
         return self
@@ -132,17 +149,18 @@ class Index:
     def _divisions(self) -> int:
         return sum(1 + atom.dividend._divisions() for atom in self.terms if not isinstance(atom, Variable))
 
-    def _take_multiples(self, divisor: int) -> tuple["Index", "Index"]:
+    def _take_multiples(self, divisor: Size) -> tuple["Index", "Index"]:
         """(q, r) with self = divisor * q + r, where q has the terms that `divisor` divides."""
-        taken = {atom: coefficient // divisor for atom, coefficient in self.terms.items() if coefficient % divisor == 0}
+        taken = {atom: factor // divisor for atom, factor in self.terms.items() if divides(divisor, factor)}
         left = {atom: coefficient for atom, coefficient in self.terms.items() if atom not in taken}
-        return Index(self.constant // divisor, taken), Index(self.constant % divisor, left)
+        quotient, remainder = long_division(self.constant, divisor)
+        return Index(quotient, taken), Index(remainder, left)
 
 
 Position = tuple[Index, ...]  # of one element, or of a vector of elements, in a tensor
 
 
-def flatten(position: Sequence[Index], shape: Sequence[int]) -> Index:
+def flatten(position: Sequence[Index], shape: Sequence[Size]) -> Index:
     """The row-major offset."""
     offset = Index()
     for index, size in zip(position, shape, strict=True):
@@ -150,7 +168,7 @@ def flatten(position: Sequence[Index], shape: Sequence[int]) -> Index:
     return offset.recombined()
 
 
-def unflatten(offset: Index, shape: Sequence[int]) -> Position:
+def unflatten(offset: Index, shape: Sequence[Size]) -> Position:
     position = []
     for size in reversed(shape[1:]):
         offset, index = divmod(offset, size)
@@ -158,13 +176,23 @@ def unflatten(offset: Index, shape: Sequence[int]) -> Position:
     return (offset, *reversed(position)) if shape else ()
 
 
-def _bounds(atom: Atom) -> tuple[int, int]:
+def _limits(atom: Atom) -> tuple[Size, Size]:
     if isinstance(atom, Variable):
         return 0, atom.extent - 1
     if isinstance(atom, Remainder):
         return 0, atom.divisor - 1
-    low, high = atom.dividend.bounds
-    return low // atom.divisor, high // atom.divisor
+    low, high = atom.dividend.limits
+    return low // atom.divisor if is_static(low, atom.divisor) else 0, high // atom.divisor
+
+
+def _scaled(limits: tuple[Size, Size], factor: Size) -> tuple[Size, Size]:
+    low, high = limits
+    if lower(factor) >= 0:
+        return low * factor, high * factor
+    if upper(factor) <= 0:
+        return high * factor, low * factor
+    # A size whose sign the bounds cannot show. Atoms are never negative.
+    return high * minimum(factor, 0), high * maximum(factor, 0)
 
 
 def _variables(atom: Atom) -> Iterator[Variable]:

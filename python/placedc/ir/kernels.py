@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from placedc.ir.attributes import SIZES
 from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.rewrite import copy_ops
+from placedc.ir.types import items_from, size_from
+from placedc.sizes import Symbol, symbols_in
 
 # The operands that a kernel's generator reads straight from memory, however else the kernel uses the same values.
 _DIRECT = {placed.PackedMatmulOp: (1,), placed.ScatterOp: (0,)}
@@ -21,7 +24,14 @@ OWN_LOOPS = {
     placed.ScatterOp: "scatter",
 }
 # The ops that are in no kernel: their operands and results are memory.
-IN_MEMORY = (placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp, placed.ExchangeOp, placed.CheckOp)
+IN_MEMORY = (
+    placed.ParameterOp,
+    placed.FoldedOp,
+    placed.PerWorkerOp,
+    placed.ExchangeOp,
+    placed.CheckOp,
+    placed.SetSizeOp,
+)
 
 
 def kind_for(op: ir.OpView) -> str:
@@ -59,6 +69,12 @@ def copy_kernel(value: ir.Value) -> ir.Value:
 
 def body_of(kernel: placed.KernelOp) -> ir.Block:
     return kernel.body.blocks[0]
+
+
+def size_arguments(kernel: placed.KernelOp) -> dict[Symbol, ir.Value]:
+    """The arguments of the body from which the kernel reads the symbols that it names."""
+    symbols = symbols_in(map(size_from, items_from(kernel.attributes[SIZES]))) if SIZES in kernel.attributes else []
+    return dict(zip(reversed(symbols), reversed(list(body_of(kernel).arguments)), strict=False))
 
 
 def stored_values(kernel: placed.KernelOp) -> list[ir.Value]:

@@ -43,7 +43,7 @@ def _with_dim(dims: Dims, dim: int, *new: Dim) -> Dims:
     return (*dims[:dim], *new, *dims[dim + 1 :])
 
 
-@rule(placed.ConstantOp, placed.IotaOp)
+@rule(placed.ConstantOp, placed.IotaOp, placed.SizeOp)
 def generated(op: ir.OpView) -> Factors:
     """Each rank slices what it needs, and the slice folds into its consumer."""
     return Factors((), (UNSPLITTABLE,) * len(shape_of(op.result)))
@@ -79,6 +79,11 @@ def _constant_in(value: ir.Value) -> float:
 @rule(placed.CheckOp)
 def check(op: placed.CheckOp) -> Factors:
     return Factors((each("d", shape_of(op.condition)),), ())
+
+
+@rule(placed.SetSizeOp)
+def set_size(op: placed.SetSizeOp) -> Factors:
+    return Factors(((),), ())
 
 
 @rule(placed.ReduceOp)

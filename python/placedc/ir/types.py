@@ -1,6 +1,5 @@
 """The edge between MLIR's types and attributes and their Python values."""
 
-import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -13,6 +12,10 @@ from placedc.dtypes import DType
 from placedc.ir.downcast import downcast
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
+from placedc.sizes import Extent, Size, is_static, parse_size, product, size_text
+
+_DYNAMIC = ir.ShapedType.get_dynamic_size()
+_EXTENTS = "#placed.extents<"
 
 # Every pass asks for element types, so they are neither printed nor parsed.
 _FLOAT_DTYPES: dict[Any, DType] = {
@@ -38,8 +41,13 @@ def element_type(dtype: DType) -> ir.Type:
     return ir.IntegerType.get_unsigned(8) if dtype == dtypes.UINT8 else ir.IntegerType.get_signless(_WIDTHS[dtype])
 
 
-def tensor_type(shape: Sequence[int], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), element_type(dtype), None if where is None else to_attribute(where))
+def tensor_type(shape: Sequence[Size], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
+    if is_static(*shape):
+        return ir.RankedTensorType.get(list(shape), element_type(dtype), None if where is None else to_attribute(where))
+    extents = ", ".join(f'"{size_text(size)}"' for size in shape if not is_static(size))
+    encoding = ir.Attribute.parse(f"{_EXTENTS}[{extents}]{'' if where is None else ', ' + _syntax(where)}>")
+    dims = [size if is_static(size) else _DYNAMIC for size in shape]
+    return ir.RankedTensorType.get(dims, element_type(dtype), encoding)
 
 
 def tensor_type_of(value: ir.Value) -> ir.RankedTensorType:
@@ -47,7 +55,11 @@ def tensor_type_of(value: ir.Value) -> ir.RankedTensorType:
 
 
 def shape_of(value: ir.Value) -> Shape:
-    return tuple(tensor_type_of(value).shape)
+    type_ = tensor_type_of(value)
+    if _DYNAMIC not in (dims := type_.shape):
+        return tuple(dims)
+    extents = iter(_extents(str(type_.encoding))[0])
+    return tuple(next(extents) if size == _DYNAMIC else size for size in dims)
 
 
 def dtype_of(value: ir.Value) -> DType:
@@ -57,21 +69,18 @@ def dtype_of(value: ir.Value) -> DType:
     return _FLOAT_DTYPES[type(element)]
 
 
-def size_of(value: ir.Value) -> int:
-    return math.prod(tensor_type_of(value).shape)
+def size_of(value: ir.Value) -> Size:
+    return product(shape_of(value))
 
 
-def bytes_of(value: ir.Value) -> int:
+def bytes_of(value: ir.Value) -> Size:
     return size_of(value) * dtype_of(value).itemsize
 
 
 def where_of(value: ir.Value) -> Layout | Placement | None:
     """What is known so far of where a value lives."""
     encoding = tensor_type_of(value).encoding
-    if encoding is None:
-        return None
-    text = str(encoding)
-    return _layout(text) if text.startswith("#placed.layout") else _placement(text)
+    return None if encoding is None else _where(str(encoding))
 
 
 def layout_of(value: ir.Value) -> Layout:
@@ -99,7 +108,7 @@ def layout_from(attribute: ir.Attribute) -> Layout:
 
 
 def layout_in(type_: ir.RankedTensorType) -> Layout:
-    return layout_from(downcast(type_.encoding, ir.Attribute))
+    return downcast(_where(str(type_.encoding)), Layout)
 
 
 def placement_from(attribute: ir.Attribute) -> Placement:
@@ -122,6 +131,10 @@ def integer_from(attribute: ir.Attribute) -> int:
     return downcast(attribute, ir.IntegerAttr).value
 
 
+def size_from(attribute: ir.Attribute) -> Size:
+    return parse_size(attribute.value) if isinstance(attribute, ir.StringAttr) else integer_from(attribute)
+
+
 def integers_from(attribute: ir.Attribute) -> list[int]:
     return list(downcast(attribute, ir.DenseI64ArrayAttr))
 
@@ -139,6 +152,10 @@ def integer(value: int) -> ir.IntegerAttr:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
 
 
+def size_attribute(size: Size) -> ir.Attribute:
+    return ir.StringAttr.get(size_text(size)) if isinstance(size, Extent) else integer(size)
+
+
 def integers(values: Iterable[int]) -> ir.DenseI64ArrayAttr:
     return ir.DenseI64ArrayAttr.get(list(values))
 
@@ -150,6 +167,20 @@ def _syntax(value: Layout | Placement | tuple[Sbp, ...]) -> str:
     if isinstance(value, Placement):
         return f"#placed.placement<{value.device}, {value.nested()}>"
     return f"#placed.sbp<[{sbp_text(value)}]>"
+
+
+@lru_cache(maxsize=4096)
+def _extents(text: str) -> tuple[list[Size], str]:
+    """With the text of the placement or the layout that follows them."""
+    extents, _, where = text.removesuffix(">").partition('"]')
+    return [parse_size(extent) for extent in extents.split('"')[1::2]], where.removeprefix(", ")
+
+
+@lru_cache(maxsize=4096)
+def _where(text: str) -> Layout | Placement | None:
+    if text.startswith(_EXTENTS):
+        text = _extents(text)[1]
+    return _layout(text) if text.startswith("#placed.layout") else _placement(text) if text else None
 
 
 @lru_cache(maxsize=4096)

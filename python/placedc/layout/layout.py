@@ -10,8 +10,9 @@ from placedc.errors import LayoutError
 from placedc.layout.placement import Placement
 from placedc.layout.placement import placement as as_placement
 from placedc.layout.sbp import Partial, Sbp, Split, as_sbp, broadcast, sbp_text
+from placedc.sizes import Size
 
-Shape = tuple[int, ...]
+Shape = tuple[Size, ...]
 Runs = tuple[range, ...]  # ascending positions along one dimension
 
 

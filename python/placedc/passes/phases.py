@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc.ir.attributes import PhaseName
+from placedc.passes.link.bind_sizes import bind_sizes
 from placedc.passes.link.bufferize import bufferize
 from placedc.passes.link.lower_exchanges import lower_exchanges
 from placedc.passes.link.plan_memory import plan_memory
@@ -135,6 +136,7 @@ LINK = Phase(
     "link",
     (
         bufferize,
+        bind_sizes,
         plan_memory,
         lower_exchanges,
     ),

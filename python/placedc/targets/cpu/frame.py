@@ -13,7 +13,8 @@ from placedc.dtypes import DType
 from placedc.ir.attributes import STREAMED
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
-from placedc.ir.kernels import body_of
+from placedc.ir.index import Index
+from placedc.ir.kernels import body_of, size_arguments
 from placedc.ir.types import dtype_of
 from placedc.targets.cpu.emitter import CpuEmitter
 from placedc.targets.cpu.target import CpuTarget
@@ -42,6 +43,7 @@ class Frame:
         buffers: dict[ir.Value, Buffer] = {
             value: Buffer(self.nest, memory, dtype_of(value)) for value, memory in zip(values, inputs, strict=True)
         }
+        self.nest.sizes = {symbol: buffers[value][Index()] for symbol, value in size_arguments(kernel).items()}
         module = downcast(downcast(begin, ir.BlockArgument).owner.owner.parent, ir.Operation)
         self.emitter = CpuEmitter(self.nest, buffers, target, module)
 

@@ -1,0 +1,58 @@
+"""Sizes that are known only when a plan is called. Each function here takes plain integers too."""
+
+from placedc.sizes.arithmetic import (
+    ceil_div,
+    divides,
+    estimate,
+    evaluate,
+    gcd,
+    is_static,
+    lcm,
+    lower,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    static,
+    static_shape,
+    surely_at_most,
+    surely_less,
+    symbol,
+    symbols_in,
+    upper,
+)
+from placedc.sizes.extent import Extent, Size, SizeError, Symbol
+from placedc.sizes.spans import Positions, Span, length, span
+from placedc.sizes.syntax import parse_size, size_text
+
+__all__ = [
+    "Extent",
+    "Positions",
+    "Size",
+    "SizeError",
+    "Span",
+    "Symbol",
+    "ceil_div",
+    "divides",
+    "estimate",
+    "evaluate",
+    "gcd",
+    "is_static",
+    "lcm",
+    "length",
+    "lower",
+    "maximum",
+    "minimum",
+    "parse_size",
+    "product",
+    "round_up",
+    "size_text",
+    "span",
+    "static",
+    "static_shape",
+    "surely_at_most",
+    "surely_less",
+    "symbol",
+    "symbols_in",
+    "upper",
+]
