@@ -115,10 +115,11 @@ def Placed_KernelOp : Placed_Op<"kernel", [Pure, IsolatedFromAbove, SingleBlock]
     The operands and the results are dense arrays in memory; nothing inside is. `kind` names the generator:
     `rows`, or the one op in the body that needs a loop nest of its own. A `gemm` is a matmul that a GPU's library
     runs. A `scatter` kernel works in the memory of its first operand. A `rows` kernel may have several results of one
-    size, and an `attention_gradient` kernel one for each gradient. The other kinds have one.
+    size; on a GPU, others may have the size of its reductions. An attention's kernels have one for each of its own. The
+    body of a `combo` is `rows` kernels that do not depend on each other, which a GPU runs in one launch.
   }];
   let arguments = (ins Placed_Keyword<["rows", "matmul", "gemm", "attention", "attention_gradient", "scan", "sort",
-                                       "scatter"]>:$kind,
+                                       "scatter", "combo"]>:$kind,
                        Variadic<Placed_Tensor>:$inputs);
   let results = (outs Variadic<Placed_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$body);

@@ -355,10 +355,8 @@ LogicalResult PackedMatmulOp::verify() {
 }
 
 LogicalResult KernelOp::verifyRegions() {
-  auto sizes = llvm::map_range(getResults(), [](Value result) { return typeOf(result).getNumElements(); });
-  if (getNumResults() > 1 && getKind() != "attention_gradient" &&
-      (getKind() != "rows" || (!varies(*this) && !llvm::all_equal(sizes))))
-    return emitOpError("may have several results only as an attention's gradients, or as rows of one size");
+  if (getNumResults() > 1 && llvm::is_contained({"gemm", "scan", "sort", "scatter"}, getKind()))
+    return emitOpError("of this kind has only one result");
   Block &block = getBody().front();
   auto yield = dyn_cast<YieldOp>(block.back());
   return require(*this,

@@ -95,8 +95,8 @@ func.func @f(%a: tensor<4xf32>) {
 // -----
 
 func.func @f(%a: tensor<4xf32>, %b: tensor<5xf32>) {
-  // expected-error@below {{several results only as an attention's gradients, or as rows of one size}}
-  %0:2 = placed.kernel rows(%a, %b) : (tensor<4xf32>, tensor<5xf32>) -> (tensor<4xf32>, tensor<5xf32>) {
+  // expected-error@below {{of this kind has only one result}}
+  %0:2 = placed.kernel scan(%a, %b) : (tensor<4xf32>, tensor<5xf32>) -> (tensor<4xf32>, tensor<5xf32>) {
   ^bb0(%x: tensor<4xf32>, %y: tensor<5xf32>):
     placed.yield %x, %y : tensor<4xf32>, tensor<5xf32>
   }
