@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 # Byte-compiling all of torch and transformers takes minutes. Python compiles the files that it imports.
 INSTALL := pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
+# Each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lit pytest bench fuzz sanitize soak docs clean
 

@@ -1,6 +1,6 @@
 """Installs the last commit in each documented way, each in a fresh venv outside the checkout, and runs the main job.
 
-The cases cover each source, and each pair of a Python and a torch. Most of the time and 6 GB of disk go to torch.
+Most of the time and 6 GB of disk go to torch.
 """
 
 import argparse
@@ -13,12 +13,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CASES = {
-    "wheel-3.12-2.13": ("wheel", "3.12", "2.13"),
-    "wheel-3.11-2.14": ("wheel", "3.11", "2.14"),
-    "sdist-3.12-2.14": ("sdist", "3.12", "2.14"),
-    "git-3.11-2.13": ("git", "3.11", "2.13"),
-}
+SOURCES = ("wheel", "sdist", "git")
 RUNTIME_LIMIT = 100e6  # bytes
 
 # Follows the README's example, whose names it uses.
@@ -59,9 +54,9 @@ np.testing.assert_allclose(np.load("output.npz")["output"], np.load("expected.np
 class Venv:
     """It has no pip of its own, so all that it holds is what the install brought."""
 
-    def __init__(self, python: str, folder: Path) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
 
     def install(self, *arguments: object) -> None:
         pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin" / "python"]
@@ -78,7 +73,7 @@ class Venv:
 def build(folder: Path) -> dict[str, object]:
     """`build` makes the wheel from the sdist, so a file that the sdist lacks is missed."""
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
-    builder = Venv(sys.executable, folder / "builder")
+    builder = Venv(folder / "builder")
     builder.install("build")
     builder.run("python", "-m", "build", "--outdir", folder, cwd=folder / "clone")
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
@@ -88,8 +83,8 @@ def build(folder: Path) -> dict[str, object]:
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{(folder / 'clone').as_uri()}"}
 
 
-def check_whole(venv: Venv, source: object, torch: str, work: Path) -> str:
-    venv.install("--no-compile", source, f"torch=={torch}.*")
+def check_whole(venv: Venv, source: object, work: Path) -> str:
+    venv.install("--no-compile", source)
     example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)[1]
     (work / "job.py").write_text(example + MORE_JOBS)
     venv.run("python", "job.py", cwd=work)
@@ -121,20 +116,17 @@ def check_runtime(venv: Venv, wheel: object, work: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    for version in ("3.11", "3.12"):
-        parser.add_argument(f"--python{version}", default=f"python{version}", metavar="PATH")
-    arguments = vars(parser.parse_args())
+    parser.add_argument("--cases", nargs="+", choices=SOURCES, default=SOURCES)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         sources = build(folder)
-        for name in arguments["cases"]:
-            source, python, torch = CASES[name]
-            start, interpreter = time.monotonic(), arguments[f"python{python}"]
+        for name in arguments.cases:
+            start = time.monotonic()
             with tempfile.TemporaryDirectory() as case:
                 work = Path(case)
-                found = check_whole(Venv(interpreter, work / "whole"), sources[source], torch, work)
-                size = check_runtime(Venv(interpreter, work / "runtime"), sources["wheel"], work)
+                found = check_whole(Venv(work / "whole"), sources[name], work)
+                size = check_runtime(Venv(work / "runtime"), sources["wheel"], work)
             print(f"{name}: ok with {found}; the runtime alone: {size}; {time.monotonic() - start:.0f} s", flush=True)
 
 

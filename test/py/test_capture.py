@@ -1,6 +1,7 @@
 """A plan does what the model's own code does, on every call, or the model is refused by name."""
 
 import copy
+import itertools
 import logging
 import random
 import sys
@@ -293,11 +294,13 @@ def reseeded(m, x):
         (reads_old_gradient, "changes `w.grad`"),
         (lambda m, x: x * time.time(), "something else on each call"),
         (lambda m, x: x * next(m.steps), "changes `steps"),
+        (lambda m, x: x * next(m.cycle), "changes `cycle"),
     ],
 )
 def test_attributes_that_are_refused(forward, message):
     model = model_of(forward, n=0, cost=None, seen=[], first=None, steps=iter(range(99)))
     model.register_buffer("count", torch.tensor(1))
+    model.cycle = itertools.islice(itertools.cycle([1, 1, 1, 2]), 4, None)
     model.nested = (lambda: (yield from range(9)))()
     model.w, model.array, model.shared = nn.Parameter(torch.ones(2)), np.ones(2, np.float32), model.count.numpy()
     with pytest.raises(pc.CompileError, match=message):

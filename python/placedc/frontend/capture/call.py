@@ -65,8 +65,10 @@ class Call:
         examples = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in examples]
         on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
         is_grad_enabled = job.parameters is None and torch.is_grad_enabled()
+        learning = () if job.parameters is None else (*job.parameters, *job.held.registered.values())
+        redirection = gradients.redirected(learning, self._fakes, job.held)
         with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
-            with overridden(user_code, generator, is_grad_enabled), self._recorder.recording():
+            with redirection, overridden(user_code, generator, is_grad_enabled), self._recorder.recording():
                 self._inherit(leftovers)
                 inputs = self._inputs(examples)
                 with user_code:

@@ -1,12 +1,15 @@
 """Runs autograd's own backward pass over a traced forward pass."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from placedc.errors import CompileError
 from placedc.frontend.capture.fakes import Fakes, Held
+from placedc.frontend.capture.recorder import is_real
 
 _LOSS = "a model to train must return its loss: one floating-point scalar, or a dict that has it under 'loss'"
 
@@ -24,6 +27,33 @@ def backward(loss: torch.Tensor) -> None:
     if loss.requires_grad:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             loss.backward()
+
+
+@contextlib.contextmanager
+def redirected(tensors: Iterable[torch.Tensor], fakes: Fakes, held: Held) -> Iterator[None]:
+    """Hands a gradient that reaches one of these real tensors on to its fake.
+
+    The `apply` of an autograd.Function that was looked up before tracing is C++, and ties its node to the real tensor.
+    """
+
+    def redirect(tensor: torch.Tensor, gradients: tuple[Any]) -> tuple[None] | None:
+        if gradients[0] is None or is_real(gradients[0]):
+            return None
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            raise CompileError(
+                f"`{held.name_of(tensor)}` has a hook, and is passed to an `apply` that was looked up before this "
+                "call. Write `TheFunction.apply(...)` in forward."
+            )
+        if (fake := fakes.of(tensor)).requires_grad:
+            fake.backward(gradients[0])
+        return (None,)
+
+    leaves = {id(x): x for x in tensors if x.requires_grad and x.is_leaf and not x.is_inference()}
+    accumulators = [(x, torch.autograd.graph.get_gradient_edge(x).node) for x in leaves.values()]
+    with contextlib.ExitStack() as stack:
+        for tensor, accumulator in accumulators:
+            stack.enter_context(accumulator.register_prehook(functools.partial(redirect, tensor)))
+        yield
 
 
 def gradients_of(parameters: Sequence[torch.Tensor], fakes: Fakes, held: Held) -> dict[int, torch.Tensor]:

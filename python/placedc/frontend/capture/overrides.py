@@ -28,7 +28,7 @@ _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.Autogra
 @contextlib.contextmanager
 def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: bool) -> Iterator[None]:
     """`is_grad_enabled` is how an eager call would begin. Inference is traced without gradients all the same."""
-    function, encoder = torch.autograd.function._SingleLevelFunction, torch.nn.TransformerEncoder
+    function, encoder = torch.autograd.Function, torch.nn.TransformerEncoder
     regions: list[object] = []  # the `no_grad` blocks that the model is in
 
     def enter_region(region: object, enter: Any = torch.no_grad.__enter__) -> None:
@@ -43,7 +43,7 @@ def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: 
         return torch.is_grad_enabled() or (is_grad_enabled and not regions and not torch.is_inference_mode_enabled())
 
     def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-        inherited = super(function, kind).apply
+        inherited = vars(torch._C._FunctionBase)["apply"].__get__(None, kind)
         return user_code.apply(inherited, *args, **kwargs) if is_tracing() else inherited(*args, **kwargs)
 
     def is_tracing(thread: int = threading.get_ident()) -> bool:
@@ -64,7 +64,7 @@ def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: 
         _ignore_backend_decomps(),
         torch.compiler.set_stance("force_eager"),
         torch.autograd.set_multithreading_enabled(False),
-        patch.object(function, "apply", classmethod(apply), create=True),
+        patch.object(function, "apply", classmethod(apply)),
         patch.object(torch.random, "default_generator", generator),
         *(replaced(*draw) for draw in refused_draws(user_code.recorder)),
         replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", transformer.trust_the_hint),

@@ -85,9 +85,8 @@ class UserCode(TorchFunctionMode):
             return self._read(fn, *args, **kwargs)
         if fn == Tensor.grad.__get__ and not self.recorder.origins.is_backward:
             self._fakes.are_gradients_read = True
-        if fn is torch._is_all_true:  # torch.distributions raises unless it is
-            torch._assert_async(args[0].all(), "an argument of a distribution is outside its support")
-            return True
+        if fn is torch._is_all_true:  # torch.distributions asserts it
+            return args[0].all()
         if fn == Tensor.data.__set__:
             return _set_data(*args)
         if isinstance(fn, HigherOrderOperator) and fn.name() in _CONTROL_FLOW:
