@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialect
 # Each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lit pytest bench fuzz sanitize soak docs clean
+.PHONY: demo test lint lit pytest ptx bench fuzz sanitize soak docs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/embed_sentences.py
@@ -26,6 +26,9 @@ lit: $(VENV)/.installed
 
 pytest: $(VENV)/.installed
 	$(BIN)/pytest --quiet -n auto --maxprocesses 4
+
+ptx: $(VENV)/.installed
+	$(BIN)/pytest --quiet -n auto --maxprocesses 4 --ptx
 
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python benchmarks/report.py --peer-python $(PEERS)/bin/python

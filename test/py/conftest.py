@@ -6,6 +6,13 @@ from standin import StandIn
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, default=1, metavar="N", help="run the fuzz tests N times as long")
+    parser.addoption("--ptx", action="store_true", help="run only the tests that use the stand-in, on the real PTX")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("ptx"):
+        StandIn.runs_ptx = True
+        items[:] = [x for x in items if "standin" in x.fixturenames or "cuda" in x.nodeid]
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +25,13 @@ def seeded():
 def standin(monkeypatch):
     """For this test, the machine has two stand-in GPUs."""
     return StandIn().install(monkeypatch.setattr)
+
+
+@pytest.fixture
+def interpreter(standin):
+    """The stand-in GPUs run the real PTX, and count its bytes."""
+    standin.runs_ptx = True
+    return standin
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -19,6 +19,8 @@ _compile_module = backend.compile_module
 class StandIn:
     """`edit` can change each module's LLVM IR, to plant a fault in it."""
 
+    runs_ptx = False  # and not the LLVM IR: if so, `driver.traffic` has each launch's bytes, but races go unseen
+
     def __init__(self, gpus=2, architecture=90, memory=4 << 30, edit=lambda llvm_ir: llvm_ir):
         self.driver, self.calls, self.edit = Driver(gpus, architecture, memory), Counter(), edit
         self.arrays, self._problem = Arrays(self.driver), ctypes.create_string_buffer(1024)
@@ -36,8 +38,8 @@ class StandIn:
         return self
 
     def _compile(self, llvm_ir, gpus):
-        prefix = IMAGE_MARK + self.edit(llvm_ir).encode() + b"\0"
-        compiled = _compile_module(llvm_ir, gpus)
+        compiled, edited = _compile_module(llvm_ir, gpus), self.edit(llvm_ir)
+        prefix = (compiled.images[-1] if self.runs_ptx and edited == llvm_ir else IMAGE_MARK + edited.encode()) + b"\0"
         return compiled._replace(images=[prefix + image for image in compiled.images])
 
     def _exported(self, implementation, declarations):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from standin.kernels import load_module
+from standin import kernels, ptx
 
 IMAGE_MARK = b"STANDIN "
 HOST = "pinned host memory"
@@ -64,6 +64,7 @@ class Driver:
         self.objects, self.blocks, self.images = {}, {}, []  # by handle; by address, (array, GPU or HOST); as loaded
         self.retained, self.functions, self._peers = [0] * gpus, {}, set()
         self.shared_limits = {}  # by function
+        self.traffic = []  # of each launch that ran as PTX
         self._starts, self._numbers, self._thread = [], itertools.count(1 << 12), threading.local()
 
     @property
@@ -145,13 +146,15 @@ class Driver:
 
     def cuModuleLoadData(self, module, image):
         text = ctypes.string_at(image)
-        require(text.startswith(IMAGE_MARK), "the plan was compiled without the stand-in")
+        require(text.startswith((IMAGE_MARK, b"//")), "the plan was compiled without the stand-in")
         self.images.append(ctypes.string_at(image + len(text) + 1, 64))
-        self.make(module, (self.gpu, load_module(text.removeprefix(IMAGE_MARK).decode())))
+        code = text.removeprefix(IMAGE_MARK).decode()
+        loaded = kernels.load_module(code) if text.startswith(IMAGE_MARK) else ptx.load_module(code, self)
+        self.make(module, (self.gpu, loaded))
 
     def cuModuleGetFunction(self, function, module, name):
-        gpu, kernels = self.objects[module]
-        put(function, id(kernel := kernels[ctypes.string_at(name).decode()]) + gpu)
+        gpu, loaded = self.objects[module]
+        put(function, id(kernel := loaded[ctypes.string_at(name).decode()]) + gpu)
         self.functions[id(kernel) + gpu] = gpu, kernel
 
     def cuMemAlloc_v2(self, address, size):
