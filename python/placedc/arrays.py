@@ -16,6 +16,7 @@ from placedc.sizes import ceil_div
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000  # so that a block may be larger than the memory, as one for the bounds of a size can be
 # Looked up once, because they are a large part of a small call.
 _empty, _ndarray = np.empty, np.ndarray
 _first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
@@ -37,7 +38,7 @@ def reserve(size: int) -> np.ndarray:
     """Zeroed bytes to keep for long. Large blocks get huge pages, and cost nothing until they are touched."""
     if size < HUGE_PAGE // 2:
         return _aligned(np.zeros(size + ALIGNMENT, np.uint8), size, ALIGNMENT)
-    block = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, round_up(size, HUGE_PAGE) + HUGE_PAGE, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return _aligned(prefer_huge_pages(block), size, HUGE_PAGE)
 
 

@@ -16,7 +16,7 @@ def duration_text(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
-def tensor_text(shape: Sequence[int], dtype_name: str) -> str:
+def tensor_text(shape: Sequence[object], dtype_name: str) -> str:
     return f"{dtype_name}[{', '.join(map(str, shape))}]"
 
 

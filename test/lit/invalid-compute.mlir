@@ -1,7 +1,7 @@
 // RUN: placedc-opt --split-input-file --verify-diagnostics %s
 
 func.func @f() {
-  // expected-error@below {{must be statically shaped tensor}}
+  // expected-error@below {{must be statically shaped or bounded tensor}}
   %0 = placed.parameter "w" : tensor<?xf32>
   return
 }
@@ -9,7 +9,7 @@ func.func @f() {
 // -----
 
 func.func @f() {
-  // expected-error@below {{must be statically shaped tensor}}
+  // expected-error@below {{must be statically shaped or bounded tensor}}
   %0 = placed.parameter "w" : tensor<4xcomplex<f32>>
   return
 }

@@ -48,6 +48,20 @@ func.func @compute(%x: tensor<2x3xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x
   return
 }
 
+// CHECK-LABEL: @sizes
+// CHECK-SAME: tensor<?x3xf32, #placed.extents<["b[1:8]*t[1:64]"], #placed.layout<#[[LINE]], [S(0, unit="t[1:64]")]>>>
+!tokens = tensor<?x3xf32, #placed.extents<["b[1:8]*t[1:64]"], #placed.layout<#line, [S(0, unit="t[1:64]")]>>>
+!vector = tensor<?xf32, #placed.extents<["t[1:64]"]>>
+func.func @sizes(%tokens: !tokens, %x: !vector, %count: tensor<i64>) {
+  // CHECK: placed.size "2*t[1:64] + 1" : tensor<i64>
+  %n = placed.size "2*t[1:64] + 1" : tensor<i64>
+  // CHECK: placed.set_size "found[0:64]" = %arg2
+  placed.set_size "found[0:64]" = %count : tensor<i64>
+  // CHECK: placed.slice %arg1 dim 0 start "t[1:64] - 1" step 1
+  %last = placed.slice %x dim 0 start "t[1:64] - 1" step 1 : !vector -> tensor<1xf32>
+  return
+}
+
 // CHECK-LABEL: @gradients
 func.func @gradients(%g: tensor<1x2x4x8xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x4x8xf32>) {
   // CHECK: placed.attention_gradient key %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}

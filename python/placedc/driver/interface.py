@@ -7,12 +7,12 @@ from mlir.dialects import func
 
 from placedc.formatting import tensor_text
 from placedc.ir.access import is_view
-from placedc.ir.attributes import MICROBATCHES
+from placedc.ir.attributes import CONDITIONS, MICROBATCHES
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, portable_source
-from placedc.ir.types import dtype_of, integer_from, layout_of, shape_of
+from placedc.ir.types import dtype_of, integer_from, items_from, layout_of, shape_of, string_from
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
 from placedc.plan.hardware import Hardware
@@ -20,6 +20,7 @@ from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
 from placedc.search.simulate import boxing_reason, simulate
+from placedc.sizes import estimate
 
 
 def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], hardware: Hardware) -> list[Entry]:
@@ -34,6 +35,7 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], har
             stages=_stages(function),
             microbatches=integer_from(function.attributes[MICROBATCHES]) if MICROBATCHES in function.attributes else 1,
             overview=simulate(function, hardware),
+            conditions=_conditions(function),
         )
         for function in functions(module)
     ]
@@ -47,6 +49,12 @@ def describe_boxings(module: ir.Module) -> list[Boxing]:
             first = min((user for user, _ in users(op.result)), key=order.__getitem__, default=op)
             records.append(_boxing(op, function.name.value, boxing_reason(op, first)))
     return [record for record in records if record.bytes]
+
+
+def _conditions(function: func.FuncOp) -> list[str]:
+    return (
+        list(map(string_from, items_from(function.attributes[CONDITIONS]))) if CONDITIONS in function.attributes else []
+    )
 
 
 def _tensors(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[tuple[Role, PlacedTensor]]:
@@ -83,7 +91,7 @@ def _boxing(op: placed.BoxingOp, entry: str, reason: str) -> Boxing:
     before, after = (sbp_text(layout.sbp) if stays else str(layout) for layout in (source, target))
     return Boxing(
         kind=boxing_kind(source, target),
-        bytes=moved_elements(shape, source, target) * dtype.itemsize,
+        bytes=estimate(moved_elements(shape, source, target)) * dtype.itemsize,
         source=portable_source(op.location),
         entry=entry,
         module=module_of(op.location),

@@ -24,10 +24,11 @@ from placedc.ir.functions import (
 )
 from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
-from placedc.ir.types import bytes_of, dtype_of, integer_from, integers_from, layout_in, symbol_from
+from placedc.ir.types import bytes_of, dtype_of, integer_from, integers_from, layout_in, size_from, symbol_from
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
+from placedc.sizes import is_static, size_text, upper
 from placedc.targets.cuda.buffer import alignments_of
 
 
@@ -43,7 +44,7 @@ class ProgramWriter:
 
     def _program(self, function: func.FuncOp) -> Program:
         arguments, results = (
-            [Slot(port.role, port.name, bytes_of(value)) for port, value in zip(ports, values, strict=True)]
+            [Slot(port.role, port.name, upper(bytes_of(value))) for port, value in zip(ports, values, strict=True)]
             for ports, values in (
                 (argument_ports(function), function.arguments),
                 (result_ports(function), terminator(function).operands),
@@ -69,6 +70,9 @@ class ProgramWriter:
             elif isinstance(op, placed.PerWorkerOp):
                 homes[op.result] = Place("table", len(program.tables), 0)
                 program.tables.append(list(op.values))
+            elif isinstance(op, placed.SizeOp):
+                homes[op.result] = Place("size", 0, dtype_of(op.result).itemsize * len(program.sizes))
+                program.sizes.append(str(size_from(op.extent)))
             elif isinstance(op, placed.KernelOp):
                 for value in op.results:
                     if (slot := destination_of(value, RESULT)) is not None:
@@ -112,4 +116,5 @@ class ProgramWriter:
 
 
 def _piece(place: Place, value: ir.Value, peers: ir.Attribute) -> Piece:
-    return Piece(place, bytes_of(value), integers_from(peers))
+    size = bytes_of(value)
+    return Piece(place, upper(size), integers_from(peers), "" if is_static(size) else size_text(size))

@@ -98,6 +98,11 @@ class Layout:
         coordinates = zip(self.sbp, self.placement.coordinates[rank], strict=True)
         return tuple(position for sbp, position in coordinates if isinstance(sbp, Partial))
 
+    def part(self, rank: int) -> tuple[int, ...]:
+        """A rank's coordinates on the axes that are not broadcast. Ranks that share them are replicas at any size."""
+        coordinates = zip(self.sbp, self.placement.coordinates[rank], strict=True)
+        return tuple(position for sbp, position in coordinates if sbp != broadcast)
+
     def contents(self, shape: Shape, rank: int) -> tuple[tuple[int, ...], tuple[Runs, ...]]:
         """Equal for ranks that hold the same values."""
         return self.term(rank), self.runs(shape, rank)

@@ -10,15 +10,17 @@ from placedc import dtypes
 from placedc.errors import LayoutError
 from placedc.layout import Layout, as_sbp, placement
 from placedc.layout.limits import shape_problem
+from placedc.plan.call_sizes import RELATIONS, Condition
 from placedc.plan.manifest import Entry, Manifest, PlacedTensor, Shard
 from placedc.plan.program import Await, Program, Receive, Release, Run, Send, places_of
-from placedc.plan.signature import Signature
+from placedc.plan.signature import SIZE_OUTPUT, Signature
+from placedc.sizes import SizeError, upper
 
 
 def inconsistency(manifest: Manifest) -> str | None:
     try:
         return next(_problems(manifest), None)
-    except LayoutError as error:
+    except (ValueError, SizeError) as error:  # of a layout or a size that cannot be read
         return str(error)
 
 
@@ -31,7 +33,7 @@ def _problems(manifest: Manifest) -> Iterator[str]:
         yield "a worker has no code for its device"
     ports = (tensor for entry in manifest.entries for _, tensor in (*entry.arguments, *entry.results))
     tensors = [*ports, *(shard.tensor for shard in manifest.shards)]
-    for tensor in {(x.shape, x.dtype_name, x.placement, x.sbp): x for x in tensors}.values():
+    for tensor in {(x.shape, x.dtype_name, x.placement, x.sbp, x.extents): x for x in tensors}.values():
         yield from (f"`{tensor.name}` {problem}" for problem in tensor_problems(tensor))
     for state in manifest.states.values():
         if state.name not in manifest.weights or not workers.issuperset(state.layout.placement.workers):
@@ -42,11 +44,15 @@ def _problems(manifest: Manifest) -> Iterator[str]:
     for entry in manifest.entries:
         if not _has_signature(entry):
             yield f"the signature of `{entry.name}` does not fit its tensors"
+        if any(Condition.parse(text).relation not in RELATIONS for text in entry.conditions):
+            yield f"a condition of `{entry.name}` cannot be read"
         for part in entry.overview.parts if entry.overview else ():
             as_sbp(part.sbp)
         for program in entry.programs:
             if program.init and (program.init.workers != program.workers or program.init.init):
                 yield f"a program of `{entry.name}` does not fit its init"
+            if not {symbol.name for symbol in entry.symbols}.issuperset(program.sizes):
+                yield f"a program of `{entry.name}` names a size that no input has"
             for each in program.parts:
                 yield from (f"a program of `{entry.name}` {problem}" for problem in _program_problems(manifest, each))
 
@@ -56,8 +62,10 @@ def tensor_problems(tensor: PlacedTensor) -> Iterator[str]:
         yield f"has the unknown dtype {tensor.dtype_name!r}"
     if problem := shape_problem(tensor.shape):
         yield problem
+    if tuple(map(upper, tensor.sizes)) != tensor.shape:
+        yield "has extents that do not fit its shape"
     try:
-        if Layout.of(placement(tensor.placement), tensor.sbp, tensor.shape) != tensor.layout:
+        if Layout.of(placement(tensor.placement), tensor.sbp, tensor.sizes) != tensor.layout:
             yield "is split along a negative dimension"
     except LayoutError as error:
         yield f"has an impossible layout: {error}"
@@ -84,7 +92,8 @@ def _has_signature(entry: Entry) -> bool:
     except (KeyError, TypeError, ValueError, RecursionError):  # it is JSON of any form
         return False
     inputs = sorted(tensor.name for role, tensor in entry.arguments if role == "input")
-    return names == (inputs, sorted(tensor.name for role, tensor in entry.results if role == "output"))
+    outputs = (tensor.name for role, tensor in entry.results if role == "output")
+    return names == (inputs, sorted(name for name in outputs if not name.startswith(SIZE_OUTPUT)))
 
 
 def _program_problems(manifest: Manifest, program: Program) -> Iterator[str]:

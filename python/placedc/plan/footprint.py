@@ -53,9 +53,10 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
 def host_bytes(manifest: Manifest, shards: Iterable[int], rank: int | None) -> int:
     """What a process needs that holds these shards and runs one rank, or else all ranks as threads."""
     needed = sum(manifest.shards[number].stored_bytes for number in shards)  # its ranks share what they have in common
+    varies = any(entry.symbols for entry in manifest.entries)  # then a call touches only as much as its sizes need
     for worker, used in footprints(manifest).items():
         if worker.device == "cpu" and rank in (None, worker.rank):
-            needed += used.total - used.weights - (used.received if rank is None else 0)
+            needed += used.folded if varies else used.total - used.weights - (used.received if rank is None else 0)
     return needed
 
 

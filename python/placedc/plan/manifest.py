@@ -1,6 +1,7 @@
 """Everything in a plan but its code and the values of its weights."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,25 +9,47 @@ from msgspec import Struct, field
 
 from placedc import dtypes
 from placedc.dtypes import DType
-from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
+from placedc.layout import Layout, Shape, Split, Worker, as_sbp, placement, sbp_text
 from placedc.layout.limits import Size
 from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
 from placedc.plan.overview import Overview
 from placedc.plan.packing import Packing
-from placedc.plan.program import CpuKernel, CudaKernel, Program, Role, Usage
+from placedc.plan.program import CpuKernel, CudaKernel, Program, Role, Send, Usage
+from placedc.sizes import Symbol, evaluate, is_static, maximum, parse_size, size_text, symbols_in, upper
 
 
-class PlacedTensor(Struct, frozen=True, dict=True):
+class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
     name: str
-    shape: Shape
+    shape: tuple[int, ...]  # the largest
     dtype_name: str
     placement: str
     sbp: str
+    extents: tuple[str, ...] = ()  # if the shape varies, the text of each of its sizes
 
     @staticmethod
     def of(name: str, shape: Shape, dtype: DType, layout: Layout) -> "PlacedTensor":
-        return PlacedTensor(name, shape, dtype.name, str(layout.placement), sbp_text(layout.sbp))
+        extents = () if is_static(*shape) else tuple(map(size_text, shape))
+        return PlacedTensor(
+            name, tuple(map(upper, shape)), dtype.name, str(layout.placement), sbp_text(layout.sbp), extents
+        )
+
+    @cached_property
+    def sizes(self) -> Shape:
+        return tuple(map(parse_size, self.extents)) or self.shape
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return symbols_in(self.sizes)
+
+    def sized(self, values: Mapping[str, int]) -> "PlacedTensor":
+        """In a call that has these values for its symbols."""
+        sbp = tuple(
+            Split(x.dim, evaluate(x.outer, values) or 1, evaluate(x.unit, values) or 1) if isinstance(x, Split) else x
+            for x in self.layout.sbp
+        )
+        shape = tuple(maximum(evaluate(size, values), 0) for size in self.sizes)
+        return PlacedTensor.of(self.name, shape, self.dtype, Layout(self.layout.placement, sbp))
 
     @property
     def dtype(self) -> DType:
@@ -40,8 +63,9 @@ class PlacedTensor(Struct, frozen=True, dict=True):
     def layout(self) -> Layout:
         return Layout(placement(self.placement), as_sbp(self.sbp))
 
-    def local_shape(self, rank: int) -> Shape:
-        return self.layout.local_shape(self.shape, rank)
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        """The largest."""
+        return tuple(map(upper, self.layout.local_shape(self.sizes, rank)))
 
     def local_bytes(self, rank: int) -> int:
         return math.prod(self.local_shape(rank)) * self.dtype.itemsize
@@ -55,7 +79,7 @@ class Shard(Struct, frozen=True):
     packing: Packing | None
 
     @property
-    def stored_shape(self) -> Shape:
+    def stored_shape(self) -> tuple[int, ...]:
         return self.packing.shape if self.packing else self.tensor.local_shape(self.rank)
 
     @property
@@ -80,6 +104,19 @@ class Entry(Struct):
     stages: list[Stage] = []
     microbatches: int = 1
     overview: Overview | None = None
+    conditions: list[str] = []  # on the sizes of a call, beyond their bounds: "<extent> >= 0", or with == or !=
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those that the shapes of a call's inputs give values to."""
+        return symbols_in(size for _, tensor in self.arguments for size in tensor.sizes)
+
+    @property
+    def has_data_sizes(self) -> bool:
+        """Whether the size of a result, or of a piece that is sent, comes from data."""
+        sends = (step for program in self.programs for step in program.steps if isinstance(step, Send))
+        sizes = [parse_size(piece.extent) for step in sends for piece in step.pieces if piece.extent]
+        return bool({*symbols_in([*sizes, *(x for _, tensor in self.results for x in tensor.sizes)])} - {*self.symbols})
 
 
 class Boxing(Struct, frozen=True):

@@ -8,11 +8,11 @@ from placedc.layout.limits import Size
 
 Role = Literal["input", "state", "output"]
 Side = Literal["send", "receive"]
-Space = Literal["arena", "argument", "result", "parameter", "folded", "table", "received", "inbox"]
+Space = Literal["arena", "argument", "result", "parameter", "folded", "table", "size", "received", "inbox"]
 
 
 class Place(NamedTuple):
-    """`offset` bytes into buffer `number` of a space. There is one arena and one inbox."""
+    """`offset` bytes into buffer `number` of a space. There is one arena, one table of sizes and one inbox."""
 
     space: Space
     number: int
@@ -94,6 +94,7 @@ class Piece(NamedTuple):
     place: Place
     size: Size
     peers: list[int]  # the worker at the other end, for each worker of the class
+    extent: str = ""  # if its bytes vary; `size` is then their bound
 
 
 class Send(Struct, tag=True, array_like=True):
@@ -151,6 +152,7 @@ class Program(Struct):
     tables: list[list[int]]  # for each worker of the class, an i64
     steps: list[Step]
     init: "Program | None" = None  # runs at load; its results are the `folded` buffers
+    sizes: list[str] = []  # the symbols whose values each call puts in the table of sizes, as i64
 
     @property
     def parts(self) -> "list[Program]":

@@ -12,6 +12,8 @@ RANDOM_STATE = "placedc.random"
 # The key of the state of a training plan that has a learning rate for each of the optimizer's groups, and of the
 # attachment that lists the keys of each group's parameters.
 LEARNING_RATES = "placedc.learning_rates"
+# An output named so, and then for a symbol, has the value of a size that comes from data. The caller does not get it.
+SIZE_OUTPUT = "placedc.size."
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,25 @@ from placedc.runtime.io_buffers import IoBuffers
 from placedc.runtime.machine import Machine
 
 
+def new_call(entry: Entry, machine: Machine, overlaps: bool = False) -> "Call":
+    if not any(tensor.extents for _, tensor in (*entry.arguments, *entry.results)) and not entry.has_data_sizes:
+        return Call(entry, machine, overlaps)
+    from placedc.runtime.sized_call import SizedCall
+
+    return SizedCall(entry, machine, overlaps)
+
+
 class Call:
     """One that `overlaps` others has an arena of its own, and copies its inputs: the caller may fill them again."""
 
-    def __init__(self, entry: Entry, machine: Machine, overlaps: bool = False) -> None:
+    def __init__(self, entry: Entry, machine: Machine, overlaps: bool = False, may_borrow: bool = True) -> None:
         self.entry, self._world, self._signature = entry, machine.world, Signature.from_json(entry.signature)
 
         def buffers_for(role: Role, tensor: PlacedTensor, is_written: bool) -> IoBuffers:
             if role == "state":
                 return machine.states[tensor.name]
-            return machine.io_buffers(tensor, is_written, not overlaps and (role == "output" or not is_written))
+            borrows = may_borrow and not overlaps and (role == "output" or not is_written)
+            return machine.io_buffers(tensor, is_written, borrows)
 
         arguments = {(role, tensor.name): buffers_for(role, tensor, False) for role, tensor in entry.arguments}
         results = {(role, tensor.name): buffers_for(role, tensor, True) for role, tensor in entry.results}
@@ -37,6 +46,11 @@ class Call:
         self.may_cancel = bool(machine.world.job) or all(role != "state" for role, _ in results)
         self._shares_failures = bool(machine.world.job) and any(program.has_checks for program in entry.programs)
         self._flat_count, self._gives_one_tensor = self._signature.flat_count, self._signature.output.kind == "tensor"
+
+    @property
+    def description(self) -> str:
+        """What all processes must agree on."""
+        return self.entry.name
 
     def accept(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The call's tensors as they were given, and as values. These are one list if all are NumPy's arrays."""

@@ -27,7 +27,8 @@ def _choose(calls: Sequence[Call], args: Sequence[Any], kwargs: Mapping[str, Any
         except InputError as error:
             if len(calls) == 1:
                 raise
-            inputs = ", ".join(f"{x.name}: {tensor_text(x.shape, x.dtype.name)}" for _, x in call.inputs)
+            tensors = (tensor for role, tensor in call.entry.arguments if role == "input")
+            inputs = ", ".join(f"{x.name}: {tensor_text(x.sizes, x.dtype_name)}" for x in tensors)
             refusals.append(f"  {call.entry.name}({inputs}): {error}")
     if not fitting:
         raise InputError("\n".join(["the arguments fit none of the plan's entries:", *refusals]))
@@ -44,4 +45,4 @@ def _describe(accepted: Accepted) -> str:
     misplaced = [
         f"`{b.name}` in {x.layout}" for b, x in tensors if isinstance(x, GlobalTensor) and x.layout != b.layout
     ]
-    return ", ".join([call.entry.name, *misplaced])
+    return ", ".join([call.description, *misplaced])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,42 +27,63 @@ class ShardBuffer:
     """A shard. Each call sets the pointer of its buffer: to `home`, or into the caller's array."""
 
     rank: int
-    own: ndarray  # on the host
+    own: ndarray  # on the host, and the start of `memory`
     buffer: Buffer
     home: int
-    region: tuple[Any, ...]  # in the whole array
-    start: Any  # the same in bytes, or None if the shard is not one run of them
+    memory: ndarray  # for the largest shape
+    region: tuple[Any, ...] = ()  # in the whole array
+    start: Any = 0  # the same in bytes, or None if the shard is not one run of them
+
+
+@lru_cache(maxsize=4096)
+def _geometry(tensor: PlacedTensor, rank: int) -> tuple[tuple[int, ...], tuple[Any, ...], int | None]:
+    where = tensor.layout, tensor.shape, rank
+    return tensor.local_shape(rank), shard_index(*where), dense_start(*where, tensor.dtype.itemsize)
 
 
 class IoBuffers:
     """Ranks that only read can share a replica; ranks that write each have their own."""
 
     def __init__(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool, world: World) -> None:
-        self.tensor, self.name, self.shape, self.dtype = tensor, tensor.name, tensor.shape, tensor.dtype
-        self.layout, self._world, self._bytes = tensor.layout, world, tensor.bytes
+        self.tensor, self.name, self.dtype, self.layout = tensor, tensor.name, tensor.dtype, tensor.layout
+        self._world, self.is_prepared = world, may_borrow and (tensor.bytes >= IN_PLACE_BYTES or bool(tensor.extents))
+        self._may_borrow = self.is_prepared
         self._is_partial = self.layout.combiner is not None
         self.of_rank: dict[int, ShardBuffer] = {}
         shards: dict[object, ShardBuffer] = {}
         for rank in filter(world.holds, self.layout.placement.ranks):
             if (key := rank if is_written else self._sharers(rank)) not in shards:
-                (own, buffer), where = self._allocate(rank), (self.layout, self.shape, rank)
-                start = dense_start(*where, self.dtype.itemsize)
-                shards[key] = ShardBuffer(rank, own, buffer, buffer.address, shard_index(*where), start)
+                own, buffer = self._allocate(rank)
+                shards[key] = ShardBuffer(rank, own, buffer, buffer.address, own.reshape(-1))
             self.of_rank[rank] = shards[key]
         self._shards = list(shards.values())
-        self._distinct = list({self.layout.contents(self.shape, x.rank): x for x in reversed(self._shards)}.values())
-        self._is_direct = not self._is_partial and all(shard.start is not None for shard in self._shards)
-        self._result: ndarray | None = None
-        self._borrows = self.is_prepared = may_borrow and self._is_direct and self._bytes >= IN_PLACE_BYTES
-        # The commonest case, in which Python is most of a call's time: one small buffer has the whole value.
-        self.whole = self._shards[0].own if len(self._shards) == 1 and not (self._borrows or world.job) else None
+        self._distinct = list({self.layout.part(x.rank): x for x in reversed(self._shards)}.values())
+        self.resize(tensor)
 
-    def accept(self, value: Any) -> Any:
-        """The value as an array or a GlobalTensor, if it has this tensor's shape and dtype."""
+    def resize(self, tensor: PlacedTensor) -> None:
+        """To the shape that it has in a call. A size that is not known yet counts as its least."""
+        if tensor.extents:
+            tensor = tensor.sized({symbol.name: symbol.low for symbol in tensor.symbols})
+        self.tensor, self.shape, self.layout, self._bytes = tensor, tensor.shape, tensor.layout, tensor.bytes
+        for shard in self._shards:
+            shape, shard.region, shard.start = _geometry(tensor, shard.rank)
+            shard.own, shard.buffer.pointer.value = ndarray(shape, self.dtype, shard.memory), shard.home
+        self._result: ndarray | None = None
+        self._is_direct = not self._is_partial and all(shard.start is not None for shard in self._shards)
+        self._borrows = self._may_borrow and self._is_direct and self._bytes >= IN_PLACE_BYTES
+        # The commonest case, in which Python is most of a call's time: one small buffer has the whole value.
+        self.whole = self._shards[0].own if len(self._shards) == 1 and not (self._borrows or self._world.job) else None
+
+    def view(self, value: Any) -> Any:
+        """The value as an array or a GlobalTensor."""
         try:
-            value = self._view(value)
+            return self._view(value)
         except (BufferError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"`{self.name}` cannot be read: {error}") from None
+
+    def accept(self, value: Any) -> Any:
+        """Its view, if it has this tensor's shape and dtype."""
+        value = self.view(value)
         if value.shape != self.shape or (value.dtype != self.dtype and value.dtype.newbyteorder("=") != self.dtype):
             wanted, given = (tensor_text(x.shape, x.dtype.name) for x in (self, value))
             what = "shape" if value.shape != self.shape else "dtype"
@@ -86,6 +108,8 @@ class IoBuffers:
 
     def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
         """For an output that `is_prepared`: has the kernels write straight into the array that `read` will give."""
+        if not self._borrows:
+            return
         self._result, address = (None, 0) if sharded else arrays.empty(self.shape, self.dtype, self._bytes)
         for shard in self._distinct:
             shard.buffer.pointer.value = shard.home if sharded else address + shard.start
@@ -122,7 +146,7 @@ class IoBuffers:
 
     def _sharers(self, rank: int) -> object:
         """Equal for the ranks that can read one buffer."""
-        return self.layout.contents(self.shape, rank)
+        return self.layout.part(rank)
 
     def _allocate(self, rank: int) -> tuple[ndarray, Buffer]:
         own = arrays.reserve(self.tensor.local_bytes(rank)).view(self.dtype).reshape(self.tensor.local_shape(rank))

@@ -22,6 +22,8 @@ Tensors = Mapping[tuple[Role, str], IoBuffers]
 class Runnable(Protocol):
     def run(self, may_cancel: bool) -> str | None: ...
 
+    def resize(self, sizes: Mapping[str, int]) -> None: ...
+
 
 class Machine:
     """For cpu workers; `transports.cuda` adds GPUs. `shards` has the bytes of those that this process holds."""
@@ -63,6 +65,8 @@ class Machine:
             binding.buffers["argument"] = [arguments[x.role, x.name].of_rank[rank].buffer for x in program.arguments]
             binding.buffers["result"] = [results[x.role, x.name].of_rank[rank].buffer for x in program.results]
             binding.buffers["folded"] = self._folded_by(program.init, binding.worker) if program.init else []
+            if program.sizes:
+                binding.buffers["size"] = [self._memory(binding.worker).allocate(8 * len(program.sizes))]
             if own_arenas:
                 binding.buffers["arena"] = [self._memory(binding.worker).allocate(program.arena)]
         return self._schedule(bindings, [buffers for (role, _), buffers in results.items() if role == "output"])

@@ -14,7 +14,7 @@ from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
 from placedc.plan.weights import Weights
-from placedc.runtime.call import Call
+from placedc.runtime.call import Call, new_call
 from placedc.runtime.machine import Machine
 from placedc.signals import Postponed
 
@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self._world = machine, machine.world
-        calls = [Call(entry, machine) for entry in machine.manifest.entries]
+        calls = [new_call(entry, machine) for entry in machine.manifest.entries]
         # The candidates for each name of an entry, and for none. It is empty when the runner is of no more use.
         self._calls: dict[str | None, list[Call]] = {None: calls, **{call.entry.name: [call] for call in calls}}
         self._lock, self._is_calling, self._refusal = threading.RLock(), False, "this runner is closed"

@@ -49,6 +49,9 @@ class Transport(Protocol):
         """The addresses of MPI's functions and of the messages that the steps name, or zeros."""
         return 0, 0
 
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        """Has pieces follow the sizes of the next call."""
+
 
 class Schedule:
     """`teams` has the threads of each worker."""
@@ -75,6 +78,13 @@ class Schedule:
         except BaseException:
             executor.library.placed_wind_up(executor.pool, may_cancel)  # it uses memory that may be about to go
             raise
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        """For the runs from now on."""
+        for binding in self.bindings:
+            for table in binding.buffers.get("size", ()):
+                table.array.view("i8")[:] = [sizes[name] for name in binding.program.sizes]
+        self._transport.resize(sizes)
 
     def start(self, series: object) -> None:
         """The first half of a run. The runs of one series, which must have the same programs, overlap."""

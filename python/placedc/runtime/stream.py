@@ -8,7 +8,7 @@ from typing import Any
 from placedc.errors import InputError
 from placedc.plan.manifest import Manifest
 from placedc.plan.signature import RANDOM_STATE
-from placedc.runtime.call import Call
+from placedc.runtime.call import Call, new_call
 from placedc.runtime.dispatch import dispatch
 from placedc.runtime.machine import Machine
 from placedc.runtime.schedule import Schedule
@@ -80,7 +80,7 @@ class _Pipeline:
                 fitting, given, values = dispatch(self._machine.world, "streams", self._calls(), args, {})
                 series = self._series[fitting.entry.name]
                 if not series or series[0] in self._in_flight:
-                    series.appendleft(Call(fitting.entry, self._machine, overlaps=True))
+                    series.appendleft(new_call(fitting.entry, self._machine, overlaps=True))
                 (call := series[0]).feed(values, sharded=False)
             except InputError as refusal:
                 return refusal

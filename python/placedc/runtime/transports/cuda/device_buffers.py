@@ -26,11 +26,15 @@ class DeviceBuffers(IoBuffers):
         self._machine, self._is_state = machine, tensor.name in machine.manifest.states
         self._gpus = machine.gpu_of_rank if tensor.layout.placement.device == "cuda" else {}
         super().__init__(tensor, is_written, False, machine.world)
-        self._is_direct &= bool(self._gpus)
-        self.whole, self.is_prepared = None, True
+        self.is_prepared = True
         self._target: DeviceArray | None = None  # the caller's array that the result is for
         self._wanted = self._distinct  # the shards that `fetch` brings
         self._is_output = False
+
+    def resize(self, tensor: PlacedTensor) -> None:
+        super().resize(tensor)
+        self._is_direct &= bool(self._gpus)
+        self.whole = None
 
     def write(self, value: Any) -> None:
         if isinstance(value, DeviceArray) and self._is_direct and value.is_dense:

@@ -5,7 +5,7 @@ the pieces.
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mpi4py import MPI
 
@@ -16,6 +16,7 @@ from placedc.plan.program import Await, Command, Receive, Release
 from placedc.runtime.buffers import Binding, Buffer
 from placedc.runtime.schedule import COMPLETE, START, Operand, Step, operand
 from placedc.runtime.transports.mpi.group import SCHEDULE_TAG, message_spans
+from placedc.sizes import Size, evaluate, parse_size, upper
 
 
 class Functions(ctypes.Structure):
@@ -39,6 +40,7 @@ class MpiTransport:
         self._functions, self._workers = functions, workers
         self._messages: list[Message] = []
         self._numbers: dict[tuple[str, int], range] = {}  # of the messages, by side and exchange
+        self._varying: list[tuple[int, Size, range]] = []  # a message, the bytes of its piece, and its part of them
         for binding in bindings:
             binding.buffers["inbox"] = [Buffer(reserve(binding.program.inbox))]
 
@@ -54,6 +56,8 @@ class MpiTransport:
             if isinstance(command, Receive):
                 binding.received.append((buffer, offset))
             for span in message_spans(piece.size):
+                if piece.extent and command.side == "send":  # a receive takes a shorter message as it is
+                    self._varying.append((len(self._messages), parse_size(piece.extent), span))
                 self._messages.append(
                     Message(operand(buffer, offset + span.start), len(span), peer, command.side == "send")
                 )
@@ -63,3 +67,8 @@ class MpiTransport:
     def mailbox(self) -> tuple[int, int]:
         self._table = c_array(Message, self._messages)
         return ctypes.addressof(self._functions), ctypes.addressof(self._table)
+
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        live = {extent: upper(evaluate(extent, sizes)) for extent in {extent for _, extent, _ in self._varying}}
+        for number, extent, span in self._varying:
+            self._table[number].size = len(span[: max(live[extent] - span.start, 0)])
