@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from placedc.arrays import ceil_div
-from placedc.layout import Shape
 from placedc.layout.limits import Size
 
 
@@ -21,7 +20,7 @@ class Packing(NamedTuple):
     width: Size
     columns: int
     interleave: int
-    view: Shape
+    view: tuple[int, ...]
     order: tuple[int, ...]
 
     @staticmethod
@@ -33,18 +32,18 @@ class Packing(NamedTuple):
         return [self.width, self.columns, self.interleave, *self.view, *self.order]
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> tuple[int, ...]:
         """[panels, rows, width]"""
         return ceil_div(self.columns, self.width), math.prod(self.view) // self.columns, self.width
 
     @property
-    def interleaved(self) -> Shape:
+    def interleaved(self) -> tuple[int, ...]:
         """The same memory as [panels, groups of rows, width, row in the group]."""
         panels, rows, width = self.shape
         return panels, rows // self.interleave, width, self.interleave
 
     @property
-    def transposed(self) -> Shape:
+    def transposed(self) -> tuple[int, ...]:
         return tuple(self.view[dim] for dim in self.order)
 
     @property
@@ -58,6 +57,6 @@ class Packing(NamedTuple):
             columns = matrix[:, number * self.width : (number + 1) * self.width]
             panel[..., : columns.shape[1]] = columns.reshape(len(panel), self.interleave, -1)
 
-    def unpack(self, panels: np.ndarray, shape: Shape) -> np.ndarray:
+    def unpack(self, panels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         matrix = panels.reshape(self.interleaved).transpose(1, 3, 0, 2).reshape(self.shape[1], -1)[:, : self.columns]
         return matrix.reshape(self.transposed).transpose(self.inverse_order).reshape(shape)
