@@ -18,9 +18,10 @@ def test_cases_that_are_packed_for_a_gpu(interpreter, name):
     assert KERNELS[name].check(KERNELS[name].compile()) <= 1
 
 
-def test_shifts_by_more_than_32_bits_can_hold(interpreter):
+@pytest.mark.parametrize("shift", [torch.bitwise_left_shift, torch.bitwise_right_shift])
+def test_a_shift_by_a_count_that_needs_more_than_32_bits(interpreter, shift):
     counts = torch.tensor([0, 3, 63, 64, 2**32, 2**32 + 1, -1])
-    check(lambda x, count: (x << count, -x >> count), [torch.full((7,), 5), counts], placement="cuda:0")
+    check(shift, [torch.full((7,), 5), counts], tolerance=0, placement="cuda:0")
 
 
 def test_a_launch_counts_its_bytes(interpreter):
