@@ -99,7 +99,7 @@ class CudaSchedule:
     def _moves(self, commands: Sequence[tuple[Binding, Send | Receive]]) -> Iterator[Move]:
         sent: dict[tuple[int, int], deque[End]] = defaultdict(deque)  # by source and target, both in this process
         for binding, command in sorted(commands, key=lambda each: isinstance(each[1], Receive)):
-            for place, size, peers in command.pieces:
+            for place, size, peers, _ in command.pieces:
                 peer, own = peers[binding.position], End(self._workers[binding.worker], *binding.locate(place))
                 if peer not in self._bindings:
                     other = End(self._workers[peer])
