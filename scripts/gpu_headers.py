@@ -11,7 +11,11 @@ from placedc.runtime.transports.cuda import blas, driver, nccl
 
 # For each header: its module, the prefixes of its constants, and its structures.
 HEADERS = {
-    "cuda.h": (driver, ("CU_", "CUDA_"), {}),
+    "cuda.h": (
+        driver,
+        ("CU_", "CUDA_"),
+        {"CUlaunchConfig": driver.LaunchConfig, "CUlaunchAttribute": driver.LaunchAttribute},
+    ),
     "cublasLt.h": (blas, ("CUDA_", "CUBLAS"), {"cublasLtMatmulHeuristicResult_t": blas.HeuristicResult}),
     "nccl.h": (nccl, ("NCCL_", "nccl"), {"ncclUniqueId": nccl.UniqueId}),
 }

@@ -30,6 +30,7 @@ from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
 from placedc.sizes import is_static, size_text, upper
 from placedc.targets.cuda.buffer import alignments_of
+from placedc.targets.cuda.overlap import weights_of
 
 
 class ProgramWriter:
@@ -102,8 +103,11 @@ class ProgramWriter:
         return program
 
     def _kernel_number(self, kernel: placed.KernelOp, device: str) -> int:
-        kernels, alignments = self.kernels[device], alignments_of(kernel) if device == "cuda" else None
-        number = self._numbers.setdefault((kernel_key(kernel), alignments), len(kernels))
+        kernels, memory = (
+            self.kernels[device],
+            (alignments_of(kernel), weights_of(kernel)) if device == "cuda" else None,
+        )
+        number = self._numbers.setdefault((kernel_key(kernel), memory), len(kernels))
         if number == len(kernels):
             kernels.append(kernel)
         return number

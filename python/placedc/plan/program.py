@@ -42,6 +42,7 @@ class Launch(Struct, tag=True, array_like=True):
     blocks: int
     threads: int  # in each block
     shared: int = 0  # bytes of dynamic shared memory for each block
+    overlaps: bool = False  # from OVERLAP_ARCHITECTURE on, its cubin may start before the kernel before it has ended
 
 
 class Matrix(NamedTuple):
@@ -80,6 +81,7 @@ class Usage(NamedTuple):
 
 
 CudaKernel = Launch | Gemm
+OVERLAP_ARCHITECTURE = 90  # the first with programmatic dependent launch
 GEMM_WORKSPACE = 32 << 20  # bytes on each GPU: what NVIDIA recommends for Hopper
 
 

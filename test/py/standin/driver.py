@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from standin import kernels, ptx
+from placedc.runtime.transports.cuda.driver import LaunchConfig
 
 IMAGE_MARK = b"STANDIN "
 HOST = "pinned host memory"
@@ -65,6 +66,7 @@ class Driver:
         self.retained, self.functions, self._peers = [0] * gpus, {}, set()
         self.shared_limits = {}  # by function
         self.traffic = []  # of each launch that ran as PTX
+        self.overlapping_launches = 0
         self._starts, self._numbers, self._thread = [], itertools.count(1 << 12), threading.local()
 
     @property
@@ -111,6 +113,9 @@ class Driver:
     def cuInit(self, flags):
         if not self.gpus:
             raise Failure("no CUDA-capable device is detected", NO_DEVICE)
+
+    def cuDriverGetVersion(self, version):
+        put(version, 13000, ctypes.c_int)
 
     def cuDeviceGetCount(self, count):
         put(count, self.gpus, ctypes.c_int)
@@ -223,8 +228,14 @@ class Driver:
         require(attribute == 8 and self.functions[function][1].static_bytes + value <= 99 << 10, "a bad attribute")
         self.shared_limits[function] = value
 
-    def cuLaunchKernel(self, function, blocks, grid_y, grid_z, threads, y, z, shared, handle, parameters, extra):
+    def cuLaunchKernelEx(self, address, function, parameters, extra):
+        config = LaunchConfig.from_address(address)
+        blocks, grid_y, grid_z, threads, y, z, shared, handle, _, count = (
+            getattr(config, x) for x, _ in config._fields_
+        )
         (gpu, kernel), stream = self.functions[function], self.stream(handle)
+        require(not count or (self.architecture >= 90 and config.attrs[0].id == 6), "a bad launch attribute")
+        self.overlapping_launches += count
         require(gpu == stream.gpu and (grid_y, grid_z, y, z, extra) == (1, 1, 1, 1, None), "a bad launch")
         require(shared <= self.shared_limits.get(function, 0), "more shared memory than the function was allowed")
         require(blocks and threads % 32 == 0 and 0 < threads <= kernel.max_threads <= 1024, "a bad grid")

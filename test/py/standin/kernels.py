@@ -8,7 +8,7 @@ from pathlib import Path
 
 from placedc.codegen.toolchain import llvm_tool, run_tool
 
-CONSTANT, RESULT, SHARED = range(3)
+WEIGHT, CONSTANT, RESULT, SHARED = range(4)
 MAX_SHARED_BYTES = 48 * 1024
 
 _SIZES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4, "i64": 8, "double": 8}
@@ -32,6 +32,7 @@ _COLLECTIVES = (
 )
 _PRELUDE = """
 declare void @standin_access(ptr, i64, i64, i32)
+declare void @standin_wait_for_previous()
 declare ptr @standin_given()
 declare ptr @standin_collective(i32)
 define bfloat @__truncsfbf2(float %x) {
@@ -64,7 +65,9 @@ class Kernel:
         parameters, group = re.search(rf"define ptx_kernel void @{name}\((.*)\) #(\d+)", text).groups()
         self.name, self._entry = name, library[f"{name}.entry"]
         self.sizes = [int((re.search(r"\((\d+)\)", x) or [0, 0])[1]) for x in parameters.split(", ")]
-        self._kinds = [CONSTANT if "readonly" in x else RESULT for x in parameters.split(", ")]
+        self._kinds = [
+            WEIGHT if "noalias" in x else CONSTANT if "readonly" in x else RESULT for x in parameters.split(", ")
+        ]
         self.max_threads = int(re.search(rf'attributes #{group} = .*"nvvm.maxntid"="(\d+)', text)[1])
         self._shared = [
             Region(ctypes.addressof(ctypes.c_char.in_dll(library, symbol)), int(count) * _SIZES[element], SHARED)
@@ -110,6 +113,8 @@ def _link(source, mode, *flags):
 
 
 def _for_host(text):
+    text = re.sub(r"call void asm .*griddepcontrol.wait.*", "call void @standin_wait_for_previous()", text)
+    text = re.sub(r"call void asm .*griddepcontrol.launch_dependents.*", "", text)
     text = re.sub(r"internal addrspace\(3\) global (.*) undef", r"global \1 zeroinitializer", text)
     text = re.sub(r" addrspace\([13]\)", "", text).replace("addrspacecast", "bitcast").replace("@__nv_", "@")
     text = re.sub(

@@ -10,7 +10,7 @@
 
 enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, MAX_COPIES = 256 };
 enum { SHUFFLE, LOAD_MATRIX, LOAD_TRANSPOSED, MULTIPLY_BF16, MULTIPLY_F16, BARRIER, DONE };
-enum { CONSTANT, RESULT, SHARED };
+enum { WEIGHT, CONSTANT, RESULT, SHARED };
 static const uint32_t SEVERAL = UINT32_MAX;
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
   void *resume[5];
   ucontext_t context;
-  bool is_started;
+  bool is_started, has_waited; // for the kernel before this one
   int state;
   union {
     uint32_t words[10];
@@ -66,8 +66,10 @@ static __attribute__((noinline)) void pause_at(int state) {
 
 static void thread_main(void) {
   for (;;) {
-    threads[current].copy_count = 0;
+    threads[current].copy_count = 0, threads[current].has_waited = false;
     kernel(arguments);
+    if (!threads[current].has_waited)
+      fail("may end before the kernel before it");
     pause_at(DONE);
   }
 }
@@ -99,9 +101,11 @@ void standin_access(char *address, int64_t size, int64_t alignment, int32_t is_w
   Region *region = regions + region_count - 1;
   while (region >= regions && (address < region->start || address + size > region->start + region->size))
     region--;
-  if (region < regions || (is_write && region->kind == CONSTANT))
+  if (region < regions || (is_write && region->kind <= CONSTANT))
     fail(is_write ? "writes out of bounds" : "reads out of bounds");
-  if (region->kind == CONSTANT)
+  if (!threads[current].has_waited && region->kind != WEIGHT && region->kind != SHARED)
+    fail("does not wait for the kernel before it");
+  if (region->kind <= CONSTANT)
     return;
   uint32_t me = block * block_size + current + 1;
   for (Stamp *written = region->stamps + 2 * (address - region->start); size--; written += 2) {
@@ -117,6 +121,7 @@ void standin_access(char *address, int64_t size, int64_t alignment, int32_t is_w
 
 int32_t standin_thread(void) { return current; }
 int32_t standin_block(void) { return block; }
+void standin_wait_for_previous(void) { threads[current].has_waited = true; }
 void standin_barrier(int32_t number) { pause_at(BARRIER); }
 void *standin_given(void) { return &threads[current].given; }
 
@@ -240,7 +245,7 @@ const char *standin_launch(void (*entry)(void **), void **given, Region *memory,
   kernel = entry, arguments = given, regions = memory, region_count = count, block_size = size;
   report[0] = 0, epoch = 1;
   for (int i = 0; i < count; i++)
-    regions[i].stamps = regions[i].kind == CONSTANT ? NULL : calloc(2 * regions[i].size, sizeof(Stamp));
+    regions[i].stamps = regions[i].kind <= CONSTANT ? NULL : calloc(2 * regions[i].size, sizeof(Stamp));
   if (__builtin_setjmp(launcher))
     for (int i = 0; i < MAX_THREADS; i++)
       threads[i].is_started = false;

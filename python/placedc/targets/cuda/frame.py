@@ -1,5 +1,6 @@
 """What a GPU kernel's generator works with."""
 
+import itertools
 from collections.abc import Sequence
 
 from mlir import ir
@@ -17,6 +18,7 @@ from placedc.ir.kernels import body_of
 from placedc.ir.source import current_location
 from placedc.ir.types import dtype_of
 from placedc.targets.cuda.buffer import DeviceBuffer, memory_type
+from placedc.targets.cuda.overlap import wait_for_previous, weights_of
 from placedc.targets.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES
 
 DYNAMIC_SHARED = "dynamic_shared"  # the symbol of the shared memory that a launch asks for
@@ -45,6 +47,8 @@ class Frame:
         self.result = self.results[0]  # for the kinds that have only one
         # Lanes in a vector: a whole access of the narrowest type, unless that takes too many registers.
         self.width = VECTOR_BYTES // max(2, min(dtype_of(value).itemsize for value in values))
+        self.weights = set[ir.Value](itertools.compress(values, weights_of(kernel)))
+        self._has_waited = False
         self.blocks = self.threads = 0
         self._static_bytes = self.dynamic_bytes = 0  # of shared memory
         self.resident_blocks: int | None = None  # that a multiprocessor's registers must hold; else ptxas chooses
@@ -58,6 +62,14 @@ class Frame:
             return self.nest.bind(Register(value).convert(arith.index_cast, integer_type()), count)
 
         return number(gpu.BlockIdOp, blocks), number(gpu.ThreadIdOp, threads)
+
+    def wait(self) -> None:
+        """Waits for the earlier kernels. A generator that reads `weights` first calls this, outside all loops and
+        conditions. Any other kernel waits at its start.
+        """
+        if not self._has_waited:
+            wait_for_previous()
+        self._has_waited = True
 
     def shared(self, size: int, dtype: DType) -> Buffer:
         memory, needed = _shared_type(size, memory_type(dtype)), round_up(size * dtype.itemsize, VECTOR_BYTES)

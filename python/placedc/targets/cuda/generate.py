@@ -6,6 +6,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from placedc.ir.dialect import placed
+from placedc.ir.kernels import body_of
 from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import bytes_of, dtype_of, integer, size_of
 from placedc.targets.cuda.attention import ScalarAttention
@@ -13,6 +14,7 @@ from placedc.targets.cuda.buffer import memory_type
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.matmul import generate_matmul
 from placedc.targets.cuda.ordered import generate_scan, generate_scatter, generate_sort
+from placedc.targets.cuda.overlap import let_next_start
 from placedc.targets.cuda.rows import generate_rows
 from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.tiled_attention import TiledAttention
@@ -43,14 +45,26 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
         frame = Frame(kernel, block, alignments)
         _GENERATORS[kernel.kind.value](frame)
         gpu.ReturnOp([])
+    with ir.InsertionPoint.at_block_begin(block):
+        let_next_start()
+        frame.wait()
 
-    # A result is not `noalias`: that would let its accesses move across a barrier.
-    constant = {"llvm.noalias": ir.UnitAttr.get(), "llvm.readonly": ir.UnitAttr.get()}
+    # Only a weight is `noalias`, which lets its loads move across barriers and the wait.
+    inputs = body_of(kernel).arguments
     function.attributes["arg_attrs"] = ir.ArrayAttr.get(
         [
             ir.DictAttr.get(
                 ({"llvm.dereferenceable": integer(bytes_of(value))} if size_of(value) else {})
-                | (constant if number < len(kernel.inputs) and has_exclusive_buffers(kernel) else {})
+                | (
+                    {"llvm.readonly": ir.UnitAttr.get()}
+                    if number < len(inputs) and has_exclusive_buffers(kernel)
+                    else {}
+                )
+                | (
+                    {"llvm.noalias": ir.UnitAttr.get()}
+                    if number < len(inputs) and inputs[number] in frame.weights
+                    else {}
+                )
             )
             for number, value in enumerate(values)
         ]

@@ -10,6 +10,7 @@ from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
 from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool, run_tool
+from placedc.targets.cuda.overlap import with_overlap
 from placedc.targets.cuda.target import OLDEST
 
 _TO_NVVM = (
@@ -50,7 +51,7 @@ class Cubin(NamedTuple):
 def to_cubin(ptx: bytes, architecture: int) -> Cubin:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
-        source.write_bytes(ptx)
+        source.write_bytes(with_overlap(ptx, architecture))
         report = finish_tool([*ptxas_command(architecture), "--verbose", str(source), "-o", str(cubin)]).stderr
         usage = {x["symbol"]: (int(x["registers"]), int(x["spilled"])) for x in _USAGE.finditer(report.decode())}
         return Cubin(cubin.read_bytes(), usage)

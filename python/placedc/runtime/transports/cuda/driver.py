@@ -9,6 +9,7 @@ from placedc.runtime.transports.cuda.library import CudaError, Declarations, Lib
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_EVENT_DISABLE_TIMING = 2
@@ -19,8 +20,24 @@ CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704
 
 _Handle, _Address = c_void_p, c_uint64
 
+
+class LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        *((f"{kind}Dim{axis}", c_uint) for kind in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", c_uint),
+        ("hStream", _Handle),
+        ("attrs", POINTER(LaunchAttribute)),
+        ("numAttrs", c_uint),
+    )
+
+
 DECLARATIONS: Declarations = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
     "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
@@ -50,7 +67,7 @@ DECLARATIONS: Declarations = {
     "cuEventCreate": (POINTER(_Handle), c_uint),
     "cuEventRecord": (_Handle, _Handle),
     "cuEventDestroy_v2": (_Handle,),
-    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuLaunchKernelEx": (POINTER(LaunchConfig), _Handle, POINTER(c_void_p), POINTER(c_void_p)),
     "cuStreamBeginCapture_v2": (_Handle, c_int),
     "cuStreamEndCapture": (_Handle, POINTER(_Handle)),
     "cuGraphInstantiateWithFlags": (POINTER(_Handle), _Handle, c_uint64),
@@ -67,6 +84,7 @@ class Driver(Library):
             self.cuInit(0)
         except CudaError as error:
             raise PlanError(f"running on cuda needs an NVIDIA GPU, and none can be used: {error}") from None
+        self.version = self.new("cuDriverGetVersion", kind=c_int)  # 12030 for CUDA 12.3
         self.gpu_count = self.new("cuDeviceGetCount", kind=c_int)
         if not self.gpu_count:
             raise PlanError("running on cuda needs an NVIDIA GPU, and this machine has none")

@@ -13,6 +13,8 @@ from placedc.runtime.transports.cuda import driver as cuda
 from placedc.runtime.transports.cuda.driver import Driver
 from placedc.runtime.transports.cuda.library import CudaError
 
+_OVERLAP = ctypes.pointer(cuda.LaunchAttribute(cuda.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+
 
 class DeviceBuffer(Buffer):
     def __init__(self, gpu: "Gpu", address: int) -> None:
@@ -85,12 +87,15 @@ class Gpu(Memory):
     def load_module(self, image: bytes) -> int:
         return self._own("cuModuleLoadData", "cuModuleUnload", image)  # ctypes ends it with the zero that PTX needs
 
-    def launch(self, function: int, blocks: int, threads: int, shared: int, addresses: Sequence[int]) -> None:
-        """The context must be current."""
+    def launch(
+        self, function: int, blocks: int, threads: int, shared: int, overlaps: bool, addresses: Sequence[int]
+    ) -> None:
+        """The context must be current. A kernel that `overlaps` may start early, and itself waits for the last."""
         values = (ctypes.c_uint64 * len(addresses))(*addresses)
         first = ctypes.addressof(values)
         pointers = (ctypes.c_void_p * len(addresses))(*range(first, first + ctypes.sizeof(values), 8))
-        self.driver.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.stream, pointers, None)
+        config = cuda.LaunchConfig(blocks, 1, 1, threads, 1, 1, shared, self.stream, _OVERLAP, overlaps)
+        self.driver.cuLaunchKernelEx(ctypes.byref(config), function, pointers, None)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         self._copy(self.driver.cuMemcpyHtoDAsync_v2, address, array.ctypes.data, size=array.nbytes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from placedc.compiled import Plan
 from placedc.errors import PlanError
-from placedc.plan.program import Gemm, Launch
+from placedc.plan.program import OVERLAP_ARCHITECTURE, Gemm, Launch
 from placedc.runtime.transports.cuda.blas import Blas, Product
 from placedc.runtime.transports.cuda.driver import CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 from placedc.runtime.transports.cuda.gpu import Gpu
@@ -13,6 +13,7 @@ from placedc.runtime.transports.cuda.library import CudaError
 
 Kernel = Callable[[Sequence[int]], None]  # issues itself on the addresses of its inputs and its results
 PTX_ARCHITECTURE = 80
+OVERLAP_DRIVER = 12030  # the first that captures overlapping launches in a graph
 
 
 class Kernels:
@@ -20,7 +21,10 @@ class Kernels:
         code = plan.manifest.cuda
         assert code is not None
         self._gpu, self._code = gpu, code
-        own = plan.images[_image_for(gpu, code.architectures) :: len(code.architectures) + 1]
+        image = _image_for(gpu, code.architectures)
+        own = plan.images[image :: len(code.architectures) + 1]
+        architecture = [*code.architectures, PTX_ARCHITECTURE][image]
+        self._may_overlap = architecture >= OVERLAP_ARCHITECTURE and gpu.driver.version >= OVERLAP_DRIVER
         used = {kernel.module for kernel in code.kernels if isinstance(kernel, Launch) and kernel.blocks}
         try:
             self._modules = {number: gpu.load_module(own[number]) for number in used}
@@ -47,7 +51,8 @@ class Kernels:
         function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())
         if kernel.shared:
             gpu.driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
-        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads, kernel.shared)
+        overlaps = kernel.overlaps and self._may_overlap
+        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads, kernel.shared, overlaps)
 
 
 def _image_for(gpu: Gpu, architectures: list[int]) -> int:
