@@ -180,6 +180,13 @@ class Nest:
             yield
             scf.YieldOp([])
 
+    def updated_if(self, condition: Register, old: Registers, update: Callable[[], Registers]) -> list[Register]:
+        branch = scf.IfOp(condition.value, [register.type for register in old], has_else=True)
+        for block, make in ((branch.then_block, update), (downcast(branch.else_block, ir.Block), lambda: old)):
+            with self._inside(branch, block, Scope(True, self.mask)):
+                scf.YieldOp([register.value for register in make()])
+        return [Register(result) for result in branch.results]
+
     def either(
         self,
         condition: Register,

@@ -38,7 +38,13 @@ class DeviceBuffer(Buffer):
     alignment: int = VECTOR_BYTES  # of the first element, in bytes
 
     def __getitem__(self, offset: Index) -> Register:
-        loaded = self._load(offset)
+        return self.widened(self.stored(offset))
+
+    def stored(self, offset: Index) -> Register:
+        """In the type that memory holds. Until it is `widened`, the thread does not wait for it."""
+        return self._load(offset)
+
+    def widened(self, loaded: Register) -> Register:
         if dtypes.is_float(self.dtype):
             return loaded.resize(elements.register_type(self.dtype))
         return elements.from_memory(loaded, self.dtype)

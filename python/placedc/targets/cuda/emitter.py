@@ -1,14 +1,16 @@
 """The shared emitter, with the reductions that a team can do together, and the GPU's own rounding to bf16."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
+from mlir import ir
 from mlir.dialects import math as functions
 
 from placedc.codegen.emitter import Emitter, Reduction, lanes_of
 from placedc.codegen.register import Register
 from placedc.dtypes import BFLOAT16, FLOAT32, DType
-from placedc.ir.access import reduced_position
+from placedc.ir.access import is_static_view, reads, reduced_position
+from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, unflatten
 from placedc.ir.types import shape_of
@@ -33,6 +35,23 @@ class DeviceEmitter(Emitter):
     def __init__(self, frame: Frame, team: Team | None = None) -> None:
         super().__init__(frame.nest, frame.buffers, frame.width)
         self._team = team
+        self.computed: dict[ir.Value, Callable[[Position], Register]] = {}  # like `supplied`, but at any position
+
+    def at(self, value: ir.Value, position: Position) -> Register:
+        return self.computed[value](position) if value in self.computed else super().at(value, position)
+
+    def preload(self, wanted: Iterable[tuple[ir.Value, Position]], inputs: Container[ir.Value]) -> None:
+        """Starts the loads from `inputs` that these elements are sure to need, so that their latencies overlap."""
+        pending = list(wanted)
+        seen = set(pending)
+        while pending:
+            value, position = pending.pop()
+            if value in inputs:
+                self.at(value, position)
+            elif is_static_view(op := producer(value)) or isinstance(op, placed.ElementwiseOp):
+                more = [x for x in dict.fromkeys(read[:2] for read in reads(op, position)) if x not in seen]
+                pending += more
+                seen.update(more)
 
     def apply(self, fn: str, operands: Sequence[Register], source: DType, target: DType) -> Register:
         if fn in _LIBDEVICE and operands[0].is_float:

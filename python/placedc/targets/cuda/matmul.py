@@ -1,48 +1,227 @@
 """The matmul for few rows, which runs at the speed of memory, and for the types that cuBLASLt lacks.
 
-A team takes one column of the right operand, or one vector of columns if those lie side by side. It reads them once
-for a few rows, and any epilogue follows in the same kernel.
+The large operand streams through registers once, and a thread's first tile of a weight is on its way before the kernel
+waits for the one before it. Each block computes the small operand for itself, which may take a norm. The sums meet in
+shared memory, where the epilogue can read any of them: a gated activation reads two.
 """
 
+import functools
 import math
-from functools import partial
+from collections.abc import Sequence
 
+from mlir import ir
+from mlir.dialects import arith, gpu
+
+from placedc import dtypes
+from placedc.arrays import ceil_div
 from placedc.codegen.emitter import Reduction
-from placedc.codegen.register import Register
+from placedc.codegen.nest import Registers
+from placedc.codegen.register import Register, integer_type
+from placedc.codegen.scalars import lane_of
+from placedc.ir.access import view_chain
 from placedc.ir.build import is_cast, producer
 from placedc.ir.dialect import placed
-from placedc.ir.index import Index, unflatten
-from placedc.ir.kernels import find_op
-from placedc.ir.types import dtype_of, shape_of
+from placedc.ir.downcast import downcast
+from placedc.ir.index import Index, Position, flatten, unflatten
+from placedc.ir.kernels import find_op, stored_value
+from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.targets.cuda.buffer import DeviceBuffer
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
-from placedc.targets.cuda.gemm import FEW_ROWS, extents_of, strided
-from placedc.targets.cuda.rows import store
-from placedc.targets.cuda.team import Team, interleaving, team_size
+from placedc.targets.cuda.gemm import extents_of, strided
+from placedc.targets.cuda.matvec_tiles import choose_tiles
+from placedc.targets.cuda.target import WARP
+from placedc.targets.cuda.team import Team, scattering_butterfly
 
 
 def generate_matmul(frame: Frame) -> None:
-    op = find_op(frame.kernel, placed.MatmulOp)
-    batches, rows, depth, columns = extents_of(op)
-    source = producer(op.rhs)
-    right = strided(source.inputs[0] if is_cast(source) else op.rhs, (batches, depth, columns))
-    is_across = right is not None and right.strides[2] == 1
-    width, step = (math.gcd(columns, frame.width), 1) if is_across else (1, math.gcd(depth, frame.width))
-    height = max(count for count in range(1, FEW_ROWS + 1) if rows % count == 0)
-    grid = batches, rows // height, columns // width
-    tasks = math.prod(grid)
-    team = Team(frame, tasks, *(interleaving(tasks, depth) if is_across else (team_size(tasks, depth // step), 1)))
-    batch, band, vector = unflatten(team.task, grid)
-    column, reduction = vector * width + team.lanes(width), Reduction(frame.nest, "sum", dtype_of(op.result))
-    emitter = DeviceEmitter(frame)
+    _FewRows(frame).generate()
 
-    def product(row: Index, k: Index) -> Register:
-        lhs = emitter.at(op.lhs, unflatten(row * depth + k, shape_of(op.lhs)))
-        rhs = emitter.at(op.rhs, unflatten((batch * depth + k) * columns + column, shape_of(op.rhs)))
-        return emitter.apply("mul", [lhs, rhs], reduction.dtype, reduction.dtype)
 
-    for line in range(height):
-        row = batch * rows + band * height + line
-        total = team.reduce(reduction, depth, partial(product, row), column.lanes, step)
-        emitter.supplied[op.result] = partial(emitter.apply, "cast", [total], reduction.dtype, dtype_of(op.result))
-        store(frame, emitter, row * columns + column, team.leads)
+class _FewRows:
+    """With few columns and many rows, it computes the transposed product: its rows are then the op's columns."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.nest, self.op = frame, frame.nest, find_op(frame.kernel, placed.MatmulOp)
+        op, self.result = self.op, stored_value(frame.kernel)
+        self.reduction, slices = (
+            Reduction(frame.nest, "sum", dtype_of(op.result)),
+            size_of(op.result) // size_of(self.result),
+        )
+        batches, rows, depth, columns = extents_of(op)
+        self.is_transposed = columns == 1 and rows > 1
+        self.small, self.large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
+        self.stored = cast.inputs[0] if is_cast(cast := producer(self.large)) else self.large
+        self.views = view_chain(self.stored)
+
+        found = strided(self.stored, (batches, rows, depth) if self.is_transposed else (batches, depth, columns))
+        is_across = found is not None and found.strides[1 if self.is_transposed else 2] == 1
+        extents = (batches, columns, depth, rows) if self.is_transposed else (batches, rows, depth, columns)
+        self.tiles = tiles = choose_tiles(extents, slices, dtype_of(self.stored).itemsize, is_across)
+
+        self.block = Team(frame, tiles.blocks, tiles.members * tiles.teams)
+        self.emitter = DeviceEmitter(frame, self.block)
+        band, self.member, neighbour = unflatten(
+            self.block.thread, (tiles.teams // tiles.spread, tiles.members, tiles.spread)
+        )
+        self.team, self.depths = band * tiles.spread + neighbour, self.nest.lanes(tiles.deep)
+        self._starts: dict[Index, tuple[Index, Register]] = {}
+        self._starts[Index()] = self._start(Index())  # made out here, what is read there need not be read in each pass
+        self.in_warp = min(tiles.members, WARP // tiles.spread)  # of a team's members
+        # By a team's warp, pass, team, row, slice and column.
+        self.sums_shape = tiles.members // self.in_warp, tiles.passes * tiles.teams, tiles.height, slices, tiles.wide
+        self.sums = frame.shared(math.prod(self.sums_shape), self.reduction.dtype)
+
+    def generate(self) -> None:
+        tiles, outputs = self.tiles, self.tiles.passes * self.tiles.teams * self.tiles.height * self.tiles.wide
+        own = self._output(*self.block.item(Index(), outputs)) if outputs <= self.frame.threads else None
+        early = [(self.result, unflatten(own[0], shape_of(self.result)))] if own else []
+        if tiles.steps == 1 and tiles.grid[:2] == (1, 1):
+            early += [
+                (self.small, self._small_at(Index(), Index(row), self._start(Index())[0]))
+                for row in range(tiles.height)
+            ]
+        if self.views.source not in self.frame.weights:
+            self.frame.wait()
+        self.emitter.preload(early, self.frame.weights)
+        first = self._load(Index(), Index())
+        self.frame.wait()
+        self.emitter.preload(early, self.frame.buffers)
+
+        self.nest.fold(tiles.passes, first, self._pass)
+        gpu.barrier()
+        if own:
+            self._finish(*own)
+        else:
+            with self.nest.loop(ceil_div(outputs, self.frame.threads)) as step:
+                self._finish(*self._output(*self.block.item(step, outputs)))
+
+    def _task(self, local: Index) -> tuple[Index, Index, Index, Register]:
+        """Of one of the block's tasks: the batch, the first row and column, and the first column that is its own.
+
+        The last task of a band starts early if it must, so that no load needs a guard.
+        """
+        tiles = self.tiles
+        task, exists = self.frame.clamped(self.block.task * (tiles.passes * tiles.teams) + local, math.prod(tiles.grid))
+        batch, band, group = unflatten(task, tiles.grid)
+        column, _ = self.frame.clamped(group * tiles.wide, tiles.columns - tiles.wide + 1)
+        return batch, band * tiles.height, column, exists.select(self.nest.compute(group * tiles.wide), tiles.columns)
+
+    def _start(self, step: Index) -> tuple[Index, Register]:
+        """Where in the depth this member's tile starts, and whether there is one for it."""
+        if step not in self._starts:
+            item = step * self.tiles.members + self.member
+            item, exists = self.frame.clamped(item, self.tiles.depth // self.tiles.deep)
+            return item * self.tiles.deep, exists
+        return self._starts[step]
+
+    def _small_at(self, batch: Index, row: Index, start: Index) -> Position:
+        offset = (batch * self.tiles.rows + row) * self.tiles.depth + start + self.depths
+        return unflatten(offset, shape_of(self.small))
+
+    def _load(self, turn: Index, step: Index) -> list[Register]:
+        """A tile of each slice, as it is stored. Widening it here would wait for it."""
+        tiles, (start, _) = self.tiles, self._start(step)
+        batch, _, first, _ = self._task(turn * tiles.teams + self.team)
+        if tiles.is_across:
+            places = [(start + k, first + self.nest.lanes(tiles.wide)) for k in range(tiles.deep)]
+        else:
+            places = [(start + self.depths, first + column) for column in range(tiles.wide)]
+
+        def load(k: Index, column: Index) -> Register:
+            columns = tiles.columns * tiles.slices
+            along = column * tiles.depth + k if self.is_transposed else k * columns + column
+            position = unflatten(batch * (tiles.depth * columns) + along, shape_of(self.stored))
+            if self._buffer is None:
+                return self.emitter.at(self.stored, position).splat(k.lanes or column.lanes)
+            return self._buffer.stored(self.views.offset(position)).splat(k.lanes or column.lanes)
+
+        return [load(k, column + part * tiles.columns) for part in range(tiles.slices) for k, column in places]
+
+    @property
+    def _buffer(self) -> DeviceBuffer | None:
+        """None if the large operand is computed, or looked up."""
+        buffer = self.frame.buffers.get(self.views.source)
+        return None if buffer is None else downcast(buffer, DeviceBuffer)
+
+    def _widened(self, vector: Register) -> Register:
+        source, target = dtype_of(self.stored), dtype_of(self.large)
+        vector = vector if self._buffer is None else self._buffer.widened(vector)
+        if source == dtypes.INT8 and dtypes.is_float(target) and target != dtypes.FLOAT64:
+            # A conversion runs at an eighth of the rate of an addition. So the byte becomes the low bits of 2^23.
+            bits = vector.convert(arith.extui, integer_type(32)) ^ 0x4B000080
+            return bits.convert(arith.bitcast, ir.F32Type.get()) - (2**23 + 128)
+        return vector if source == target else self.emitter.apply("cast", [vector], source, target)
+
+    def _pass(self, turn: Index, first: Registers) -> Registers:
+        """Does one task, and gives the first tiles of the next."""
+        tiles, local = self.tiles, turn * self.tiles.teams + self.team
+        batch, top, _, _ = self._task(local)
+
+        def take_step(step: Index, carried: Registers) -> Registers:
+            loaded, sums = carried[: len(first)], carried[len(first) :]
+            start, exists = self._start(step)
+            rows = [self.emitter.at(self.small, self._small_at(batch, top + row, start)) for row in range(tiles.height)]
+            added = self._multiply(rows, loaded, sums)
+            following, is_left = self.frame.clamped(turn * tiles.steps + step + 1, tiles.passes * tiles.steps)
+            loaded = self.nest.updated_if(is_left, loaded, lambda: self._load(*divmod(following, tiles.steps)))
+            return [*loaded, *(exists.select(new, old) for new, old in zip(added, sums, strict=True))]
+
+        zeros = [self.reduction.identity(0)] * math.prod(self.sums_shape[2:])
+        carried = self.nest.fold(tiles.steps, [*first, *zeros], take_step)
+        warp, lane = divmod(self.member, self.in_warp)
+        sums, start, is_holder = scattering_butterfly(
+            self.nest, carried[len(first) :], self.reduction.combine, lane, self.in_warp, tiles.spread
+        )
+        with self.nest.only_if(is_holder):
+            for number, total in enumerate(sums):
+                self.sums[(warp * self.sums_shape[1] + local) * len(zeros) + start + number] = total
+        return carried[: len(first)]
+
+    def _multiply(self, rows: Registers, loaded: Registers, sums: Registers) -> list[Register]:
+        tiles = self.tiles
+        vectors = [_scalars(self._widened(x), tiles.wide if tiles.is_across else tiles.deep) for x in loaded]
+        columns: Sequence[Sequence[Register]] = vectors
+        if tiles.is_across:
+            parts = (vectors[part * tiles.deep :][: tiles.deep] for part in range(tiles.slices))
+            columns = [column for part in parts for column in zip(*part, strict=True)]
+        factors = [_scalars(row, tiles.deep) for row in rows]
+        totals = list(sums)
+        for k in range(tiles.deep):
+            for number, total in enumerate(totals):
+                row, column = divmod(number, len(columns))
+                totals[number] = self._multiply_add(factors[row][k], columns[column][k], total)
+        return totals
+
+    def _multiply_add(self, a: Register, b: Register, total: Register) -> Register:
+        if total.is_float:
+            return a.multiply_add(b, total)
+        return self.reduction.combine(total, self.emitter.apply("mul", [a, b], *[self.reduction.dtype] * 2))
+
+    def _output(self, number: Index, exists: Register) -> tuple[Index, Position, Register]:
+        """Of one of the block's elements of the result: its offset, its place among the sums, and whether to store it."""
+        tiles = self.tiles
+        local, row, lane = place = unflatten(number, (tiles.passes * tiles.teams, tiles.height, tiles.wide))
+        batch, top, first, own = self._task(local)
+        line = self.nest.bind(self.nest.compute(batch * tiles.rows + top + row), tiles.batches * tiles.rows)
+        column = self.nest.bind(self.nest.compute(first + lane), tiles.columns)
+        return line * tiles.columns + column, place, exists & (self.nest.compute(column) >= own)
+
+    def _finish(self, offset: Index, place: Position, is_wanted: Register) -> None:
+        (local, row, lane), tiles, product = place, self.tiles, self.op.result
+        line, column = divmod(offset, tiles.columns)
+
+        def element(position: Position) -> Register:
+            shift = flatten(position, shape_of(product)) - (line * (tiles.columns * tiles.slices) + column)
+            assert not shift.terms, "an epilogue reads the same place in each slice"
+            places = [(Index(warp), local, row, shift // tiles.columns, lane) for warp in range(self.sums_shape[0])]
+            total = functools.reduce(self.reduction.combine, [self.sums[flatten(x, self.sums_shape)] for x in places])
+            return self.emitter.apply("cast", [total], self.reduction.dtype, dtype_of(product))
+
+        self.emitter.computed[product] = element
+        with self.nest.only_if(is_wanted):
+            self.frame.result[offset] = self.emitter.at(self.result, unflatten(offset, shape_of(self.result)))
+
+
+def _scalars(x: Register, count: int) -> list[Register]:
+    return [lane_of(x, lane) if x.lanes else x for lane in range(count)]

@@ -9,6 +9,7 @@ from mlir.dialects import arith, gpu
 from placedc.arrays import ceil_div
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
+from placedc.codegen.nest import Nest, Registers
 from placedc.codegen.register import Register, bits_of, constant, integer_type
 from placedc.codegen.scalars import combine_lanes, lane_of
 from placedc.dtypes import DType
@@ -56,6 +57,28 @@ def butterfly(x: Register, combine: Combine, threads: int, spread: int = 1) -> R
     for step in range(threads.bit_length() - 1):
         x = combine(x, shuffled(x, spread << step))
     return x
+
+
+def scattering_butterfly(
+    nest: Nest, values: Registers, combine: Combine, member: Index, threads: int, spread: int = 1
+) -> tuple[list[Register], Index, Register]:
+    """Like `butterfly` on each value, in far fewer shuffles: at each step a thread hands over half of what it holds.
+
+    Gives the combined values that this member is left with, the number of the first, and whether it is the first member
+    to have them.
+    """
+    held, first, distance = list(values), Index(), 1
+    while distance < threads and len(held) % 2 == 0:
+        half, side = len(held) // 2, member // distance % 2
+        is_upper = nest.compute(side) > 0
+        pairs = [(is_upper.select(b, a), is_upper.select(a, b)) for a, b in zip(held[:half], held[half:], strict=True)]
+        held = [combine(kept, shuffled(given, distance * spread)) for kept, given in pairs]
+        first, distance = first + side * half, 2 * distance
+    return (
+        [butterfly(x, combine, threads // distance, distance * spread) for x in held],
+        first,
+        nest.compute(member) < distance,
+    )
 
 
 def interleaving(tasks: int, items: int) -> tuple[int, int]:
