@@ -131,10 +131,13 @@ class Placed_MaskedOp<string mnemonic, dag tensors, string syntax>
 }
 
 def Placed_AttentionOp : Placed_MaskedOp<"attention",
-    (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value), "$query `,` $key `,` $value"> {
+    (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value, OptionalAttr<I64Attr>:$splits),
+    "$query `,` $key `,` $value"> {
   let summary = "softmax(scale * query . key + mask) . value";
   let description = [{
     `query` is [b, t, h, d], `key` [b, s, g, d], `value` [b, s, g, e] and the result [b, t, h, e], where g divides h.
+    With `splits`, a GPU's kernel cuts the keys into that many runs, and gives [b, t, h, e + 2, splits] in f32 or f64.
+    For each run that is the sum of the values by exp(score - greatest), the sum of those weights, and the greatest.
 
     The mask is never stored. Each of `terms` broadcasts to [b, h, t, s], and the region `mask` computes one element of
     the mask from one element of each. With a single term, the region may be left out. The mask is a float to add, or

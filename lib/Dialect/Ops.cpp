@@ -207,6 +207,11 @@ template <typename Op> static LogicalResult expectAttended(Op op) {
 LogicalResult AttentionOp::verify() {
   if (failed(expectAttended(*this)))
     return failure();
+  if (std::optional<int64_t> splits = getSplits()) {
+    auto shape = join(join(shapeOf(getQuery()).drop_back(), shapeOf(getValue()).back() + 2), *splits);
+    Type wide = elementOf(getQuery()).isF64() ? elementOf(getQuery()) : Float32Type::get(getContext());
+    return expect(*this, "a result", getResult(), shape, wide);
+  }
   return expectResult(*this, join(shapeOf(getQuery()).drop_back(), shapeOf(getValue()).back()));
 }
 

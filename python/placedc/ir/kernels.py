@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mlir import ir
 
 from placedc.ir.attributes import SIZES
-from placedc.ir.build import defining_op
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.rewrite import copy_ops
@@ -57,6 +57,32 @@ def new_kernel(kind: str, ops: Sequence[ir.OpView], stored: Sequence[ir.Value]) 
     for op in block.operations:
         for argument, position in zip(block.arguments, _DIRECT.get(type(op), ()), strict=False):
             op.operands[position] = argument
+    return kernel
+
+
+def unpack(kernel: placed.KernelOp, inputs: Sequence[ir.Value] | None = None) -> list[ir.Value]:
+    """What the kernel stores, from copies of its ops at the insertion point."""
+    *ops, _ = body_of(kernel).operations
+    copies = copy_ops(ops, dict(zip(body_of(kernel).arguments, inputs or kernel.inputs, strict=True)))
+    return [copies[value] for value in stored_values(kernel)]
+
+
+def outline(kind: str, stored: Sequence[ir.Value]) -> placed.KernelOp:
+    """A kernel of the ops between these values and memory. The ops themselves are erased."""
+    ops: dict[ir.Value, ir.OpView] = {}
+
+    def visit(value: ir.Value) -> None:
+        op = producer(value)
+        if op is not None and value not in ops and not isinstance(op, (placed.KernelOp, placed.AliasOp, *IN_MEMORY)):
+            for operand in op.operands:
+                visit(operand)
+            ops[value] = op
+
+    for value in stored:
+        visit(value)
+    kernel = new_kernel(kind, list(ops.values()), stored)
+    for op in reversed(ops.values()):
+        op.operation.erase()
     return kernel
 
 

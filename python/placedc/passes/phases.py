@@ -53,6 +53,8 @@ from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
 from placedc.targets.cuda.expand_attention_gradient import expand_attention_gradient
+from placedc.targets.cuda.fuse_prologues import fuse_prologues
+from placedc.targets.cuda.split_keys import split_keys
 
 Pass = Callable[[ir.Module, Options], None]
 
@@ -129,6 +131,8 @@ LOCAL = Phase(
         fuse,
         overlap_exchanges,
         merge_kernels,
+        fuse_prologues,
+        split_keys,
     ),
     (verify_local,),
 )

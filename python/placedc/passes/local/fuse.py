@@ -32,6 +32,7 @@ from placedc.ir.source import SourceError
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
+from placedc.sizes import divides, upper
 from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
@@ -41,6 +42,7 @@ MAX_EVALUATIONS = 3.5
 # Bounds the code of one kernel, and the depth to which its generator recurses.
 MAX_DEPTH = 48
 MAX_READS = 64
+MAX_SLICES = 4  # of a product that one epilogue combines, as a gated activation or a recurrent cell does
 
 
 @dataclass(eq=False)
@@ -135,11 +137,25 @@ def _joins_rows(op: placed.ReduceOp, uses: list[Use]) -> bool:
     return _repeats(op, uses) <= 1 and not would_lose_threads
 
 
+def _reads_slices(op: placed.MatmulOp, uses: list[Use]) -> bool:
+    """Whether the reads of a product with few rows are at the same place in each of equal slices of its columns."""
+    (_, rows, _, columns), group = extents_of(op), uses[0].group
+    offsets = {flatten(use.position, shape_of(op.result)) for use in uses}
+    slices = len(offsets)
+    if upper(rows) > FEW_ROWS or not 1 < slices <= MAX_SLICES or not divides(slices, columns):
+        return False
+    row, column = divmod(group.offset, columns // slices)
+    expected = {(row * columns + column + part * (columns // slices)).recombined() for part in range(slices)}
+    return offsets == expected and size_of(op.result) == slices * size_of(group.root.result)
+
+
 def _takes_epilogue(op: ir.OpView, uses: list[Use]) -> bool:
     """Whether a matmul should finish each element with the kernel that reads it."""
     use, group = uses[0], uses[0].group
-    if group.kind != "rows" or group.reduces or len(uses) > 1 or use.is_indirect:
+    if group.kind != "rows" or group.reduces or any(use.is_indirect for use in uses):
         return False
+    if len(uses) > 1:
+        return isinstance(op, placed.MatmulOp) and _reads_slices(op, uses)
     is_whole = size_of(op.result) == size_of(group.root.result)
     is_in_order = flatten(use.position, shape_of(op.result)) == group.offset
     if not (is_whole and is_in_order):

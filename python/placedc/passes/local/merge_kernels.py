@@ -19,9 +19,9 @@ from placedc.ir import build
 from placedc.ir.access import Reach, reach_into
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, result_ports, terminator
-from placedc.ir.kernels import body_of, empty_kernel, reduces, stored_values
+from placedc.ir.kernels import body_of, empty_kernel, reduces, stored_values, unpack
 from placedc.ir.memory import storage_of
-from placedc.ir.rewrite import before, clean_up, copy_ops, users
+from placedc.ir.rewrite import before, clean_up, users
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
 
@@ -113,9 +113,7 @@ def _merged(first: placed.KernelOp, second: placed.KernelOp) -> placed.KernelOp:
                     inner[x] if x in inner else build.reshape(inner[storage_of(x)[0]], shape_of(x))
                     for x in kernel.inputs
                 ]
-                *ops, _ = body_of(kernel).operations
-                copies = copy_ops(ops, dict(zip(body_of(kernel).arguments, given, strict=True)))
-                inner.update(zip(kernel.results, (copies[x] for x in stored_values(kernel)), strict=True))
+                inner.update(zip(kernel.results, unpack(kernel, given), strict=True))
             placed.YieldOp([inner[x] for x in results])
     for old, new in zip(results, merged.results, strict=True):
         old.replace_all_uses_with(new)

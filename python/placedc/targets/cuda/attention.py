@@ -1,7 +1,8 @@
-"""Attention without tensor cores: for decoding a token at a time, and for fp32 and fp64.
+"""Attention without tensor cores: for decoding a token at a time, and for the types that they lack.
 
-A few neighbouring threads hold one query and its output between them, and go through the keys with an online softmax.
-If that leaves the GPU idle, as it does when decoding, several such sets share out the keys and merge at the end.
+A few neighbouring threads hold one query between them, for all the heads that share a key head, so each key is read once.
+They go through the open keys with an online softmax. If that leaves the GPU idle, several such sets share out the keys
+and merge at the end. If there are still too few blocks, `split-keys` has given each a run of the keys.
 """
 
 import functools
@@ -9,48 +10,77 @@ import math
 
 from mlir import ir
 
-from placedc.arrays import ceil_div
 from placedc.codegen.masks import is_open, key_range
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
-from placedc.codegen.scalars import combine_lanes
-from placedc.ir.index import Index, Position, unflatten
+from placedc.codegen.scalars import lane_of
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, Position, flatten, unflatten
+from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import ceil_div
+from placedc.targets.cuda.buffer import from_lanes
 from placedc.targets.cuda.softmax import Attention, weight
 from placedc.targets.cuda.target import BUSY_THREADS, WARP
-from placedc.targets.cuda.team import Team, butterfly, power_of_two
+from placedc.targets.cuda.team import Combine, Team, butterfly, power_of_two
 
-HELD_ELEMENTS = 16  # of a query, by one thread
+HELD_ELEMENTS = 8  # of a row, by one thread
+HELD_BYTES = 256  # of the queries of all its heads, and as much again of their outputs
 MAX_THREADS = 256  # for one query, so that their outputs can merge in shared memory
+KEYS_IN_FLIGHT = 4
+
+
+def _longest_row(op: placed.AttentionOp) -> int:
+    return max(shape_of(op.key)[3], shape_of(op.value)[3])
+
+
+def _threads_per_row(op: placed.AttentionOp) -> int:
+    return min(power_of_two(ceil_div(_longest_row(op), HELD_ELEMENTS)), WARP)
+
+
+def _bytes_per_head(op: placed.AttentionOp) -> int:
+    return max(HELD_ELEMENTS, ceil_div(_longest_row(op), _threads_per_row(op))) * max(4, dtype_of(op.query).itemsize)
+
+
+def heads_at_once(op: placed.AttentionOp) -> int:
+    sharing, most = shape_of(op.query)[2] // shape_of(op.key)[2], max(1, HELD_BYTES // _bytes_per_head(op))
+    return max(count for count in range(1, most + 1) if sharing % count == 0)
 
 
 class ScalarAttention(Attention):
     def generate(self) -> None:
-        grid, longest = (self.batches, self.heads, self.queries), max(self.depth, self.width)
-        self.parts = min(power_of_two(ceil_div(longest, HELD_ELEMENTS)), WARP)
-        tasks = math.prod(grid) * self.parts
-        self.team = team = Team(self.frame, tasks, self._splits(tasks), self.parts)
-        self.batch, self.head, self.query, self.part = unflatten(team.task, (*grid, self.parts))
+        op, self.parts, count = self.op, _threads_per_row(self.op), heads_at_once(self.op)
+        self.splits = 1 if op.splits is None else op.splits.value
+        grid = self.batches, self.heads // count, self.queries, self.splits, self.parts
+        self.team = team = Team(self.frame, math.prod(grid), self._sets(math.prod(grid)), self.parts)
+        self.batch, band, self.query, self.split, self.part = unflatten(team.task, grid)
+        self.own_heads = [band * count + head for head in range(count)]
         self.depths, self.columns = self._vectors(self.depth), self._vectors(self.width)
-        self.held = self._read(self.op.query, (self.batch, self.query, self.head), self.depths)
+        self.at_once = max(1, min(KEYS_IN_FLIGHT, 2 * HELD_BYTES // (count * _bytes_per_head(op))))
 
-        start = [self.number(-math.inf), self.number(0), *(self.number(0, x.lanes) for x, _ in self.columns)]
-        peak, *sums = self.nest.fold(ceil_div(self.keys, team.size), start, self._add_key, *self._steps())
-        scale = weight(peak, team.combine(peak, Register.at_least, self.dtype))
-        total, *outputs = (team.combine(x * scale, Register.__add__, self.dtype) for x in sums)
-        for (column, exists), output in zip(self.columns, outputs, strict=True):
-            self.store((self.batch, self.query, self.head, column), output, total, team.leads & exists)
+        self.start, self.stop = self._key_range()
+        self.held = [self._read(op.query, (self.batch, self.query, head), self.depths) for head in self.own_heads]
+        stride = team.size * self.at_once
+        steps = (self.stop - self.start + (stride - 1)) / stride
+        if team.size * self.parts < WARP:  # a warp's threads shuffle, so they all take the same steps
+            steps = butterfly(steps, Register.at_least, WARP)
+        # For each head: the greatest score, the sum of the weights, and the vectors of the output.
+        state = [self.number(-math.inf), self.number(0), *(self.number(0, x.lanes) for x, _ in self.columns)]
+        carried = self.nest.fold(ceil_div(self.keys, stride), state * count, self._add_keys, stop=steps)
+        self._finish([carried[head * len(state) :][: len(state)] for head in range(count)])
 
-    def _splits(self, tasks: int) -> int:
-        """How many sets of threads share a query's keys."""
-        most = MAX_THREADS // self.parts
-        return min(power_of_two(ceil_div(self.keys, 2)), power_of_two(ceil_div(BUSY_THREADS, tasks)), most)
+    def _sets(self, tasks: int) -> int:
+        """How many sets of threads share a run of keys."""
+        keys, most = ceil_div(self.keys, self.splits), MAX_THREADS // self.parts
+        return min(power_of_two(ceil_div(keys, 2)), power_of_two(ceil_div(BUSY_THREADS, tasks)), most)
 
-    def _steps(self) -> tuple[Register, Register]:
-        """The rounds of keys that the mask can leave open. A warp's threads shuffle, so they all take the same."""
-        start, stop = key_range(self.emitter, self.op, self.batch, self.head, self.query)
-        if self.op.key_ranges is not None:
-            start, stop = butterfly(start, Register.at_most, WARP), butterfly(stop, Register.at_least, WARP)
-        return start / self.team.size, (stop + (self.team.size - 1)) / self.team.size
+    def _key_range(self) -> tuple[Register, Register]:
+        """This split's share of the keys that the mask can leave open."""
+        ranges = [key_range(self.emitter, self.op, self.batch, head, self.query) for head in self.own_heads]
+        start = functools.reduce(Register.at_most, (x.start for x in ranges))
+        stop = functools.reduce(Register.at_least, (x.stop for x in ranges))
+        share = ((stop - start).at_least(0) + (self.splits - 1)) / self.splits
+        start += self.nest.compute(self.split) * share
+        return start, stop.at_most(start + share)
 
     def _vectors(self, size: int) -> list[tuple[Index, Register]]:
         """This thread's vectors of a row, each with whether it exists."""
@@ -63,16 +93,74 @@ class ScalarAttention(Attention):
     def _read(self, operand: ir.Value, row: Position, vectors: list[tuple[Index, Register]]) -> list[Register]:
         return [exists.select(self.at(operand, (*row, x)).splat(x.lanes), 0) for x, exists in vectors]
 
-    def _add_key(self, step: Index, carried: Registers) -> Registers:
-        (old_peak, total, *outputs), (key, exists) = carried, self.team.item(step, self.keys)
-        row = self.batch, key, self.group_of(self.head)
-        pairs = zip(self.held, self._read(self.op.key, row, self.depths), strict=True)
-        own = functools.reduce(lambda dot, pair: pair[0].multiply_add(pair[1], dot), pairs, self.number(0))
-        dot = butterfly(combine_lanes(own, Register.__add__), Register.__add__, self.parts)
-        bias = self.bias(self.batch, self.head, self.query, key, exists)
-        score = is_open(bias).select(dot.multiply_add(self.op.scale.value, bias), bias)
-        peak = old_peak.at_least(score)  # a NaN is ignored here, and spreads through the weights
-        scale, share = weight(old_peak, peak), weight(score, peak)
-        values = self._read(self.op.value, row, [(x, is_open(bias)) for x, _ in self.columns])
-        sums = [value.multiply_add(share, output * scale) for value, output in zip(values, outputs, strict=True)]
-        return [peak, total.multiply_add(scale, share), *sums]
+    def _add_keys(self, step: Index, carried: Registers) -> Registers:
+        places = [(step * self.at_once + turn) * self.team.size + self.team.member for turn in range(self.at_once)]
+        numbers = [self.start + self.nest.compute(place) for place in places]
+        # A thread with no key left reads the last one again, which costs no memory traffic.
+        keys = [self.nest.bind(x.at_most(self.stop - 1).at_least(0), self.keys) for x in numbers]
+        rows = [(self.batch, key, self.group_of(self.own_heads[0])) for key in keys]
+        key_rows = [self._read(self.op.key, row, self.depths) for row in rows]
+        value_rows = [self._read(self.op.value, row, self.columns) for row in rows]
+        updated, each = list[Register](), len(carried) // len(self.own_heads)
+        for number, head in enumerate(self.own_heads):
+            biases = [
+                self.bias(self.batch, head, self.query, key, x < self.stop)
+                for key, x in zip(keys, numbers, strict=True)
+            ]
+            scores = [self._score(self.held[number], row, bias) for row, bias in zip(key_rows, biases, strict=True)]
+            old_peak, *sums = carried[number * each :][:each]
+            peak = functools.reduce(Register.at_least, scores, old_peak)  # a NaN is ignored, and spreads by the weights
+            scale = weight(old_peak, peak)
+            total, *outputs = (x * scale for x in sums)
+            for score, bias, values in zip(scores, biases, value_rows, strict=True):
+                total += (share := weight(score, peak))
+                values = [is_open(bias).select(value, 0) for value in values]
+                outputs = [value.multiply_add(share, output) for value, output in zip(values, outputs, strict=True)]
+            updated += [peak, total, *outputs]
+        return updated
+
+    def _score(self, query: Registers, key: Registers, bias: Register) -> Register:
+        own = self.number(0)
+        for a, b in zip(query, key, strict=True):
+            for lane in range(a.lanes or 1):
+                own = (lane_of(a, lane) if a.lanes else a).multiply_add(lane_of(b, lane) if b.lanes else b, own)
+        dot = butterfly(own, Register.__add__, self.parts)
+        return is_open(bias).select(dot.multiply_add(self.op.scale.value, bias), bias)
+
+    def _finish(self, states: list[Registers]) -> None:
+        team = self.team
+        peaks = self._combined([state[0] for state in states], Register.at_least)
+        scales = [weight(state[0], peak) for state, peak in zip(states, peaks, strict=True)]
+        totals = self._combined(
+            [state[1] * scale for state, scale in zip(states, scales, strict=True)], Register.__add__
+        )
+        for head, state, scale, peak, total in zip(self.own_heads, states, scales, peaks, totals, strict=True):
+            row = self.batch, self.query, head
+            for (column, exists), own in zip(self.columns, state[2:], strict=True):
+                output = team.combine(own * scale, Register.__add__, self.dtype)
+                if self.op.splits is None:
+                    self.store((*row, column), output, total, team.leads & exists)
+                else:
+                    first = column - team.lanes(column.lanes or 1)
+                    self._store_partial(
+                        row, first, [lane_of(output, x) for x in range(output.lanes)] or [output], exists
+                    )
+            if self.op.splits is not None:
+                self._store_partial(row, Index(self.width), [total, peak], self.nest.compute(self.part) < 1)
+
+    def _combined(self, scalars: Registers, combine: Combine) -> Registers:
+        """Over the team, all at once."""
+        if len(scalars) == 1:
+            return [self.team.combine(scalars[0], combine, self.dtype)]
+        padded = [*scalars, *scalars][: power_of_two(len(scalars))]
+        step = max(2, self.frame.width)
+        vectors = [
+            self.team.combine(from_lanes(padded[x : x + step]), combine, self.dtype)
+            for x in range(0, len(padded), step)
+        ]
+        return [lane_of(vectors[number // step], number % step) for number in range(len(scalars))]
+
+    def _store_partial(self, row: Position, first: Index, scalars: Registers, is_wanted: Register) -> None:
+        with self.nest.only_if(self.team.leads & is_wanted):
+            for number, scalar in enumerate(scalars):
+                self.frame.result[flatten((*row, first + number, self.split), shape_of(self.op.result))] = scalar
