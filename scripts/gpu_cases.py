@@ -61,6 +61,36 @@ def attention():
     return Function(run), (q, k, v, torch.randn(70, 70), torch.randn(1, 1, 20, 128) / 2, torch.randn(2, 1, 9, 21))
 
 
+def few_rows():
+    def run(x, long, table, norm, gated, odd):
+        gate, up = gated(norm(x)).chunk(2, -1)
+        return (
+            *(F.silu(gate) * up, odd(x[:1]) + 1, long @ table, long[:1] @ table[:, :7], table.T @ long[0]),
+            *(
+                table @ x[0, :24],
+                F.rms_norm(long[:2], [2304]) @ table.T.contiguous().T,
+                x[:, None, :5] @ x[..., None][:, :5],
+            ),
+        )
+
+    inputs = torch.randn(3, 72), torch.randn(4, 2304), torch.randn(2304, 24)
+    return Function(run, norm=nn.LayerNorm(72), gated=nn.Linear(72, 600), odd=nn.Linear(72, 4099)), inputs
+
+
+def few_queries():
+    """One text sees a window of its keys, and the other none."""
+
+    def run(q, k, v, end, bias):
+        attend, at = partial(F.scaled_dot_product_attention, enable_gqa=True), torch.arange(300, device=q.device)
+        is_open = ((at < end) & (at > end - 150))[:, None, None]
+        return attend(q[:, :, :1] * 2, k, v, is_open), attend(
+            q[:1, :2, :, :20], k[:1, :, :, :20], v[:1, :, :, :3], bias
+        )
+
+    q, k, v = torch.randn(2, 3, 2, 32), torch.randn(2, 1, 300, 32), torch.randn(2, 1, 300, 32)
+    return Function(run), (q, k, v, torch.randint(1, 301, (1, 1)) * torch.tensor([[1], [0]]), torch.randn(2, 300))
+
+
 def ordered():
     def run(x, ids, table):
         return (
@@ -164,6 +194,10 @@ KERNELS = {
         for make in (rows, matmuls, attention, ordered, convolutions)
         for name, dtype in FLOATS.items()
     },
+    "few-rows-fp32": Case(few_rows),
+    "few-rows-bf16": Case(few_rows, torch.bfloat16),
+    "few-queries-fp32": Case(few_queries),
+    "few-queries-bf16": Case(few_queries, torch.bfloat16),
     "state": Case(state),
     "training": Training(classifier, slack=10),
     "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),

@@ -1,8 +1,8 @@
 """Attention without tensor cores: for decoding a token at a time, and for the types that they lack.
 
-A few neighbouring threads hold one query between them, for all the heads that share a key head, so each key is read once.
-They go through the open keys with an online softmax. If that leaves the GPU idle, several such sets share out the keys
-and merge at the end. If there are still too few blocks, `split-keys` has given each a run of the keys.
+A few neighbouring threads hold one query between them, for all the heads that share a key head, so each key is read
+once. They go through the open keys with an online softmax. If that leaves the GPU idle, several such sets share out the
+keys and merge at the end. If there would still be too few blocks, `split-keys` has given each a run of the keys.
 """
 
 import functools

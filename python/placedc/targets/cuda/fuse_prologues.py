@@ -3,9 +3,9 @@
 Before:  %n = kernel rows (%x, %gain) { rms norm };  %y = kernel matmul (%n, %w)
 After:   %y = kernel matmul (%x, %gain, %w)
 
-Such operands are the few rows of a matmul, the few queries of an attention, and the updates of a scatter. Every block of
-a matmul repeats the work, so it takes only cheap arithmetic, and reductions of whole rows. This runs after `fuse`, so
-what can be the epilogue of an earlier kernel already is.
+Such operands are the few rows of a matmul, the few queries of an attention, and the updates of a scatter. Every block
+of a matmul repeats the work, so it takes only cheap arithmetic, and reductions of whole rows. This runs after `fuse`,
+so what can be the epilogue of an earlier kernel already is.
 """
 
 from collections.abc import Iterator

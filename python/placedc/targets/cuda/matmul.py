@@ -199,7 +199,7 @@ class _FewRows:
         return self.reduction.combine(total, self.emitter.apply("mul", [a, b], *[self.reduction.dtype] * 2))
 
     def _output(self, number: Index, exists: Register) -> tuple[Index, Position, Register]:
-        """Of one of the block's elements of the result: its offset, its place among the sums, and whether to store it."""
+        """Of one of the block's results: its offset, its place among the sums, and whether to store it."""
         tiles = self.tiles
         local, row, lane = place = unflatten(number, (tiles.passes * tiles.teams, tiles.height, tiles.wide))
         batch, top, first, own = self._task(local)

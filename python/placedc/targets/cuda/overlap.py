@@ -4,7 +4,7 @@ Each kernel lets the next one start at once, and then waits until the one before
 before that wait, and nothing may be written. As every kernel waits, all earlier ones have then ended too, so the arena
 can be reused as if the kernels ran one by one.
 
-One PTX serves all architectures, so the two instructions are comments in it until it is assembled for one that has them.
+One PTX serves all architectures, so the two instructions are comments in it until it is assembled for sm_90 on.
 """
 
 import re

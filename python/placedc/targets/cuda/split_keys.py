@@ -3,7 +3,7 @@
 Before:  %y = kernel attention (%q, %k, %v)
 After:   %parts = kernel attention (%q, %k, %v) { attention {splits = 16} };  %y = kernel rows (%parts)
 
-The runs are cut from the keys that the mask can leave open in each call, so all blocks have work however empty a cache is.
+The runs are cut from the keys that the mask can leave open in each call, so all blocks share a short text too.
 """
 
 import math
