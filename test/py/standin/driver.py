@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from standin import kernels, ptx
 from placedc.runtime.transports.cuda.driver import LaunchConfig
+from standin import kernels, ptx
 
 IMAGE_MARK = b"STANDIN "
 HOST = "pinned host memory"

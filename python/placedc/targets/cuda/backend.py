@@ -29,7 +29,7 @@ def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
         return downcast(library_call(kernel), Gemm)
     if not size_of(kernel.results[0]):
         return Launch(module, symbol, 0, 0)
-    return Launch(module, symbol, *generate_kernel(kernel, symbol, alignments_of(kernel)), overlaps=True)
+    return Launch(module, symbol, *generate_kernel(kernel, symbol, alignments_of(kernel)))
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
