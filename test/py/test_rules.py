@@ -200,4 +200,4 @@ def test_a_check_sees_every_element_and_no_partial():
 def test_no_op_lacks_a_rule_or_an_example():
     ops = {kind for kind in vars(placed).values() if isinstance(kind, type) and issubclass(kind, ir.OpView)}
     assert {kind.OPERATION_NAME.removeprefix("placed.") for kind in ops - rule.classes()} == set(WITHOUT_RULE.split())
-    assert rule.classes() == {*EXAMPLES, placed.CheckOp}
+    assert rule.classes() == {*EXAMPLES, placed.CheckOp, placed.SizeOp, placed.SetSizeOp}  # scalars have no splits

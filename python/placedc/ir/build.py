@@ -229,6 +229,13 @@ def slice_(x: ir.Value, dim: int, picked: Positions) -> ir.Value:
     return placed.SliceOp(_like(x, resized(shape_of(x), dim, count)), x, dim, start, step).result
 
 
+def respelt(x: ir.Value, shape: Sequence[Size]) -> ir.Value:
+    """For a shape that equals that of `x` in every call, though it may not look so: shares add up to the whole."""
+    for dim, size in enumerate(shape):
+        x = slice_(x, dim, span(0, size))
+    return x
+
+
 def dynamic_slice(x: ir.Value, dim: int, start: ir.Value, size: Size) -> ir.Value:
     return placed.DynamicSliceOp(_like(x, resized(shape_of(x), dim, size)), x, start, dim).result
 

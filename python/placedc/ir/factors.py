@@ -5,18 +5,18 @@ A rule maps each dimension of each operand and result to factors, as einsum does
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split, broadcast
+from placedc.sizes import Size, divides, lcm, product
 
 
 class Factor(NamedTuple):
     name: str
-    size: int
+    size: Size
     combiner: str | None = None  # of a factor that the result lacks: splitting it leaves a partial
     splittable: bool = True
     contiguous: bool = False  # each rank's part must be one run
@@ -30,8 +30,8 @@ class Choice(NamedTuple):
     """A factor, seen as outer x n x unit, with n shared out."""
 
     factor: Factor
-    outer: int = 1
-    unit: int = 1
+    outer: Size = 1
+    unit: Size = 1
 
 
 class Linear(NamedTuple):
@@ -115,18 +115,18 @@ def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[La
     return [Layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
 
 
-def each(name: str, sizes: Sequence[int], combiner: str | None = None, contiguous: bool = False) -> Dims:
+def each(name: str, sizes: Sequence[Size], combiner: str | None = None, contiguous: bool = False) -> Dims:
     """Dimensions with one factor each."""
     return _each(name, tuple(sizes), combiner, contiguous)
 
 
 # Layers repeat their shapes, so this and the functions below are asked the same things again and again.
 @lru_cache(maxsize=4096)
-def _each(name: str, sizes: tuple[int, ...], combiner: str | None, contiguous: bool) -> Dims:
+def _each(name: str, sizes: Shape, combiner: str | None, contiguous: bool) -> Dims:
     return tuple((Factor(f"{name}{i}", size, combiner, contiguous=contiguous),) for i, size in enumerate(sizes))
 
 
-def whole(name: str, size: int) -> Factor:
+def whole(name: str, size: Size) -> Factor:
     return Factor(name, size, splittable=False)
 
 
@@ -147,8 +147,8 @@ def choices_near(dims: Dims, split: Split) -> tuple[Choice, ...]:
     for factor in dims[split.dim]:
         above, below = _around(dims[split.dim], factor)
         if factor.splittable and factor.size and above and below:
-            outer, unit = math.lcm(split.outer, above) // above, math.lcm(split.unit, below) // below
-            if factor.size % (outer * unit) == 0 and (outer == 1 or not factor.contiguous):
+            outer, unit = lcm(split.outer, above) // above, lcm(split.unit, below) // below
+            if divides(outer * unit, factor.size) and (outer == 1 or not factor.contiguous):
                 choices.append(Choice(factor, outer, unit))
     return tuple(choices)
 
@@ -158,6 +158,6 @@ def exact_choice(dims: Dims, split: Split) -> Choice | None:
     return next((choice for choice in choices_near(dims, split) if split_of(dims, choice) == split), None)
 
 
-def _around(dim: Dim, factor: Factor) -> tuple[int, int]:
+def _around(dim: Dim, factor: Factor) -> tuple[Size, Size]:
     sizes, position = [other.size for other in dim], dim.index(factor)
-    return math.prod(sizes[:position]), math.prod(sizes[position + 1 :])
+    return product(sizes[:position]), product(sizes[position + 1 :])

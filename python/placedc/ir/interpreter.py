@@ -12,19 +12,34 @@ from placedc import dtypes
 from placedc.errors import InputError
 from placedc.ir.dialect import placed
 from placedc.ir.masks import Masked, evaluate_mask
-from placedc.ir.types import dtype_of, layout_from, shape_of
-from placedc.layout import Shape
+from placedc.ir.types import dtype_of, layout_from, shape_of, size_from
 from placedc.layout.shards import COMBINE, join_shards, take_shard
+from placedc.sizes import Size, static
+from placedc.sizes import evaluate as size_in
 
 Array = np.ndarray
+Shape = tuple[int, ...]
+
+# Their attributes can name symbols, so their functions take the symbols' values too.
+_NAME_SIZES = (placed.SizeOp, placed.SliceOp, placed.ToLocalOp, placed.FromLocalOp)
 
 
-def interpret(function: func.FuncOp, arguments: Sequence[Array], weights: Mapping[str, Array]) -> list[Array]:
-    """The results of a function that is not yet partitioned, before or after `fuse`. Layouts are ignored."""
-    return [np.array(result) for result in _run(function.entry_block, arguments, weights)]
+def interpret(
+    function: func.FuncOp,
+    arguments: Sequence[Array],
+    weights: Mapping[str, Array],
+    sizes: Mapping[str, int] | None = None,
+) -> list[Array]:
+    """The results of a function that is not yet partitioned, before or after `fuse`. Layouts are ignored.
+
+    `sizes` has the value of each symbol in the arguments' shapes.
+    """
+    return [np.array(result) for result in _run(function.entry_block, arguments, weights, dict(sizes or {}))]
 
 
-def _run(block: ir.Block, arguments: Sequence[Array], weights: Mapping[str, Array]) -> list[Array]:
+def _run(
+    block: ir.Block, arguments: Sequence[Array], weights: Mapping[str, Array], sizes: dict[str, int]
+) -> list[Array]:
     values: dict[ir.Value, Array] = dict(zip(block.arguments, map(np.asarray, arguments), strict=True))
     *ops, end = block.operations
     for op in ops:
@@ -32,21 +47,25 @@ def _run(block: ir.Block, arguments: Sequence[Array], weights: Mapping[str, Arra
         if isinstance(op, placed.CheckOp):
             if not operands[0].all():
                 raise InputError(op.message.value)
+        elif isinstance(op, placed.SetSizeOp):
+            sizes[str(size_from(op.symbol))] = int(operands[0])
         elif isinstance(op, placed.ParameterOp):
             values[op.result] = weights[op.key.value]
         elif isinstance(op, placed.KernelOp):
-            values.update(zip(op.results, _run(op.body.blocks[0], operands, weights), strict=True))
+            values.update(zip(op.results, _run(op.body.blocks[0], operands, weights, sizes), strict=True))
         else:
-            values[op.result] = evaluate(op, operands, shape_of(op.result))
+            values[op.result] = evaluate(op, operands, shape_of(op.result), sizes)
     return [values[result] for result in end.operands]
 
 
-def evaluate(op: ir.OpView, operands: Sequence[Array], result_shape: Shape) -> Array:
+def evaluate(
+    op: ir.OpView, operands: Sequence[Array], result_shape: Sequence[Size], sizes: Mapping[str, int] | None = None
+) -> Array:
     """The result of one op. The operands may be shards, so no shape is read from the op's types."""
+    shape = tuple(static(size_in(size, sizes or {})) for size in result_shape)
+    extra = [sizes or {}] if isinstance(op, _NAME_SIZES) else []
     with np.errstate(all="ignore"):
-        return np.asarray(_SEMANTICS[type(op)](op, tuple(result_shape), *operands)).astype(
-            dtype_of(op.result), copy=False
-        )
+        return np.asarray(_SEMANTICS[type(op)](op, shape, *extra, *operands)).astype(dtype_of(op.result), copy=False)
 
 
 def _wide(x: Array) -> Array:
@@ -197,8 +216,9 @@ def _broadcast(op: placed.BroadcastOp, shape: Shape, x: Array) -> Array:
     return np.broadcast_to(np.expand_dims(x, [dim for dim in range(len(shape)) if dim not in list(op.dims)]), shape)
 
 
-def _slice(op: placed.SliceOp, shape: Shape, x: Array) -> Array:
-    return x.take(op.start.value + op.step.value * np.arange(shape[op.dim.value]), op.dim.value)
+def _slice(op: placed.SliceOp, shape: Shape, sizes: Mapping[str, int], x: Array) -> Array:
+    start = size_in(size_from(op.start), sizes)
+    return x.take(start + op.step.value * np.arange(shape[op.dim.value]), op.dim.value)
 
 
 def _windows(op: placed.WindowsOp, shape: Shape, x: Array) -> Array:
@@ -207,13 +227,14 @@ def _windows(op: placed.WindowsOp, shape: Shape, x: Array) -> Array:
     return x.take(window * op.stride.value + tap * op.dilation.value, dim)
 
 
-def _from_local(op: placed.FromLocalOp, shape: Shape, *shards: Array) -> Array:
-    layout = layout_from(op.layout)
+def _from_local(op: placed.FromLocalOp, shape: Shape, sizes: Mapping[str, int], *shards: Array) -> Array:
+    layout = layout_from(op.layout).at(sizes)
     return join_shards(dict(zip(layout.placement.ranks, shards, strict=True)), layout, shape)
 
 
 _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.ConstantOp: lambda op, shape: op.value.value,
+    placed.SizeOp: lambda op, shape, sizes: size_in(size_from(op.extent), sizes),
     placed.IotaOp: lambda op, shape: np.arange(shape[0]),
     placed.ElementwiseOp: _elementwise,
     placed.ReduceOp: _reduce,
@@ -236,6 +257,6 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.PinOp: lambda op, shape, x: x,
     placed.ToGlobalOp: lambda op, shape, x: x,
     placed.BoxingOp: lambda op, shape, x: x,
-    placed.ToLocalOp: lambda op, shape, x: take_shard(x, layout_from(op.layout), op.rank.value),
+    placed.ToLocalOp: lambda op, shape, sizes, x: take_shard(x, layout_from(op.layout).at(sizes), op.rank.value),
     placed.FromLocalOp: _from_local,
 }

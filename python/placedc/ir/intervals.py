@@ -17,6 +17,7 @@ from placedc.ir import build
 from placedc.ir.build import elementwise
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import Size
 
 # Up to here, f64 gives sums, products and whole quotients of integers exactly.
 MAX_EXACT_INTEGER = 2**52
@@ -33,7 +34,7 @@ class Interval(NamedTuple):
 class Intervals:
     """Builds intervals of one shape."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[Size]) -> None:
         self._shape = shape
 
     def number(self, value: float) -> ir.Value:

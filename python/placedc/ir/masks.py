@@ -11,6 +11,7 @@ from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.rewrite import block_recipe, copy_op
 from placedc.ir.types import dtype_of, shape_of, tensor_type
+from placedc.sizes import Positions, Size
 
 Masked: TypeAlias = placed.AttentionOp | placed.AttentionGradientOp
 MaskStep: TypeAlias = placed.ConstantOp | placed.ElementwiseOp
@@ -18,7 +19,7 @@ MaskStep: TypeAlias = placed.ConstantOp | placed.ElementwiseOp
 BAND = 64  # the queries that share one of `key_ranges`
 
 
-def mask_shape(op: Masked) -> tuple[int, int, int, int]:
+def mask_shape(op: Masked) -> tuple[Size, Size, Size, Size]:
     batch, queries, heads, _ = shape_of(op.query)
     return batch, heads, queries, shape_of(op.key)[1]
 
@@ -58,7 +59,7 @@ class Softmax(NamedTuple):
     is_open: ir.Value | None  # None without a mask
 
 
-def masked_softmax(op: Masked, scores: ir.Value, queries: range) -> Softmax:
+def masked_softmax(op: Masked, scores: ir.Value, queries: Positions) -> Softmax:
     """As ordinary ops, of the [batch, heads, queries, keys] scores of some of the op's queries."""
     shape, dtype, is_open = shape_of(scores), dtype_of(scores), None
 
@@ -80,7 +81,7 @@ def masked_softmax(op: Masked, scores: ir.Value, queries: range) -> Softmax:
     return Softmax(powers, over_keys("sum", powers, 0, 1), is_open)
 
 
-def _mask_tensor(op: Masked, queries: range, shape: Sequence[int]) -> ir.Value:
+def _mask_tensor(op: Masked, queries: Positions, shape: Sequence[Size]) -> ir.Value:
     """Computed once for all the heads, or other dimensions, that no term varies in."""
     own = [size if any(shape_of(term)[dim] != 1 for term in op.terms) else 1 for dim, size in enumerate(shape)]
 

@@ -7,7 +7,8 @@ from placedc.ir.attributes import IN_PLACE, RESULT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
-from placedc.ir.types import dtype_of, integers
+from placedc.ir.types import bytes_of, dtype_of, integers
+from placedc.sizes import upper
 
 MAX_GROWTH = 2  # a folded constant is stored only if it is at most this many times as large as its sources
 
@@ -30,6 +31,11 @@ def _destinations(kernel: ir.OpView, name: str) -> list[int]:
     if name not in kernel.attributes:
         return [-1] * len(kernel.results)
     return list(downcast(kernel.attributes[name], ir.DenseI64ArrayAttr))
+
+
+def most_bytes(value: ir.Value) -> int:
+    """The room that is set aside for a value."""
+    return upper(bytes_of(value))
 
 
 def is_temporary(value: ir.Value) -> bool:

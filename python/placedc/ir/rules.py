@@ -13,8 +13,9 @@ from placedc.ir.dialect import placed
 from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
 from placedc.ir.masks import Masked, mask_shape
 from placedc.ir.table import OpTable
-from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.ir.types import dtype_of, shape_of, size_from, size_of
 from placedc.layout import Broadcast, Sbp, Shape, Split
+from placedc.sizes import Size, divides, estimate, gcd
 
 rule: OpTable[Callable[[Any], Factors]] = OpTable()
 
@@ -37,6 +38,11 @@ def before_broadcast(op: placed.BroadcastOp, sbp: Sbp) -> Sbp:
 
 def _passes_partials(count: int = 1) -> tuple[Linear, ...]:
     return tuple(Linear(combiner, tuple(range(count))) for combiner in PARTIALS)
+
+
+def _unsplit(name: str, size: Size) -> Dim:
+    """A dimension that cannot be split, and whose size is known from another."""
+    return (whole(name, size),)
 
 
 def _with_dim(dims: Dims, dim: int, *new: Dim) -> Dims:
@@ -99,7 +105,7 @@ def reduce(op: placed.ReduceOp) -> Factors:
 
 @rule(placed.ScanOp, placed.SortOp)
 def along_last_dimension(op: placed.ScanOp | placed.SortOp) -> Factors:
-    dims = (*each("d", shape_of(op.input)[:-1]), UNSPLITTABLE)
+    dims = (*each("d", shape_of(op.input)[:-1]), _unsplit("s", shape_of(op.input)[-1]))
     return Factors((dims,), dims)
 
 
@@ -120,10 +126,10 @@ def masked_sum(op: placed.MaskedSumOp) -> Factors:
 
 @rule(placed.AttentionOp)
 def attention(op: placed.AttentionOp) -> Factors:
-    batch, queries, heads, _ = shape_of(op.query)
-    _, _, groups, width = shape_of(op.value)
-    b, t, g, r, e = each("d", (batch, queries, groups, heads // max(groups, 1), width))
-    s = d = UNSPLITTABLE
+    batch, queries, heads, depth = shape_of(op.query)
+    _, keys, groups, width = shape_of(op.value)
+    b, t, g, r, e = each("d", (batch, queries, groups, heads // (groups or 1), width))
+    s, d = _unsplit("s", keys), _unsplit("k", depth)
     operands = (b, t, g + r, d), (b, s, g, d), (b, s, g, e), *_mask_terms(op, (b, g + r, t, s))
     return Factors(operands, (b, t, g + r, e))
 
@@ -134,7 +140,7 @@ def attention_gradient(op: placed.AttentionGradientOp) -> Factors:
     batch, queries, heads, _ = shape_of(op.query)
     b, h = each("d", (batch, heads))
     (t,) = each("t", [queries], None if op.of.value == "query" else "sum")
-    s = d = UNSPLITTABLE
+    s, d = _unsplit("s", shape_of(op.key)[1]), UNSPLITTABLE
     operands = (b, t, h, d), (b, t, h, d), (b, s, h, d), (b, s, h, d), *_mask_terms(op, (b, h, t, s))
     return Factors(operands, (b, t if op.of.value == "query" else s, h, d))
 
@@ -143,7 +149,8 @@ def _mask_terms(op: Masked, dims: Dims) -> list[Dims]:
     """A term has no factors along the dimensions that it is repeated in."""
     return [
         tuple(
-            dim if size == full else UNSPLITTABLE for dim, size, full in zip(dims, shape, mask_shape(op), strict=True)
+            UNSPLITTABLE if size == 1 != full else dim
+            for dim, size, full in zip(dims, shape, mask_shape(op), strict=True)
         )
         for shape in map(shape_of, op.terms)
     ]
@@ -169,7 +176,7 @@ def scatter(op: placed.ScatterOp) -> Factors:
     """A rank that lacks the row drops the update. Updates that are added to zeros can be added in parts."""
     batch, looked_up, picks, rest = _indexed(op, None)
     is_sum = op.combiner.value == "sum" and _constant_in(op.input) == 0
-    picks = each("i", shape_of(op.indices[0])[len(batch) :], "sum") if is_sum else (UNSPLITTABLE,) * len(picks)
+    picks = tuple((pick._replace(combiner="sum") if is_sum else whole(pick.name, pick.size),) for (pick,) in picks)
     target = batch + looked_up + rest
     return Factors((target, batch + picks + rest, *[batch + picks] * len(op.indices)), target)
 
@@ -204,7 +211,7 @@ def slice_(op: placed.SliceOp) -> Factors:
     """One of several equal blocks, such as the Q of a fused QKV, can be split if all the blocks are split alike."""
     dims, dim = each("d", shape_of(op.result)), op.dim.value
     size, block = shape_of(op.input)[dim], shape_of(op.result)[dim]
-    if op.step.value == 1 and block and size % block == 0 and op.start.value % block == 0:
+    if op.step.value == 1 and block and divides(block, size) and divides(block, size_from(op.start)):
         return Factors((_with_dim(dims, dim, (whole("blocks", size // block), *dims[dim])),), dims, _passes_partials())
     dims = _with_dim(dims, dim, UNSPLITTABLE)
     return Factors((dims,), dims, _passes_partials())
@@ -216,7 +223,8 @@ def concat(op: placed.ConcatOp) -> Factors:
     if len({shape_of(part) for part in op.inputs}) == 1:
         result = _with_dim(dims, dim, (whole("blocks", count), *dims[dim]))
     else:
-        result = dims = _with_dim(dims, dim, UNSPLITTABLE)
+        result = _with_dim(dims, dim, _unsplit("joined", sum(shape_of(part)[dim] for part in op.inputs)))
+        dims = _with_dim(dims, dim, UNSPLITTABLE)
     return Factors((dims,) * count, result, _passes_partials(count))
 
 
@@ -236,10 +244,10 @@ class _Walk:
         self.left = list(shape)
         self.dims: list[Dim] = [()] * len(shape)
         self.position = 0
-        self.used = 1
+        self.used: Size = 1
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         """What is left of the current dimension, or 0 at the end."""
         return self.left[self.position] if self.position < len(self.left) else 0
 
@@ -254,12 +262,12 @@ def _common_factors(before: Shape, after: Shape) -> tuple[Dims, Dims]:
     a, b = _Walk(before), _Walk(after)
     count = 0
     while a.size or b.size:
-        name, common = f"f{count}", math.gcd(a.size, b.size)
+        name, common = f"f{count}", a.size if a.size == b.size else gcd(a.size, b.size)
         count += 1
-        if a.used == b.used and a.size and b.size and (common > 1 or a.size == b.size):
+        if a.used == b.used and a.size and b.size and (common != 1 or a.size == b.size):
             a.take(Factor(name, common))
             b.take(Factor(name, common))
         else:  # a size of 1 that only one side has, or sizes that share nothing: skip until the sides meet again
-            behind = min((walk for walk in (a, b) if walk.size), key=lambda walk: (walk.used, walk.size))
+            behind = min((walk for walk in (a, b) if walk.size), key=lambda x: (estimate(x.used), estimate(x.size)))
             behind.take(whole(name, behind.size))
     return tuple(a.dims), tuple(b.dims)

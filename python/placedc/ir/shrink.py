@@ -7,7 +7,7 @@ from mlir import ir
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.rewrite import copy_op
-from placedc.ir.types import integer, shape_of
+from placedc.ir.types import shape_of, size_attribute, size_from
 
 
 def shrunk_copy(op: ir.OpView, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> ir.OpView:
@@ -16,5 +16,5 @@ def shrunk_copy(op: ir.OpView, operands: Sequence[ir.Value], types: Sequence[ir.
     if isinstance(op, placed.SliceOp):  # where the sliced dimension is split, every block has shrunk alike
         block, piece = shape_of(op.result)[op.dim.value], shape_of(copy.result)[op.dim.value]
         if block != piece:
-            downcast(copy, placed.SliceOp).start = integer(op.start.value // block * piece)
+            downcast(copy, placed.SliceOp).start = size_attribute(size_from(op.start) // block * piece)
     return copy

@@ -1,28 +1,28 @@
 """A placement with an SBP per mesh axis, and which elements that gives each rank."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from placedc.errors import LayoutError
 from placedc.layout.placement import Placement
 from placedc.layout.placement import placement as as_placement
 from placedc.layout.sbp import Partial, Sbp, Split, as_sbp, broadcast, sbp_text
-from placedc.sizes import Size
+from placedc.sizes import Extent, Positions, Size, ceil_div, divides, is_static, length, minimum, span, static_shape
 
 Shape = tuple[Size, ...]
-Runs = tuple[range, ...]  # ascending positions along one dimension
+Runs = tuple[Positions, ...]  # ascending positions along one dimension
 
 
 class Cut(NamedTuple):
     """One rank's part in one split: `dim` is seen as `outer` x `period`, and the rank has `kept` of each period."""
 
     dim: int
-    outer: int
-    period: int
-    kept: range
+    outer: Size
+    period: Size
+    kept: Positions
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class Layout:
     sbp: tuple[Sbp, ...]
 
     @staticmethod
-    def of(placement: Placement | str, sbp: object, shape: Sequence[int]) -> "Layout":
+    def of(placement: Placement | str, sbp: object, shape: Sequence[Size]) -> "Layout":
         """The layout that a user's words give a tensor of `shape`. Raises LayoutError if they do not fit it."""
         where, axes = as_placement(placement), fit_sbp(sbp, shape)
         if len(axes) != len(where.mesh):
@@ -41,6 +41,8 @@ class Layout:
                 f"{where} needs one SBP for each of its {len(where.mesh)} mesh axes, not {sbp_text(axes)}"
             )
         layout = Layout(where, axes)
+        if layout.mixes_outers(tuple(shape)):
+            raise LayoutError(f"splits of a dimension whose size varies must have the same outer: {sbp_text(axes)}")
         if not layout.fits(tuple(shape)):
             raise LayoutError(f"outer x unit in {sbp_text(axes)} does not divide the shards of shape {list(shape)}")
         return layout
@@ -61,17 +63,26 @@ class Layout:
     def with_axis(self, axis: int, sbp: Sbp) -> "Layout":
         return Layout(self.placement, (*self.sbp[:axis], sbp, *self.sbp[axis + 1 :]))
 
+    def at(self, sizes: Mapping[str, int]) -> "Layout":
+        """In a call that has these sizes."""
+        return Layout(self.placement, tuple(sbp.at(sizes) if isinstance(sbp, Split) else sbp for sbp in self.sbp))
+
+    def mixes_outers(self, shape: Shape) -> bool:
+        """Along a dimension whose size varies. The number of runs that a rank holds would then vary too."""
+        outers = {(sbp.dim, sbp.outer) for sbp in self.sbp if isinstance(sbp, Split) and not is_static(shape[sbp.dim])}
+        return len(outers) > len(dict(outers))
+
     def fits(self, shape: Shape) -> bool:
         """Whether every split's outer and unit divide what the axes before it have left, on every rank."""
         sizes = [{size} for size in shape]
         for sbp, ranks in zip(self.sbp, self.placement.mesh, strict=True):
             if isinstance(sbp, Split):
                 block = sbp.outer * sbp.unit
-                if any(size % block for size in sizes[sbp.dim]):
+                if not all(divides(block, size) for size in sizes[sbp.dim]):
                     return False
                 ends = (0, ranks - 1)
-                sizes[sbp.dim] = {len(share(n // block, ranks, i)) * block for n in sizes[sbp.dim] for i in ends}
-        return True
+                sizes[sbp.dim] = {length(share(n // block, ranks, i)) * block for n in sizes[sbp.dim] for i in ends}
+        return not self.mixes_outers(shape)
 
     def cuts(self, shape: Shape, rank: int) -> Iterator[Cut]:
         """The cuts that take the whole tensor to a rank's shard. Earlier mesh axes cut first."""
@@ -80,17 +91,17 @@ class Layout:
             if isinstance(sbp, Split):
                 period = sizes[sbp.dim] // sbp.outer
                 units = share(period // sbp.unit, ranks, position)
-                yield Cut(sbp.dim, sbp.outer, period, range(units.start * sbp.unit, units.stop * sbp.unit))
-                sizes[sbp.dim] = sbp.outer * len(units) * sbp.unit
+                yield Cut(sbp.dim, sbp.outer, period, span(units.start * sbp.unit, units.stop * sbp.unit))
+                sizes[sbp.dim] = sbp.outer * length(units) * sbp.unit
 
     def local_shape(self, shape: Shape, rank: int) -> Shape:
         sizes = list(shape)
         for cut in self.cuts(shape, rank):
-            sizes[cut.dim] = cut.outer * len(cut.kept)
+            sizes[cut.dim] = cut.outer * length(cut.kept)
         return tuple(sizes)
 
     def runs(self, shape: Shape, rank: int) -> tuple[Runs, ...]:
-        """For each dimension, the global positions that a rank holds."""
+        """For each dimension, the global positions that a rank holds. One whose size varies must have no outer."""
         return _runs(shape, tuple(self.cuts(shape, rank)))
 
     def term(self, rank: int) -> tuple[int, ...]:
@@ -118,7 +129,7 @@ class Layout:
         return f"{self.placement} [{sbp_text(self.sbp)}]"
 
 
-def fit_sbp(sbp: object, shape: Sequence[int]) -> tuple[Sbp, ...]:
+def fit_sbp(sbp: object, shape: Sequence[Size]) -> tuple[Sbp, ...]:
     """A user's SBP for a tensor of `shape`, with negative dimensions resolved."""
     axes = as_sbp(sbp)
     for axis in axes:
@@ -129,23 +140,37 @@ def fit_sbp(sbp: object, shape: Sequence[int]) -> tuple[Sbp, ...]:
     return tuple(replace(axis, dim=axis.dim % len(shape)) if isinstance(axis, Split) else axis for axis in axes)
 
 
-def share(count: int, ranks: int, position: int) -> range:
+@overload
+def share(count: int, ranks: int, position: int) -> range: ...
+@overload
+def share(count: Size, ranks: int, position: int) -> Positions: ...
+def share(count: Size, ranks: int, position: int) -> Positions:
     """Which of `count` items go to the rank at `position`."""
     each, extra = divmod(count, ranks)
-    start = position * each + min(position, extra)
-    return range(start, start + each + (position < extra))
+    start = position * each + minimum(position, extra)
+    return span(start, start + ceil_div(count - position, ranks))
 
 
 @lru_cache(maxsize=4096)
 def _runs(shape: Shape, cuts: tuple[Cut, ...]) -> tuple[Runs, ...]:
-    held = [_merged([range(size)]) for size in shape]
-    for dim, outer, period, kept in cuts:
-        local = (range(i * period + kept.start, i * period + kept.stop) for i in range(outer if kept else 0))
-        held[dim] = _merged([run for part in local for run in _select(held[dim], part)])
-    return tuple(held)
+    along = ([cut for cut in cuts if cut.dim == dim] for dim in range(len(shape)))
+    return tuple(map(_runs_along, shape, along))
 
 
-def _select(runs: Runs, part: range) -> Iterator[range]:
+def _runs_along(size: Size, cuts: list[Cut]) -> Runs:
+    if isinstance(size, Extent):
+        assert all(cut.outer == 1 for cut in cuts)
+        start, count = sum(cut.kept.start for cut in cuts), length(cuts[-1].kept) if cuts else size
+        return (span(start, start + count),) if count else ()
+    held = _merged([range(size)])
+    for cut in cuts:
+        outer, period, start, stop = static_shape((cut.outer, cut.period, cut.kept.start, cut.kept.stop))
+        local = (range(i * period + start, i * period + stop) for i in range(outer if start < stop else 0))
+        held = _merged([run for part in local for run in _select(held, part)])
+    return held
+
+
+def _select(runs: Sequence[range], part: range) -> Iterator[range]:
     """The global positions of the local positions `part`."""
     seen = 0
     for run in runs:
@@ -153,7 +178,7 @@ def _select(runs: Runs, part: range) -> Iterator[range]:
         seen += len(run)
 
 
-def _merged(runs: list[range]) -> Runs:
+def _merged(runs: list[range]) -> tuple[range, ...]:
     merged: list[range] = []
     for run in filter(None, runs):
         if merged and merged[-1].stop == run.start:

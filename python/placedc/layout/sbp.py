@@ -3,11 +3,13 @@
 import operator
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from placedc.errors import LayoutError
 from placedc.layout.limits import MAX_ELEMENTS, MAX_MESH_AXES
+from placedc.sizes import Size, SizeError, evaluate, is_static, parse_size, size_text, upper
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,11 +17,16 @@ class Split:
     """Dimension `dim`, seen as outer x n x unit, has its n shared out. The first `n mod ranks` hold one more."""
 
     dim: int
-    outer: int = 1
-    unit: int = 1
+    outer: Size = 1
+    unit: Size = 1
+
+    def at(self, sizes: Mapping[str, int]) -> "Split":
+        """In a call that has these sizes. Where a factor is 0, there is nothing to share out."""
+        return Split(self.dim, evaluate(self.outer, sizes) or 1, evaluate(self.unit, sizes) or 1)
 
     def __repr__(self) -> str:
-        extras = [f", {name}={value}" for name, value in (("outer", self.outer), ("unit", self.unit)) if value != 1]
+        factors = {"outer": self.outer, "unit": self.unit}
+        extras = [f", {name}={_factor_text(size)}" for name, size in factors.items() if size != 1]
         return f"S({self.dim}{''.join(extras)})"
 
 
@@ -46,10 +53,12 @@ Sbp = Split | Broadcast | Partial
 broadcast = Broadcast()
 partial_sum = Partial("sum")
 
-_SPLIT = re.compile(r"(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=\d+)*)\))")
+_SPLIT = re.compile(r"(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=(?:\d+|" r"))*)\))")
 _PARTIAL = re.compile(r"(?:p|partial)(?:_(sum|max|min)|\((sum|max|min)\))?")
 _COMMA_OUTSIDE_PARENTHESES = re.compile(r",(?![^(]*\))")
-_MAX_TEXT = 100 * MAX_MESH_AXES  # characters, not counting spaces
+_MAX_TEXT = 100 * MAX_MESH_AXES  # characters, not counting spaces and extents
+_MAX_EXTENT_TEXT = 400
+_QUOTED = re.compile(r'"([^"]*)"')
 
 
 def split(dim: int, outer: int = 1, unit: int = 1) -> Split:
@@ -68,12 +77,13 @@ def as_sbp(value: object) -> tuple[Sbp, ...]:
     if isinstance(value, Sbp):
         return (value,)
     if isinstance(value, str):
-        text = "".join(value.lower().split())
+        text = "".join(_QUOTED.sub('""', value).lower().split())
         if len(text) > _MAX_TEXT:
             raise LayoutError(f"the SBP {reprlib.repr(value)} is too long: a mesh has at most {MAX_MESH_AXES} axes")
         if text[:1] + text[-1:] in ("[]", "()"):
             text = text[1:-1]
-        return tuple(_parse(item, value) for item in _COMMA_OUTSIDE_PARENTHESES.split(text))
+        extents = iter(_QUOTED.findall(value))
+        return tuple(_parse(item, extents, value) for item in _COMMA_OUTSIDE_PARENTHESES.split(text))
     if isinstance(value, list | tuple) and value:
         return tuple(sbp for item in value for sbp in as_sbp(item))
     raise LayoutError(f"{value!r} is not an SBP: expected pc.split(0), pc.broadcast, text like 'S(0),B', or a list")
@@ -83,13 +93,27 @@ def sbp_text(sbp: Iterable[Sbp]) -> str:
     return ", ".join(map(repr, sbp))
 
 
-def _parse(item: str, whole: str) -> Sbp:
+def _factor_text(size: Size) -> str:
+    return str(size) if is_static(size) else f'"{size_text(size)}"'
+
+
+def _parse_factor(text: str) -> Size:
+    with suppress(ValueError, SizeError):
+        if len(text) <= _MAX_EXTENT_TEXT and upper(size := parse_size(text)) >= 1:
+            return size
+    raise LayoutError(f"cannot read {reprlib.repr(text)} as a split's outer or unit")
+
+
+def _parse(item: str, extents: Iterator[str], whole: str) -> Sbp:
+    """`item` has empty quotes in the place of each of its `extents`."""
     if item in ("b", "broadcast"):
         return broadcast
     if match := _PARTIAL.fullmatch(item):
         return Partial(match[1] or match[2] or "sum")
     if match := _SPLIT.fullmatch(item):
-        extras = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", match[3] or "")}
+        extras = dict(re.findall(r"(\w+)=(\d*)", match[3] or ""))
         if len(extras) == (match[3] or "").count("="):  # none is given twice
-            return split(int(match[1] or match[2]), **extras)
+            fixed = split(int(match[1] or match[2]), **{name: int(text) for name, text in extras.items() if text})
+            varying = {name: _parse_factor(next(extents)) for name, text in extras.items() if not text}
+            return Split(fixed.dim, varying.get("outer", fixed.outer), varying.get("unit", fixed.unit))
     raise LayoutError(f"cannot read the SBP {whole!r}: expected S(dim), B or P for each mesh axis, as in 'S(0),B'")

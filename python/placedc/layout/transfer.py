@@ -1,10 +1,14 @@
 """One step of boxing: which piece of which shard goes where, found by intersecting shards.
 
 Every collective is a case of this. Each piece moves once, from its nearest owner.
+
+Along a dimension whose size varies, which shards overlap must not depend on the call. So there the cuts of one layout
+must continue those of the other (`are_nested`), and a route goes round those that do not.
 """
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,8 +18,9 @@ from typing import NamedTuple
 from placedc.layout.layout import Layout, Runs, Shape
 from placedc.layout.placement import Worker
 from placedc.layout.sbp import Split
+from placedc.sizes import Positions, Size, estimate, gcd, is_static, length, span
 
-Box = tuple[range, ...]
+Box = tuple[Positions, ...]
 Term = tuple[int, ...]
 
 
@@ -27,7 +32,7 @@ class Piece(NamedTuple):
 class Assembly(NamedTuple):
     """A shard as a grid of cells. A cell combines its pieces in order; one with none holds the identity."""
 
-    sizes: tuple[tuple[int, ...], ...]  # of the cells along each dimension
+    sizes: tuple[Shape, ...]  # of the cells along each dimension
     cells: tuple[tuple[Piece, ...], ...]  # in row-major order
 
 
@@ -47,8 +52,20 @@ class Transfer:
 
     @property
     def moved(self) -> int:
-        """The number of elements that go from one worker to another."""
-        return sum(math.prod(map(len, piece.box)) for piece, worker in self.moves() if piece.owner != worker)
+        """The number of elements that go from one worker to another, in the largest call."""
+        boxes = (piece.box for piece, worker in self.moves() if piece.owner != worker)
+        return sum(math.prod(estimate(length(part)) for part in box) for box in boxes)
+
+
+def cuts_along(layout: Layout, dim: int) -> dict[int, tuple[Split, int]]:
+    """By mesh axis, the splits of a dimension, each with its number of ranks."""
+    axes = enumerate(zip(layout.sbp, layout.placement.mesh, strict=True))
+    return {axis: (sbp, ranks) for axis, (sbp, ranks) in axes if isinstance(sbp, Split) and sbp.dim == dim}
+
+
+def are_nested(source: Layout, target: Layout, dim: int) -> bool:
+    """Whether one layout cuts the dimension as the other does, and then perhaps further."""
+    return all(map(operator.eq, cuts_along(source, dim).values(), cuts_along(target, dim).values()))
 
 
 @lru_cache(maxsize=1024)
@@ -68,26 +85,31 @@ def plan_transfer(shape: Shape, source: Layout, target: Layout) -> Transfer:
         resident = (target.term(owner.rank) for owner in owners[term, block] if owner in target.placement)
         return next(resident, target_terms[terms.index(term) % len(target_terms)])
 
+    def overlaps(rank: int, dim: int) -> list[tuple[Runs, Positions]]:
+        if is_static(shape[dim]):
+            return _overlaps(target.runs(shape, rank)[dim], strips[dim])
+        return _nested_overlaps(shape, source, target, rank, dim)
+
     assemblies = {}
     for position, worker in enumerate(target.placement.workers):
-        grid = [_overlaps(*pair) for pair in zip(target.runs(shape, worker.rank), strips, strict=True)]
+        grid = [overlaps(worker.rank, dim) for dim in range(len(shape))]
         cells = []
         for cell in itertools.product(*grid):
             block, box = tuple(strip for strip, _ in cell), tuple(part for _, part in cell)
             mine = (term for term in terms if target_term(term, block) == target.term(worker.rank))
             cells.append(tuple(Piece(_nearest(owners[term, block], worker, position, source), box) for term in mine))
-        assemblies[worker] = Assembly(tuple(tuple(len(part) for _, part in line) for line in grid), tuple(cells))
+        assemblies[worker] = Assembly(tuple(tuple(length(part) for _, part in line) for line in grid), tuple(cells))
     return Transfer(shape, source, target, assemblies)
 
 
 def _expose_outers(shape: Shape, source: Layout, target: Layout) -> tuple[Shape, Layout, Layout]:
     """Gives the outer that all splits of a dimension share a dimension of its own."""
     splits = [sbp for sbp in (*source.sbp, *target.sbp) if isinstance(sbp, Split)]
-    outers = [math.gcd(*(sbp.outer for sbp in splits if sbp.dim == dim)) or 1 for dim in range(len(shape))]
-    exposed: list[int] = []
+    outers = [gcd(*(sbp.outer for sbp in splits if sbp.dim == dim)) or 1 for dim in range(len(shape))]
+    exposed: list[Size] = []
     moved_to = []
     for size, outer in zip(shape, outers, strict=True):
-        exposed += [outer, size // outer] if outer > 1 else [size]
+        exposed += [outer, size // outer] if outer != 1 else [size]
         moved_to.append(len(exposed) - 1)
 
     def adapt(layout: Layout) -> Layout:
@@ -100,22 +122,37 @@ def _expose_outers(shape: Shape, source: Layout, target: Layout) -> tuple[Shape,
     return tuple(exposed), adapt(source), adapt(target)
 
 
-def _overlaps(wanted: Runs, strips: set[Runs]) -> list[tuple[Runs, range]]:
+def _overlaps(wanted: Runs, strips: set[Runs]) -> list[tuple[Runs, Positions]]:
     """Along one dimension: `wanted` in order, as local ranges of the source strips that hold it."""
     found = []
     for strip in strips:
         held, needed = 0, 0
-        offset = 0
+        offset: Size = 0
         while held < len(strip) and needed < len(wanted):
             run, want = strip[held], wanted[needed]
             start, stop = max(run.start, want.start), min(run.stop, want.stop)
             if start < stop:
-                found.append((start, strip, range(offset + start - run.start, offset + stop - run.start)))
+                found.append((start, strip, span(offset + start - run.start, offset + stop - run.start)))
             if run.stop <= want.stop:
-                held, offset = held + 1, offset + len(run)
+                held, offset = held + 1, offset + length(run)
             else:
                 needed += 1
     return [(strip, part) for _, strip, part in sorted(found, key=lambda item: item[0])]
+
+
+def _nested_overlaps(shape: Shape, source: Layout, target: Layout, rank: int, dim: int) -> list[tuple[Runs, Positions]]:
+    """The same for a rank of the target, where two strips are apart or one lies within the other."""
+
+    def path(layout: Layout, rank: int) -> tuple[int, ...]:
+        return tuple(layout.placement.coordinates[rank][axis] for axis in cuts_along(layout, dim))
+
+    strips = {path(source, owner): source.runs(shape, owner)[dim] for owner in source.placement.ranks}
+    own, wanted, found = path(target, rank), target.runs(shape, rank)[dim], []
+    for other, strip in sorted(strips.items()):
+        if strip and wanted and all(map(operator.eq, own, other)):
+            part = wanted[0] if len(own) > len(other) else strip[0]
+            found.append((strip, span(part.start - strip[0].start, part.stop - strip[0].start)))
+    return found
 
 
 def _nearest(owners: list[Worker], worker: Worker, position: int, source: Layout) -> Worker:

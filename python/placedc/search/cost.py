@@ -1,4 +1,4 @@
-"""The cost model: how long an op or a boxing takes on the rank that has the largest shard."""
+"""The cost model: how long an op or a boxing takes on the rank that has the largest shard, in the largest call."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,13 @@ from placedc.ir.types import dtype_of
 from placedc.layout import Broadcast, Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.layout.routes import moved_on_axis
 from placedc.plan.hardware import Device, Hardware, Link
+from placedc.sizes import estimate
 
 _FREE = (
     placed.ParameterOp,
     placed.ConstantOp,
     placed.IotaOp,
+    placed.SizeOp,
     placed.ToGlobalOp,
     placed.ToLocalOp,
     placed.FromLocalOp,
@@ -37,17 +39,18 @@ def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: i
     """
     if is_free(op) or not op.results:
         return 0.0
-    width, sizes = dtype_of(op.result).itemsize, [math.prod(shape) for shape in shapes]
+    dims = [list(map(estimate, shape)) for shape in shapes]
+    width, sizes = dtype_of(op.result).itemsize, [math.prod(shape) for shape in dims]
     if isinstance(op, placed.ElementwiseOp):
         return sizes[-1] * width / device.element_bandwidth
     flops, streamed, copied, touched = 0, 0, 0, sizes[-1]
     if isinstance(op, placed.MatmulOp):
-        flops, streamed, copied = 2 * sizes[-1] * shapes[0][-1], sizes[1] * pieces, sizes[1] * packs
+        flops, streamed, copied = 2 * sizes[-1] * dims[0][-1], sizes[1] * pieces, sizes[1] * packs
     elif isinstance(op, placed.AttentionOp):
-        flops, streamed = 2 * (sizes[0] + sizes[-1]) * shapes[1][1], sizes[1] + sizes[2]
+        flops, streamed = 2 * (sizes[0] + sizes[-1]) * dims[1][1], sizes[1] + sizes[2]
     elif isinstance(op, placed.AttentionGradientOp):
         # The three gradients are one kernel of five products, and each pays a third.
-        flops, streamed = 5 * 2 * sizes[1] * shapes[2][1] // 3, (sizes[2] + sizes[3]) // 3
+        flops, streamed = 5 * 2 * sizes[1] * dims[2][1] // 3, (sizes[2] + sizes[3]) // 3
     elif isinstance(op, placed.GatherOp):
         streamed = sizes[-1]
     elif isinstance(op, placed.ScatterOp):
@@ -62,8 +65,8 @@ def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: i
 
 
 @lru_cache(maxsize=1 << 16)
-def largest_shard(shape: Shape, layout: Layout) -> Shape:
-    return layout.local_shape(shape, layout.placement.ranks[0])
+def largest_shard(shape: Shape, layout: Layout) -> tuple[int, ...]:
+    return tuple(map(estimate, layout.local_shape(shape, layout.placement.ranks[0])))
 
 
 def boxing_seconds(shape: Shape, width: int, source: Layout, target: Layout, hardware: Hardware) -> float:
@@ -81,7 +84,11 @@ def boxing_seconds(shape: Shape, width: int, source: Layout, target: Layout, har
         if mesh[axis] == 1 or (old == new and not (isinstance(old, Split) and old.dim in disturbed)):
             continue
         disturbed.update(sbp.dim for sbp in (old, new) if isinstance(sbp, Split))
-        size = width * math.prod(shape) / math.prod(n for i, n in enumerate(mesh) if i != axis and is_cut[i])
+        size = (
+            width
+            * math.prod(map(estimate, shape))
+            / math.prod(n for i, n in enumerate(mesh) if i != axis and is_cut[i])
+        )
         # Joining pieces is a copy, where a sum of terms fuses into its users.
         if isinstance(new, Partial) or isinstance(old, Split):
             copied = size / mesh[axis] if isinstance(new, Split) else size

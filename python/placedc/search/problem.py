@@ -75,7 +75,7 @@ class Problem:
         if site.op is not None and not site.is_constant:
             packs = site.placement.device == "cpu" and not site.operands[-1].is_constant
             seconds = op_seconds(site.op, shapes, device, packs=packs)
-        scattered = sum(sbp.outer > 1 for sbp in layouts[-1].sbp if isinstance(sbp, Split))
+        scattered = sum(sbp.outer != 1 for sbp in layouts[-1].sbp if isinstance(sbp, Split))
         seconds += site.is_stored * TIE_BREAK * size * (1 + scattered / 4) / device.memory_bandwidth
         return Price(seconds * len(self.groups[number]), size * site.is_stored)
 

@@ -17,6 +17,7 @@ from placedc.layout.routes import boxing_kind
 from placedc.plan.hardware import Hardware
 from placedc.plan.overview import ModuleCost, Overview, Replicated, Span, layer_of
 from placedc.search.cost import boxing_seconds, is_free, largest_shard, op_seconds
+from placedc.sizes import is_static
 
 
 def simulate(function: func.FuncOp, hardware: Hardware) -> Overview:
@@ -43,7 +44,7 @@ def simulate(function: func.FuncOp, hardware: Hardware) -> Overview:
             timeline.compute(target.placement, seconds, layer_of(module))
             modules[module, target.placement].append((seconds, op))
             replicated += _replicated(op, [gathered[x] for x in operands if x in gathered])
-        if not seconds and folded.issuperset(operands):
+        if not seconds and folded.issuperset(operands) and is_static(*shape_of(op.result)):
             folded.add(op.result)
     parts = [_module_cost(module, placement, timed) for (module, placement), timed in modules.items()]
     return Overview(timeline.end, parts, replicated, timeline.spans)

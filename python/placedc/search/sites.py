@@ -17,9 +17,11 @@ from placedc.ir.factors import Factors, Signature, each, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, module_of
+from placedc.ir.symbols import symbols_named_by
 from placedc.ir.types import bytes_of, items_from, layout_from, placement_of, shape_of, string_from
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.search.cost import is_free
+from placedc.sizes import estimate
 
 Splits = Mapping[ir.Value, Collection[Split]]
 OWN, COMBINED = -1, -2  # as a use's position: the user's own layout, and that with no partials
@@ -111,7 +113,7 @@ class _Finder:
                 site.menu = (*self._splits(site.factors, [*op.operands, *op.results]), *_passes(site.factors, operands))
         site.operands = [origin for origin, _ in operands]
         site.is_shared_out = ZERO_SPLIT in op.attributes
-        site.is_constant = all(origin.is_constant for origin in site.operands)
+        site.is_constant = all(origin.is_constant for origin in site.operands) and not symbols_named_by(op)
         for position, (origin, broadcasts) in enumerate(operands):
             origin.uses.append(Use(site, position, broadcasts, site.step))
         if isinstance(op, placed.ParameterOp):
@@ -156,8 +158,10 @@ def is_move(op: ir.OpView) -> bool:
 def _menu(factors: Factors, splits: tuple[tuple[Split, ...], ...]) -> tuple[Signature, ...]:
     pairs = zip((*factors.operands, factors.result), splits, strict=False)
     choices = {choice for dims, found in pairs for split in found if (choice := exact_choice(dims, split))}
-    useful = (choice for choice in choices if choice.factor.size > choice.outer * choice.unit)
-    return factors.replicated(), *map(factors.splitting, sorted(useful, key=lambda x: (x.factor.name, *x[1:])))
+    useful = (choice for choice in choices if choice.factor.size not in (0, choice.outer * choice.unit))
+    return factors.replicated(), *map(
+        factors.splitting, sorted(useful, key=lambda x: (x.factor.name, *map(estimate, x[1:])))
+    )
 
 
 def _passes(factors: Factors, operands: list[tuple[Site, tuple[placed.BroadcastOp, ...]]]) -> Iterator[Signature]:

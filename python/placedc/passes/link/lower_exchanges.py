@@ -15,8 +15,8 @@ from mlir.dialects import func
 from placedc.ir.attributes import RECEIVE_OFFSETS, RECLAIMS
 from placedc.ir.dialect import placed
 from placedc.ir.functions import functions
-from placedc.ir.memory import first_uses, last_uses
-from placedc.ir.types import bytes_of, integers_from
+from placedc.ir.memory import first_uses, last_uses, most_bytes
+from placedc.ir.types import integers_from
 from placedc.passes.options import Options
 from placedc.plan.exchanges import Exchange, Verb, inbox_offsets, order_commands
 
@@ -36,7 +36,7 @@ def _lower(function: func.FuncOp, ops: list[ir.OpView], exchanges: dict[int, pla
             position=time,
             sends=bool(op.pieces),
             reclaims=integers_from(op.attributes[RECLAIMS]) if RECLAIMS in op.attributes else [],
-            sizes=[bytes_of(piece) for piece in op.received],
+            sizes=[most_bytes(piece) for piece in op.received],
             # The memory of a piece that nothing reads is free at once, so it must have arrived at once.
             needed_at=min((first.get(piece, time + 1) for piece in op.received), default=time + 1),
             last_reads=[last[piece] for piece in op.received],

@@ -3,6 +3,8 @@
 Before:  %a = kernel ...;  %b = kernel (%a);  %c = kernel (%b)
 After:   %a {placed.offset = [0]};  %b {placed.offset = [4096]};  %c {placed.offset = [0]}
 
+A value whose size varies has room for its bound, and a call uses the start of that.
+
 Peers read a sent piece where it lies, so it stays until the first exchange by which all of them are done with it. That
 exchange `reclaims` the earlier one: it waits for those peers, which by then they rarely make it do. In a plan with
 a GPU, pieces are copied instead, and each that is received gets an offset too.
@@ -22,9 +24,10 @@ from placedc.ir.attributes import ARENA, DEVICE, OFFSET, RECEIVE_OFFSETS, RECLAI
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, entry_of, functions
-from placedc.ir.memory import is_scatter, is_temporary, last_uses, set_destination, storage_of
+from placedc.ir.memory import is_scatter, is_temporary, last_uses, most_bytes, set_destination, storage_of
 from placedc.ir.types import bytes_of, integer, integers
 from placedc.passes.options import Options
+from placedc.sizes import lower
 
 # To write a line that a peer has read, a core must first take it back. Past the caches it need not: on an EPYC, that
 # made all-reduces of 256 KiB and of 16 MiB a third quicker. Smaller pieces are better off in the caches.
@@ -45,13 +48,13 @@ def plan_memory(module: ir.Module, options: Options) -> None:
         last = last_uses(function)
         _keep_sent(ops, last, done_by[entry_of(function)])
         temporaries = [
-            (x, Lifetime(time, last[x], round_up(bytes_of(x))))
+            (x, Lifetime(time, last[x], round_up(most_bytes(x))))
             for time, op in enumerate(ops)
             for x in op.results
             if is_temporary(x) and not is_scatter(op)
         ]
         exchanges = _exchanges(ops) if has_gpu else []
-        pieces = [Lifetime(time, last[x], round_up(bytes_of(x))) for time, op in exchanges for x in op.received]
+        pieces = [Lifetime(time, last[x], round_up(most_bytes(x))) for time, op in exchanges for x in op.received]
         offsets, size = _allocate([*(lifetime for _, lifetime in temporaries), *pieces])
         unused = iter(offsets)
         for value, _ in temporaries:
@@ -99,7 +102,9 @@ def _keep_sent(ops: list[ir.OpView], last: dict[ir.Value, int], done_by: dict[in
 
 def _stream_sent(ops: list[ir.OpView]) -> None:
     """Only rows kernels, because they write each line once and never read it."""
-    for piece in (piece for _, op in _exchanges(ops) for piece in op.pieces if bytes_of(piece) >= STREAMED_BYTES):
+    for piece in (
+        piece for _, op in _exchanges(ops) for piece in op.pieces if lower(bytes_of(piece)) >= STREAMED_BYTES
+    ):
         kernel = producer(storage_of(piece)[0])
         if isinstance(kernel, placed.KernelOp) and kernel.kind.value == "rows" and OFFSET in kernel.attributes:
             kernel.attributes[STREAMED] = ir.UnitAttr.get()

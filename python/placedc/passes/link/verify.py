@@ -14,9 +14,9 @@ from mlir.dialects import func
 from placedc.ir.attributes import ARENA, OFFSET, RESULT
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, result_ports, terminator, written_back
-from placedc.ir.memory import destination_of, is_scatter, last_uses, storage_of
+from placedc.ir.memory import destination_of, is_scatter, last_uses, most_bytes, storage_of
 from placedc.ir.source import SourceError
-from placedc.ir.types import bytes_of, integer_from, integers_from
+from placedc.ir.types import integer_from, integers_from
 from placedc.passes.options import Options
 from placedc.passes.verification import require_declared
 
@@ -43,7 +43,7 @@ def _require_memory(kernel: placed.KernelOp, arena: int, written: dict[int, ir.V
         number, offset = destination_of(value, RESULT), destination_of(value, OFFSET)
         if (number is None) == (offset is None):
             raise SourceError(kernel.location, f"each result of a kernel needs either `{RESULT}` or `{OFFSET}`")
-        if offset is not None and offset + bytes_of(value) > arena:
+        if offset is not None and offset + most_bytes(value) > arena:
             raise SourceError(kernel.location, f"the kernel writes past the end of its arena of {arena} bytes")
         if number is not None and written.setdefault(number, value) != value:
             raise SourceError(kernel.location, f"another kernel writes result {number} too")
@@ -60,7 +60,7 @@ def _require_apart(function: func.FuncOp) -> None:
     spaces: dict[str, list[tuple[int, int, int]]] = {"arena": [], "inbox": []}
     for time, op in enumerate(ops):
         for space, value, start in _places(op):
-            taken, end = spaces[space], start + bytes_of(value)
+            taken, end = spaces[space], start + most_bytes(value)
             first = bisect.bisect_right(taken, start, key=lambda span: span[1])
             stop = bisect.bisect_left(taken, end, key=lambda span: span[0])
             if any(needed_until >= time for _, _, needed_until in taken[first:stop]):
@@ -72,10 +72,10 @@ def _places(op: ir.OpView) -> Iterator[tuple[str, ir.Value, int]]:
     """The space and the offset of each result that takes up memory there."""
     if isinstance(op, placed.ReceiveOp):
         pieces = zip(op.received, integers_from(op.offsets), strict=True)
-        yield from (("arena" if op.in_arena else "inbox", x, offset) for x, offset in pieces if bytes_of(x))
+        yield from (("arena" if op.in_arena else "inbox", x, offset) for x, offset in pieces if most_bytes(x))
     elif isinstance(op, placed.KernelOp) and not is_scatter(op):
         offsets = ((x, destination_of(x, OFFSET)) for x in op.results)
-        yield from (("arena", x, offset) for x, offset in offsets if offset is not None and bytes_of(x))
+        yield from (("arena", x, offset) for x, offset in offsets if offset is not None and most_bytes(x))
 
 
 def _require_results(function: func.FuncOp, written: dict[int, ir.Value]) -> None:

@@ -15,7 +15,6 @@ from collections.abc import Hashable
 from mlir import ir
 
 from placedc import dtypes
-from placedc.arrays import ceil_div, round_up
 from placedc.ir import build
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
@@ -24,6 +23,7 @@ from placedc.ir.masks import BAND, Masked, evaluate_mask, mask_recipe, mask_shap
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
+from placedc.sizes import ceil_div, round_up, upper
 
 KEY_BLOCK = 64
 # With more keys the blocks grow, so that their table stays linear in the length.
@@ -50,13 +50,16 @@ def _is_stored_whole(term: ir.Value) -> bool:
 
 
 def _is_worth_bounding(op: Masked) -> bool:
-    return mask_shape(op)[3] > FEW_KEYS and any(shape_of(x)[3] > 1 and not _is_stored_whole(x) for x in op.terms)
+    return upper(mask_shape(op)[3]) > FEW_KEYS and any(
+        shape_of(x)[3] != 1 and not _is_stored_whole(x) for x in op.terms
+    )
 
 
 def _key_ranges(op: Masked) -> ir.Value:
     keys = mask_shape(op)[3]
-    block = round_up(ceil_div(keys, MAX_KEY_BLOCKS), KEY_BLOCK)
-    batch, heads, queries, _ = map(max, zip(*map(shape_of, op.terms), strict=True))
+    block = round_up(ceil_div(upper(keys), MAX_KEY_BLOCKS), KEY_BLOCK)
+    along = zip(*map(shape_of, op.terms), strict=True)
+    batch, heads, queries, _ = (next((size for size in sizes if size != 1), 1) for sizes in along)
     shape = batch, heads, ceil_div(queries, BAND), ceil_div(keys, block)
     intervals = Intervals(shape)
 
@@ -83,7 +86,7 @@ def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
     size = shape_of(term)[dim]
     if size == 1:
         return term
-    block = min(block, size)
+    block = min(block, upper(size))
     padding = dtypes.identity(combiner, dtype_of(term))
     padded = build.pad(term, dim, 0, round_up(size, block) - size, padding)
     blocks = build.reshape(padded, build.resized(shape_of(term), dim, ceil_div(size, block), block))

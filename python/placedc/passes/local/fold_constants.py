@@ -5,7 +5,8 @@ After:   func @f.init:  return sqrt (parameter "variance")
          func @f:       %s = folded 0;  %y = div %x, %s
 
 Views are free and stay where they are. So does a result of more than twice the size of what it is made from. State is
-an argument, and random values depend on state, so neither is ever folded; nor is what comes from another rank.
+an argument, and random values depend on state, so neither is ever folded; nor is what comes from another rank, or
+depends on a run-time size.
 """
 
 import xxhash
@@ -29,8 +30,10 @@ from placedc.ir.functions import (
 )
 from placedc.ir.memory import MAX_GROWTH
 from placedc.ir.rewrite import before, clean_up, copy_ops, recipe_of
+from placedc.ir.symbols import symbols_named_by
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
+from placedc.sizes import estimate
 from placedc.targets.cuda.gemm import as_matrices, suits_library
 
 MANY_READS = 32
@@ -47,7 +50,7 @@ def _fold(function: func.FuncOp) -> None:
     leaves: dict[ir.Value, frozenset[ir.Value]] = {}
     constant_ops, varying_ops = [], [terminator(function)]
     for op in body_ops(function):
-        if isinstance(op, placed.ExchangeOp) or not all(operand in leaves for operand in op.operands):
+        if not all(operand in leaves for operand in op.operands) or _varies(op):
             varying_ops.append(op)
             continue
         constant_ops.append(op)
@@ -71,6 +74,11 @@ def _fold(function: func.FuncOp) -> None:
             value.replace_all_uses_with(placed.FoldedOp(value.type, number).result)
     for op in checks:
         op.operation.erase()
+
+
+def _varies(op: ir.OpView) -> bool:
+    """Whether the op has to run in each call, even on constant operands."""
+    return isinstance(op, placed.ExchangeOp | placed.SetSizeOp) or bool(symbols_named_by(op))
 
 
 def _digests(ops: list[ir.OpView], workers: list[int]) -> dict[ir.Value, str]:
@@ -112,7 +120,7 @@ def _is_needed_in_memory(operand: ir.Value, user: ir.OpView) -> bool:
     if isinstance(user, placed.BroadcastOp):
         source, _ = dense_source(operand) or (operand, 0)
         is_transposed = isinstance(producer(source), placed.TransposeOp)
-        return is_transposed and bytes_of(user.result) >= MANY_READS * bytes_of(operand)
+        return is_transposed and estimate(bytes_of(user.result)) >= MANY_READS * bytes_of(operand)
     if isinstance(user, placed.MatmulOp):
         return operand == user.rhs and suits_library(user) and as_matrices(user)[1] is None
     return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs

@@ -32,7 +32,7 @@ from placedc.ir.source import SourceError
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
-from placedc.sizes import divides, upper
+from placedc.sizes import Size, divides, estimate, upper
 from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
@@ -78,7 +78,7 @@ class Use:
 
     @property
     def evaluations(self) -> float:
-        return self.share * math.prod(loop.extent for loop in self.loops[: self.level])
+        return self.share * math.prod(_work(loop.extent) for loop in self.loops[: self.level])
 
 
 def fuse(module: ir.Module, options: Options) -> None:
@@ -104,9 +104,14 @@ def _mark_library_calls(function: func.FuncOp) -> None:
             kernel.kind = ir.StringAttr.get("gemm")
 
 
+def _work(size: Size) -> int:
+    """Sizes that vary count as in the largest call, so a program fuses as it would for that call alone."""
+    return max(estimate(size), 1)
+
+
 def _is_free(op: ir.OpView | None) -> bool:
     """Whether the op computes nothing, so that every user may have a copy of it."""
-    return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
+    return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp | placed.SizeOp)
 
 
 def _has_strided_rows(value: ir.Value) -> bool:
@@ -119,7 +124,7 @@ def _has_strided_rows(value: ir.Value) -> bool:
 
 def _repeats(op: ir.OpView, uses: list[Use]) -> float:
     """How often each element would be computed inside its users."""
-    return sum(use.evaluations for use in uses) / size_of(op.result)
+    return sum(use.evaluations for use in uses) / _work(size_of(op.result))
 
 
 def _is_too_much_code(uses: list[Use]) -> bool:

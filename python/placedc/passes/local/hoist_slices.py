@@ -15,8 +15,9 @@ from placedc.ir.factors import Dim, Factor
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.rules import factors_of
-from placedc.ir.types import dtype_of, shape_of, size_of, tensor_type
+from placedc.ir.types import dtype_of, shape_of, size_from, size_of, tensor_type
 from placedc.passes.options import Options
+from placedc.sizes import Positions, estimate, length, span
 
 # Not a scatter, whose indices count from the start of the dimension.
 CROSSED = (
@@ -40,19 +41,19 @@ def hoist_slices(module: ir.Module, options: Options) -> None:
     clean_up(module)
 
 
-def _only_slice(value: ir.Value) -> tuple[int, range] | None:
+def _only_slice(value: ir.Value) -> tuple[int, Positions] | None:
     """The dimension and the positions, if all users pick the same ones, and at most half."""
     readers = [user for user, _ in users(value)]
     slices = [user for user in readers if isinstance(user, placed.SliceOp) and size_of(user.result)]
     if not readers or len(slices) < len(readers):
         return None
     (dim, picked), *others = {(user.dim.value, _picked(user)) for user in slices}
-    return (dim, picked) if not others and 2 * len(picked) <= shape_of(value)[dim] else None
+    return (dim, picked) if not others and 2 * estimate(length(picked)) <= estimate(shape_of(value)[dim]) else None
 
 
-def _picked(op: placed.SliceOp) -> range:
-    start, step = op.start.value, op.step.value
-    return range(start, start + step * shape_of(op.result)[op.dim.value], step)
+def _picked(op: placed.SliceOp) -> Positions:
+    start, step = size_from(op.start), op.step.value
+    return span(start, start + step * shape_of(op.result)[op.dim.value], step)
 
 
 def _sole_factor(dim: Dim) -> Factor | None:
@@ -60,7 +61,7 @@ def _sole_factor(dim: Dim) -> Factor | None:
     return factors[0] if len(factors) == 1 and factors[0].splittable else None
 
 
-def _hoist(op: ir.OpView, dim: int, picked: range) -> None:
+def _hoist(op: ir.OpView, dim: int, picked: Positions) -> None:
     factors = factors_of(op)
     factor = _sole_factor(factors.result[dim])
     holders = {n: d for n, dims in enumerate(factors.operands) for d, each in enumerate(dims) if factor in each}
@@ -70,7 +71,7 @@ def _hoist(op: ir.OpView, dim: int, picked: range) -> None:
         return
     with before(op):
         operands = [build.slice_(x, holders[n], picked) if n in holders else x for n, x in enumerate(op.operands)]
-        shape = build.resized(shape_of(op.result), dim, len(picked))
+        shape = build.resized(shape_of(op.result), dim, length(picked))
         part = copy_op(op, operands, [tensor_type(shape, dtype_of(op.result))]).result
     for user, _ in users(op.result):
         replace(user, part)

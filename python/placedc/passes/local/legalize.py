@@ -4,7 +4,7 @@ Before:  %s = reduce sum %x : tensor<3x0>;  check %fits : tensor<8xi1>
 After:   %s = broadcast (constant 0);  check (reduce min %fits) : tensor<i1>
 
 A rank's shard is empty where a dimension is shorter than the mesh. After this pass no op reads an empty tensor, so the
-code generators need not ask about sizes of zero.
+code generators need not ask about constant sizes of zero. An extent may still be zero in a call.
 """
 
 from mlir import ir

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 from mlir import ir
@@ -15,8 +15,10 @@ from placedc.ir.types import integers, shape_of, tensor_type
 from placedc.layout import Layout, Shape, Split, Worker, broadcast
 from placedc.layout.routes import route
 from placedc.layout.transfer import Box, Transfer
+from placedc.sizes import Extent, Size, is_static, length, product
+from placedc.sizes.extent import terms_of
 
-MAX_STEPS = 2  # of a route; each has an exchange id of its own
+MAX_STEPS = 2  # of a route that are not local; each has an exchange id of its own
 
 
 class Boxing(NamedTuple):
@@ -41,7 +43,7 @@ class Boxing(NamedTuple):
         """Equal for workers that can share the ops of this boxing, given equal shard shapes."""
         if self.only_slices:
             cuts = self.target.cuts(self.shape, worker.rank) if worker in self.target.placement else ()
-            return tuple(len(cut.kept) for cut in cuts)
+            return tuple(length(cut.kept) for cut in cuts)
         return tuple(_duties_by_worker(transfer).get(worker, _IDLE).recipe for transfer in route(*self))
 
 
@@ -49,7 +51,7 @@ class Duties(NamedTuple):
     """What one worker does in a transfer."""
 
     sent: tuple[Box, ...]
-    grid: tuple[tuple[int, ...], ...] | None
+    grid: tuple[Shape, ...] | None
     pieces_per_cell: tuple[int, ...]
     received: tuple[Shape, ...]
     is_local: bool
@@ -75,16 +77,23 @@ def _duties_by_worker(transfer: Transfer) -> dict[Worker, Duties]:
         grid, cells = transfer.assemblies.get(worker, (None, ()))
         pieces = [piece for cell in cells for piece in cell]
         targets, sources = tuple(target for _, target in sent[worker]), tuple(piece.owner for piece in pieces)
-        received = tuple(tuple(map(len, piece.box)) for piece in pieces)
+        received = tuple(tuple(map(length, piece.box)) for piece in pieces)
         boxes, is_local = tuple(box for box, _ in sent[worker]), {*targets, *sources} <= {worker}
         parts[worker] = Duties(boxes, grid, tuple(map(len, cells)), received, is_local, targets, sources)
     return parts
 
 
-def per_worker(values: Sequence[int]) -> ir.Value:
+def per_worker(values: Sequence[Size]) -> ir.Value:
+    """Of extents, it is their factors that differ from worker to worker."""
     if len(set(values)) == 1:
         return build.constant(values[0], dtypes.INT64)
-    return placed.PerWorkerOp(tensor_type((), dtypes.INT64), list(values)).result
+    if is_static(*values):
+        return placed.PerWorkerOp(tensor_type((), dtypes.INT64), list(values)).result
+    terms = []
+    for monomial in dict.fromkeys(monomial for value in values for monomial in terms_of(value)):
+        factor = per_worker([terms_of(value).get(monomial, 0) for value in values])
+        terms.append(build.elementwise("mul", factor, build.constant(product(map(Extent.of, monomial)), dtypes.INT64)))
+    return reduce(partial(build.elementwise, "add"), terms)
 
 
 def lower_boxing(
@@ -110,7 +119,10 @@ def lower_boxing(
             sources = _peers([part.sources for part in parts], number_of)
             types = [tensor_type(shape, dtype) for shape in part.received]
             pieces = list(placed.ExchangeOp(types, pieces, first_id + step, targets, sources).received)
-        shard = None if part.grid is None else _assemble(transfer, part, iter(pieces), dtype)
+        shard = None
+        if part.grid is not None:
+            assembled = _assemble(transfer, part, iter(pieces), dtype)
+            shard = build.respelt(assembled, transfer.target.local_shape(transfer.shape, rank))
     return None if shard is None else build.reshape(shard, boxing.target.local_shape(boxing.shape, workers[0].rank))
 
 
@@ -130,7 +142,7 @@ def _assemble(transfer: Transfer, part: Duties, pieces: Iterator[ir.Value], dtyp
     if not math.prod(map(len, grid)):
         return build.full([sum(line) for line in grid], 0, dtype)
 
-    def block(sizes: tuple[int, ...]) -> ir.Value:
+    def block(sizes: Shape) -> ir.Value:
         dim = len(sizes)
         if dim < len(grid):
             return build.concat([block((*sizes, size)) for size in grid[dim]], dim)
@@ -155,10 +167,10 @@ def _slice_further(boxing: Boxing, shard: ir.Value, workers: Sequence[Worker]) -
     is_new = [old != new for old, new in pairs if isinstance(new, Split)]
     for each_workers, new in zip(cuts, is_new, strict=True):
         dim, outer, period, kept = each_workers[0]
-        if new and len(kept) < period:
+        if new and length(kept) != period:
             shape = shape_of(shard)
             start = per_worker([cut.kept.start for cut in each_workers])
             shard = build.reshape(shard, build.resized(shape, dim, outer, period))
-            shard = build.dynamic_slice(shard, dim + 1, start, len(kept))
-            shard = build.reshape(shard, build.resized(shape, dim, outer * len(kept)))
+            shard = build.dynamic_slice(shard, dim + 1, start, length(kept))
+            shard = build.reshape(shard, build.resized(shape, dim, outer * length(kept)))
     return shard

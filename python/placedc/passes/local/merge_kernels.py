@@ -24,6 +24,7 @@ from placedc.ir.memory import storage_of
 from placedc.ir.rewrite import before, clean_up, users
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
+from placedc.sizes import estimate
 
 MAX_RESULTS = 4  # each is a stream of memory for the prefetcher to follow
 MAX_ROW = 8192  # elements. A longer row would leave the first-level cache before it is read again.
@@ -36,6 +37,10 @@ def merge_kernels(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         _Merger(function).run()
     clean_up(module)
+
+
+def _elements(value: ir.Value) -> int:
+    return estimate(size_of(value))
 
 
 def _is_sent(value: ir.Value) -> bool:
@@ -65,7 +70,7 @@ class _Merger:
                 movable = []
                 continue
             # A peer should not wait for more than its piece.
-            may_merge = size_of(op.results[0]) > 1 and not any(map(_is_sent, op.results))
+            may_merge = _elements(op.results[0]) > 1 and not any(map(_is_sent, op.results))
             read, remaining = {storage_of(x)[0] for x in op.inputs}, []
             for earlier, touched in reversed(movable):
                 if read.isdisjoint(touched):
@@ -76,7 +81,7 @@ class _Merger:
                     remaining.append((earlier, touched))
             movable = remaining[::-1]
             if may_merge and not reduces(op):
-                large = (x for x in (*op.inputs, *op.results) if size_of(x) >= size_of(op.results[0]))
+                large = (x for x in (*op.inputs, *op.results) if _elements(x) >= _elements(op.results[0]))
                 movable.append((op, {storage_of(x)[0] for x in large}))
 
     def _belong_together(self, first: placed.KernelOp, second: placed.KernelOp, shared: set[ir.Value]) -> bool:
@@ -92,7 +97,7 @@ class _Merger:
             return max(_reach(first, shared), _reach(second, shared)) <= Reach.ELEMENT
         # Such a kernel cannot update a state in place.
         updates_state = any(self._is_state(x) for x in (*first.results, *second.results))
-        is_short = math.prod(shape_of(second.results[-1])[-1:]) <= MAX_ROW
+        is_short = estimate(math.prod(shape_of(second.results[-1])[-1:])) <= MAX_ROW
         return walks[1].has_row_work and is_short and not updates_state and _reach(second, results) == Reach.ROW
 
     def _is_state(self, value: ir.Value) -> bool:

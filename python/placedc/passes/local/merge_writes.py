@@ -21,8 +21,9 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.rewrite import before, clean_up, drop_dead_ops, users
-from placedc.ir.types import shape_of, size_of
+from placedc.ir.types import integer_from, shape_of, size_from, size_of
 from placedc.passes.options import Options
+from placedc.sizes import Positions, Size, is_static, length, span, static
 
 # A slice of more pieces than this is read from the joined tensor, or a loop of such reads would have quadratic code.
 FEW_PIECES = 8
@@ -32,20 +33,20 @@ SPARSE = 1 / 4
 
 class Piece(NamedTuple):
     source: ir.Value
-    span: range  # of the source's positions
+    span: Positions  # of the source's positions
 
 
 class Pieces(NamedTuple):
-    """A tensor as pieces of others, one after another along `dim`."""
+    """A tensor as pieces of others, one after another along `dim`. If its size there varies, it is one piece."""
 
     dim: int
     pieces: list[Piece]
-    sizes: list[int]
+    sizes: list[Size]
 
     @staticmethod
     def whole(value: ir.Value, dim: int) -> "Pieces":
         size = shape_of(value)[dim]
-        return Pieces(dim, [Piece(value, range(size))], [size])
+        return Pieces(dim, [Piece(value, span(0, size))], [size])
 
     @staticmethod
     def joined(parts: Sequence["Pieces"]) -> "Pieces":
@@ -54,16 +55,16 @@ class Pieces(NamedTuple):
 
     def starts(self) -> list[int]:
         """Of each piece, and then the end of the last."""
-        return list(itertools.accumulate(self.sizes, initial=0))
+        return list(itertools.accumulate(map(static, self.sizes), initial=0))
 
     def cut(self, start: int, stop: int) -> "Pieces":
         starts = self.starts()
         first, end = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
         pieces, sizes = self.pieces[first:end], self.sizes[first:end]
         for edge in {first, end - 1}:
-            source, span = self.pieces[edge]
-            span = span[max(start - starts[edge], 0) : stop - starts[edge]]
-            pieces[edge - first], sizes[edge - first] = Piece(source, span), len(span)
+            source, held = self.pieces[edge]
+            kept = range(static(held.start), static(held.stop))[max(start - starts[edge], 0) : stop - starts[edge]]
+            pieces[edge - first], sizes[edge - first] = Piece(source, kept), len(kept)
         return Pieces(self.dim, pieces, sizes)
 
 
@@ -117,10 +118,10 @@ class _Merger:
         return pieces
 
     def _slice(self, op: placed.SliceOp) -> Pieces | None:
-        pieces, dim, start = self.known.get(op.input), op.dim.value, op.start.value
+        pieces, dim, start = self.known.get(op.input), op.dim.value, integer_from(op.start)
         if pieces is None or pieces.dim != dim:
             return None
-        part = pieces.cut(start, start + shape_of(op.result)[dim])
+        part = pieces.cut(start, start + static(shape_of(op.result)[dim]))
         if len(part.sizes) > FEW_PIECES and _is_read_whole(op.result):
             return None
         self._read(op.input, dim)
@@ -157,11 +158,11 @@ class _Merger:
         if pieces is None or len(pieces.sizes) > FEW_PIECES:
             return 1
         shares = (
-            len(span) * (self._density(source) if len(span) == shape_of(source)[pieces.dim] else 1)
-            for source, span in pieces.pieces
+            static(size) * (self._density(source) if size == shape_of(source)[pieces.dim] else 1)
+            for (source, _), size in zip(pieces.pieces, pieces.sizes, strict=True)
             if not _is_zero(source)
         )
-        return sum(shares) / sum(pieces.sizes)
+        return sum(shares) / pieces.starts()[-1]
 
     def _settle(self, value: ir.Value) -> None:
         """Gives the users of `value` its pieces, joined."""
@@ -177,7 +178,7 @@ class _Merger:
         return build.concat([self._take(piece, pieces.dim) for piece in pieces.pieces], pieces.dim)
 
     def _take(self, piece: Piece, dim: int) -> ir.Value:
-        if len(piece.span) < shape_of(piece.source)[dim]:
+        if length(piece.span) != shape_of(piece.source)[dim]:
             self._settle(piece.source)
         return build.slice_(self.replaced.get(piece.source, piece.source), dim, piece.span)
 
@@ -188,9 +189,12 @@ class _Merger:
 
 
 def _is_piecewise(op: ir.OpView) -> bool:
-    is_span = isinstance(op, placed.SliceOp) and op.step.value == 1
-    is_sum = isinstance(op, placed.ElementwiseOp) and op.fn.value == "add"
-    return (is_span or is_sum or isinstance(op, placed.ConcatOp)) and size_of(op.result) > 0
+    if isinstance(op, placed.SliceOp) and not (op.step.value == 1 and is_static(size_from(op.start))):
+        return False
+    if isinstance(op, placed.SliceOp | placed.ConcatOp):
+        sizes = (shape_of(value)[op.dim.value] for value in (*op.operands, op.result))
+        return is_static(*sizes) and size_of(op.result) != 0
+    return isinstance(op, placed.ElementwiseOp) and op.fn.value == "add" and size_of(op.result) != 0
 
 
 def _is_read_whole(value: ir.Value) -> bool:

@@ -124,9 +124,9 @@ class _Localiser:
         operands = [self.shards[operand] for operand in op.operands]
         if isinstance(op, placed.GatherOp | placed.ScatterOp):  # indices count from the start of the rank's own rows
             layout, shape = layout_of(op.input), shape_of(op.input)
-            held = [layout.runs(shape, worker.rank) for worker in self.workers]
+            cuts = [list(layout.cuts(shape, worker.rank)) for worker in self.workers]
             for dim, position in enumerate(range(len(operands) - len(op.indices), len(operands)), start=op.batch.value):
-                starts = [runs[dim][0].start if runs[dim] else 0 for runs in held]
+                starts = [sum(cut.kept.start for cut in own if cut.dim == dim) for own in cuts]
                 if any(starts):
                     start = build.expand(per_worker(starts), shape_of(operands[position]))
                     operands[position] = build.elementwise("sub", operands[position], start)

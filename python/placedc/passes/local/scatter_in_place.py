@@ -22,8 +22,9 @@ from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.index import Index
 from placedc.ir.markers import pin
 from placedc.ir.rewrite import before, clean_up, replace, users
-from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.ir.types import dtype_of, shape_of, size_from, size_of
 from placedc.passes.options import Options
+from placedc.sizes import Positions, Size, divides
 
 _ONE_TO_ONE = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp)
 
@@ -110,28 +111,28 @@ def _chain(value: ir.Value) -> ViewChain:
     return view_chain(value, _ONE_TO_ONE)
 
 
-def _base(part: ir.Value, dim: int, span: range) -> ir.Value | None:
+def _base(part: ir.Value, dim: int, span: Positions) -> ir.Value | None:
     """The value of which `part` is this span."""
     op = producer(part)
-    if isinstance(op, placed.SliceOp) and (op.dim.value, op.start.value, op.step.value) == (dim, span.start, 1):
+    if isinstance(op, placed.SliceOp) and (op.dim.value, size_from(op.start), op.step.value) == (dim, span.start, 1):
         return op.input
     return None
 
 
-def _dense_columns(op: placed.ScatterOp, chain: ViewChain) -> int:
+def _dense_columns(op: placed.ScatterOp, chain: ViewChain) -> Size:
     """The length of the updates' last dimension if it is a whole row of the state, and else 1."""
     shape, position = shape_of(op.input), any_position(op.input)
-    if len(shape) == op.batch.value + len(op.indices) or size_of(chain.source) % shape[-1]:
+    if len(shape) == op.batch.value + len(op.indices) or not divides(shape[-1], size_of(chain.source)):
         return 1
     start = chain.offset((*position[:-1], Index()))
     is_row = chain.offset(position) == start + position[-1] and start % shape[-1] == Index()
     return shape[-1] if is_row else 1
 
 
-def _rows(op: placed.ScatterOp, chain: ViewChain, columns: int) -> ir.Value:
+def _rows(op: placed.ScatterOp, chain: ViewChain, columns: Size) -> ir.Value:
     """The row of the state for each run of `columns` updates, or -1 where an index is out of range."""
     offsets = chain.applied_to(build.reshape(build.iota(size_of(chain.source)), shape_of(chain.source)))
-    if columns > 1:
+    if columns != 1:
         offsets = build.slice_(offsets, len(shape_of(offsets)) - 1, range(1))
     picked = build.gather(offsets, list(op.indices), op.batch.value)
     shape, picks = shape_of(picked), shape_of(op.indices[0])

@@ -15,8 +15,9 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
-from placedc.ir.types import dtype_of, integer, shape_of, tensor_type
+from placedc.ir.types import dtype_of, integer, shape_of, size_from, tensor_type
 from placedc.passes.options import Options
+from placedc.sizes import is_static, static, upper
 
 
 def simplify(module: ir.Module, options: Options) -> None:
@@ -43,13 +44,13 @@ def _note_needed(op: placed.SortOp) -> None:
     """Top-k reads only the start of a sort."""
     *outer, size = shape_of(op.result)
     ends = [
-        user.start.value + shape_of(user.result)[-1]
+        size_from(user.start) + shape_of(user.result)[-1]
         if isinstance(user, placed.SliceOp) and (user.dim.value, user.step.value) == (len(outer), 1)
         else size
         for user, _ in users(op.result)
     ]
-    if 0 < max(ends, default=0) < size:
-        op.attributes[SORTED] = integer(max(ends))
+    if is_static(*ends) and 0 < (needed := max(map(static, ends), default=0)) < upper(size):
+        op.attributes[SORTED] = integer(needed)
 
 
 def _sink_transposes(op: placed.ElementwiseOp) -> ir.Value | None:

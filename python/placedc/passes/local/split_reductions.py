@@ -17,6 +17,7 @@ from placedc.ir.markers import pin
 from placedc.ir.rewrite import before, replace
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
+from placedc.sizes import estimate, span
 
 FEW_RESULTS = 16
 LONG = 2**17  # elements, which keep a second thread busy for longer than it takes to start
@@ -34,25 +35,27 @@ def split_reductions(module: ir.Module, options: Options) -> None:
 
 def is_lopsided(op: ir.OpView, root: ir.OpView) -> TypeGuard[placed.ReduceOp]:
     """Whether a kernel that stores the result of `root` has too few tasks for the reduction `op`."""
-    return isinstance(op, placed.ReduceOp) and size_of(op.input) >= LONG and size_of(root.result) < FEW_RESULTS
+    is_long = isinstance(op, placed.ReduceOp) and estimate(size_of(op.input)) >= LONG
+    return is_long and estimate(size_of(root.result)) < FEW_RESULTS
 
 
 def _in_two_steps(combiner: str, x: ir.Value, dims: list[int]) -> ir.Value:
     shape = shape_of(x)
-    cut = next((n for n in range(1, len(dims)) if math.prod(shape[dim] for dim in dims[:n]) >= FEW_RESULTS), None)
+    lengths = [estimate(shape[dim]) for dim in dims]
+    cut = next((n for n in range(1, len(dims)) if math.prod(lengths[:n]) >= FEW_RESULTS), None)
     if cut is not None:
         return build.reduce(combiner, build.reduce(combiner, x, dims[cut:]), dims[:cut])
     dim = dims[-1]
-    blocks = shape[dim] // BLOCK
+    blocks = lengths[-1] // BLOCK
     if not blocks:
         return build.reduce(combiner, x, dims)
     block, rest = divmod(shape[dim], blocks)
-    whole = build.reshape(build.slice_(x, dim, range(blocks * block)), build.resized(shape, dim, blocks, block))
+    whole = build.reshape(build.slice_(x, dim, span(0, blocks * block)), build.resized(shape, dim, blocks, block))
     partials = build.reduce(combiner, whole, [dim + 1])
     if not rest:
         return build.reduce(combiner, partials, dims)
     # What is left goes to the first blocks, an element to each. A second kernel that read it would need `x` stored.
-    left = build.slice_(x, dim, range(blocks * block, shape[dim]))
+    left = build.slice_(x, dim, span(blocks * block, shape[dim]))
     left = build.pad(left, dim, 0, blocks - rest, dtypes.identity(combiner, dtype_of(x)))
     partials = build.elementwise(build.COMBINERS[combiner], partials, left)
     total = build.reduce(combiner, partials, dims)

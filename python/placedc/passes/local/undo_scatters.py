@@ -17,6 +17,7 @@ from placedc.ir.rewrite import before, clean_up
 from placedc.ir.state import Update, select, updates_of
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
+from placedc.sizes import surely_at_most
 
 
 def undo_scatters(module: ir.Module, options: Options) -> None:
@@ -35,7 +36,7 @@ def _undo(update: Update) -> bool:
     if otherwise != update.old or not isinstance(spread, placed.BroadcastOp) or shape_of(spread.input):
         return False
     scatters = _scatters(state, update.old)
-    if not scatters or sum(size_of(op.updates) for op in scatters) >= size_of(state):
+    if not scatters or surely_at_most(size_of(state), sum(size_of(op.updates) for op in scatters)):
         return False
     for op in scatters:
         with before(op):

@@ -7,6 +7,8 @@ After:   %y0 = exp %x0 : tensor<4x4>;  %s0 = reduce sum %y0
 Microbatches are one more mesh axis, laid out in time, so the SBP rules say which ops can take pieces, and uneven
 pieces are exact. Partial results accumulate. An op that couples the rows of a batch gets the pieces joined again: it
 is computed correctly, but nothing after it can start before everything ahead of it has finished.
+
+A batch whose size varies has as many microbatches in every call. In a small call, the last ones are empty.
 """
 
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from placedc.ir.stages import set_microbatch
 from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
 from placedc.layout import Layout, Partial, Placement, Sbp, Split
 from placedc.passes.options import Options
+from placedc.sizes import length, span, upper
 
 
 class Pieces(NamedTuple):
@@ -46,9 +49,9 @@ def split_microbatches(module: ir.Module, options: Options) -> None:
             )
         # Inputs of another length, such as a table that all rows share, stay whole.
         batch = shape_of(next(iter(inputs)))[0]
-        if batch > 1:
+        if upper(batch) > 1:
             batched = {value: sbp for value, sbp in inputs.items() if shape_of(value)[0] == batch}
-            _Splitter(min(options.microbatches, batch)).run(function, batched)
+            _Splitter(min(options.microbatches, upper(batch))).run(function, batched)
 
 
 class _Splitter:
@@ -152,10 +155,10 @@ class _Splitter:
         shape, pieces = shape_of(whole), []
         for number in range(self.count):
             ((dim, outer, period, kept),) = Layout(self.time, (split,)).cuts(shape, number)
-            exposed = (outer, period) if outer > 1 else (period,)
-            piece = build.slice_(build.reshape(whole, build.resized(shape, dim, *exposed)), dim + (outer > 1), kept)
+            exposed = (outer, period) if outer != 1 else (period,)
+            piece = build.slice_(build.reshape(whole, build.resized(shape, dim, *exposed)), dim + (outer != 1), kept)
             pieces.append(
-                self._adopt(build.reshape(piece, build.resized(shape, dim, outer * len(kept))), whole, number)
+                self._adopt(build.reshape(piece, build.resized(shape, dim, outer * length(kept))), whole, number)
             )
         return pieces
 
@@ -163,12 +166,13 @@ class _Splitter:
         if value in self.pieces and value not in self.wholes:
             split, pieces = self.pieces[value]
             dim, outer = split.dim, split.outer
-            if outer > 1:
+            if outer != 1:
                 pieces = [
                     build.reshape(x, build.resized(shape_of(x), dim, outer, shape_of(x)[dim] // outer)) for x in pieces
                 ]
-            joined = build.reshape(build.concat(pieces, dim + (outer > 1)), shape_of(value))
-            self.wholes[value] = self._adopt(joined, value, None)
+            along = dim + (outer != 1)
+            joined = build.slice_(build.concat(pieces, along), along, span(0, shape_of(value)[dim] // outer))
+            self.wholes[value] = self._adopt(build.reshape(joined, shape_of(value)), value, None)
         return self.wholes.get(value, value)
 
     def _shared_out(self, piece: ir.Value, sbp: tuple[Sbp, ...] | None, number: int) -> ir.Value:

@@ -22,9 +22,10 @@ from placedc.errors import CompileError
 from placedc.formatting import size_text
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions
+from placedc.ir.memory import most_bytes
 from placedc.ir.source import module_of
 from placedc.ir.stages import Stage, has_stage, set_stage
-from placedc.ir.types import bytes_of, sbp_from, shape_of
+from placedc.ir.types import sbp_from, shape_of
 from placedc.layout import Placement, Split
 from placedc.layout.placement import MAX_MESH_AXES
 from placedc.passes.options import Options
@@ -99,8 +100,8 @@ class _Program:
         change = np.zeros(len(self.ops) + 2)
         for time, op in enumerate(self.ops):
             for result in op.results:
-                change[time + 1] += bytes_of(result)
-                change[last.get(result, time) + 1] -= bytes_of(result)
+                change[time + 1] += most_bytes(result)
+                change[last.get(result, time) + 1] -= most_bytes(result)
         return change.cumsum()[:-1]
 
     def times(self, placement: Placement) -> np.ndarray:
@@ -118,8 +119,8 @@ class _Program:
             spans = np.unique(np.searchsorted(self.places, uses, "right") - 1)
             # A stage pays at the first of the uses that it covers.
             for previous, span in itertools.pairwise([-1, *spans]):
-                corners[previous + 1, span + 1] += bytes_of(weight) / ranks
-                corners[span + 1, span + 1] -= bytes_of(weight) / ranks
+                corners[previous + 1, span + 1] += most_bytes(weight) / ranks
+                corners[span + 1, span + 1] -= most_bytes(weight) / ranks
         alive = np.maximum.reduceat(self.crossing, self.places) / microbatches
         most_alive = np.maximum.accumulate(np.triu(np.tile(alive, (count, 1))), axis=1)
         return corners.cumsum(0).cumsum(1)[:count, :count] + most_alive

@@ -23,8 +23,9 @@ from placedc.ir.rewrite import users
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.training import settings_of
 from placedc.ir.types import sbp_from, shape_of, to_attribute
-from placedc.layout import Sbp, Split
+from placedc.layout import Sbp, Shape, Split
 from placedc.passes.options import Options
+from placedc.sizes import upper
 
 
 class Reach(NamedTuple):
@@ -65,7 +66,7 @@ def plausible_splits(module: ir.Module) -> dict[ir.Value, list[Split]]:
                 if isinstance(sbp, Split) and sbp not in follower.known[value]:
                     follower.spread(value, sbp)
             for dim, size in enumerate(shape_of(value)):
-                if size > 1 and all(split.dim != dim for split in follower.known[value]):
+                if upper(size) > 1 and all(split.dim != dim for split in follower.known[value]):
                     follower.spread(value, Split(dim))
     return follower.known
 
@@ -133,10 +134,10 @@ class _Follower:
                 yield op, self._factors(op), self._factors(op).operands[position]
 
 
-def _coarser(seed: Split, split: Split, dims: Dims, shape: tuple[int, ...]) -> Iterator[Split]:
+def _coarser(seed: Split, split: Split, dims: Dims, shape: Shape) -> Iterator[Split]:
     """The seeds that would make `split` fit one of the factors of its dimension, and still leave something to share."""
     for choice in choices_near(dims, split):
         fitting = split_of(dims, choice)
         assert fitting
-        if shape[split.dim] > fitting.outer * fitting.unit:
+        if shape[split.dim] != fitting.outer * fitting.unit:
             yield Split(seed.dim, seed.outer * fitting.outer // split.outer, seed.unit * fitting.unit // split.unit)

@@ -20,6 +20,7 @@ from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Split
 from placedc.passes.options import Options
 from placedc.passes.place.refine_splits import splits_reached
+from placedc.sizes import span, upper
 
 # A matmul copies its right operand into panels, which only more queries than this repay.
 FEW_QUERIES = 3
@@ -53,13 +54,13 @@ def _expanded(op: placed.AttentionOp) -> ir.Value:
 
     def product(lhs: ir.Value, rhs: ir.Value, is_open: ir.Value | None = None) -> ir.Value:
         """Of [batch, heads, queries, k] and [batch, groups, k, n], over the k that `is_open` picks for each query."""
-        multiply = _by_matmul if queries > FEW_QUERIES else _by_elements
+        multiply = _by_matmul if upper(queries) > FEW_QUERIES else _by_elements
         result = multiply(by_group(lhs), rhs, None if is_open is None else by_group(is_open))
         return build.reshape(result, (batch, heads, queries, shape_of(rhs)[3]))
 
     query = build.elementwise("mul", query, build.full((batch, queries, heads, depth), op.scale.value, dtype))
     scores = product(build.transpose(query, (0, 2, 1, 3)), build.transpose(key, (0, 2, 3, 1)))
-    powers, total, is_open = masked_softmax(op, scores, range(queries))
+    powers, total, is_open = masked_softmax(op, scores, span(0, queries))
     weighted = product(powers, build.transpose(value, (0, 2, 1, 3)), is_open)
     result = build.elementwise("div", weighted, build.broadcast(total, shape_of(weighted), (0, 1, 2)))
     return build.cast(build.transpose(result, (0, 2, 1, 3)), dtype_of(op.result))

@@ -25,11 +25,14 @@ from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, recipe_of, replace
 from placedc.ir.stages import take_stage
 from placedc.ir.state import scatters_of, select, update_only_if, updates_of
+from placedc.ir.symbols import symbols_named_by
 from placedc.ir.training import take_task_mark
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
+from placedc.sizes import symbols_in
 
-_ARITHMETIC = (placed.ElementwiseOp, placed.ReduceOp, placed.ScanOp, placed.GatherOp, placed.IotaOp, placed.ConstantOp)
+_ARITHMETIC = (placed.ElementwiseOp, placed.ReduceOp, placed.ScanOp, placed.GatherOp)
+_GENERATED = (placed.IotaOp, placed.ConstantOp, placed.SizeOp)
 
 
 def guard_state(module: ir.Module, options: Options) -> None:
@@ -50,19 +53,20 @@ def _guard(function: func.FuncOp, ok: ir.Value) -> None:
 
 
 def _guards(function: func.FuncOp) -> list[placed.CheckOp]:
-    """A check that depends on no argument needs no guarding: it is made at load."""
+    """A check that depends on no argument and no size needs no guarding: it is made at load."""
     arguments = set[ir.Value](function.arguments)
     floats = {argument for argument in arguments if dtypes.is_float(dtype_of(argument))}
     cheap, varying, guards = set(arguments), set(arguments), []
+    known_at_start = set(symbols_in(size for argument in arguments for size in shape_of(argument)))
     for op in body_ops(function):
-        if not cheap.issuperset(op.operands):
+        if not cheap.issuperset(op.operands) or not known_at_start.issuperset(symbols := symbols_named_by(op)):
             continue
-        if not varying.isdisjoint(op.operands):
+        if symbols or not varying.isdisjoint(op.operands):
             varying.update(op.results)
         if isinstance(op, placed.CheckOp):
             if op.condition in varying:
                 guards.append(op)
-        elif is_view(op) or isinstance(op, (*_ARITHMETIC, placed.ParameterOp)):
+        elif is_view(op) or isinstance(op, (*_ARITHMETIC, *_GENERATED, placed.ParameterOp)):
             # Floats that come from weights or float inputs are the model itself, which must not move or be repeated.
             reads_floats = isinstance(op, placed.ParameterOp) or not floats.isdisjoint(op.operands)
             if not (reads_floats and dtypes.is_float(dtype_of(op.result))):

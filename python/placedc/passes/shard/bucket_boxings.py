@@ -16,9 +16,10 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.rewrite import before, replace
 from placedc.ir.training import settings_of
-from placedc.ir.types import bytes_of, dtype_of, layout_of, size_of, tensor_type
+from placedc.ir.types import bytes_of, dtype_of, integer, layout_of, size_of, tensor_type
 from placedc.layout import Layout, Split
 from placedc.passes.options import Options
+from placedc.sizes import Size, is_static, static
 
 # Above this, the copy into a bucket is no longer small beside the latency that it saves.
 SMALL_BYTES = 32 * 2**10
@@ -54,7 +55,7 @@ def _buckets(ops: list[ir.OpView]) -> list[list[placed.BoxingOp]]:
 
 
 def _is_small_all_reduce(op: ir.OpView) -> TypeGuard[placed.BoxingOp]:
-    if not isinstance(op, placed.BoxingOp) or not 0 < bytes_of(op.result) <= SMALL_BYTES:
+    if not isinstance(op, placed.BoxingOp) or not is_static(size := bytes_of(op.result)) or not 0 < size <= SMALL_BYTES:
         return False
     source, target = layout_of(op.input), layout_of(op.result)
     is_split = any(isinstance(sbp, Split) for sbp in source.sbp)
@@ -69,12 +70,12 @@ def _join(bucket: list[placed.BoxingOp]) -> None:
         joined = placed.ConcatOp(_flat(parts[0], size, source), parts, 0).result
         combined, start, results = placed.BoxingOp(_flat(joined, size, target), joined).result, 0, []
         for op in bucket:
-            part = placed.SliceOp(_flat(combined, size_of(op.result), target), combined, 0, start, 1).result
+            part = placed.SliceOp(_flat(combined, size_of(op.result), target), combined, 0, integer(start), 1).result
             results.append(placed.ReshapeOp(op.result.type, part).result)
-            start += size_of(part)
+            start += static(size_of(part))
     for op, result in zip(bucket, results, strict=True):
         replace(op, result)
 
 
-def _flat(like: ir.Value, size: int, layout: Layout) -> ir.Type:
+def _flat(like: ir.Value, size: Size, layout: Layout) -> ir.Type:
     return tensor_type((size,), dtype_of(like), layout)

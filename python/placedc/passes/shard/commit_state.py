@@ -21,6 +21,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before
 from placedc.ir.state import Update, select, update_only_if, updates_of
+from placedc.ir.symbols import symbols_named_by
 from placedc.ir.types import layout_of, shape_of, tensor_type
 from placedc.layout import Layout, Partial, Placement, Split, broadcast
 from placedc.layout.routes import moved_elements
@@ -47,7 +48,7 @@ def _take_unguarded(function: func.FuncOp) -> list[placed.CheckOp]:
     for op in body_ops(function):
         if GUARD in op.attributes:
             del op.attributes[GUARD]
-        elif not varying.isdisjoint(op.operands) or _communicates(op):
+        elif not varying.isdisjoint(op.operands) or _communicates(op) or symbols_named_by(op):
             varying.update(op.results)
             if isinstance(op, placed.CheckOp):
                 checks.append(op)

@@ -31,7 +31,7 @@ from placedc.ir.rewrite import users
 from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
 from placedc.ir.types import dtype_of, layout_from, placement_of, set_where, shape_of, to_attribute
-from placedc.layout import Layout, Partial, Placement, Sbp, Split, broadcast
+from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split, broadcast
 from placedc.layout.routes import moved_on_axis
 from placedc.passes.options import Options
 from placedc.passes.shard.layout_overrides import Overrides
@@ -215,7 +215,7 @@ def _candidates(factors: Factors, have: tuple[Sbp, ...]) -> tuple[Signature, ...
     return (*dict.fromkeys(splits), factors.replicated(), *partials)
 
 
-def _carried_over(layout: Layout, placement: Placement, shape: tuple[int, ...]) -> Layout:
+def _carried_over(layout: Layout, placement: Placement, shape: Shape) -> Layout:
     """A value keeps its splits on a new mesh, if they make sense there."""
     moved = Layout(placement, layout.combined().sbp)
     return moved if len(layout.sbp) == len(placement.mesh) and moved.fits(shape) else Layout.replicated(placement)

@@ -16,7 +16,7 @@ from placedc.ir.factors import Factors, Signature, layouts_of
 from placedc.ir.functions import arguments_of, body_ops, functions
 from placedc.ir.source import SourceError, kind_of, module_of
 from placedc.ir.types import entries_from, placement_of, shape_of, string_from
-from placedc.layout import Layout, Placement, Sbp, sbp_text
+from placedc.layout import Layout, Placement, Sbp, Shape, sbp_text
 from placedc.search.sites import is_move
 
 _TABLES = (CHOSEN_TENSORS, CHOSEN_OPS)
@@ -138,7 +138,7 @@ def _require_known(table: Mapping[str, str], names: set[str], what: str) -> None
 
 
 @lru_cache(maxsize=4096)
-def _read(text: str, factors: Factors, placement: Placement, shapes: tuple[tuple[int, ...], ...]) -> list[Signature]:
+def _read(text: str, factors: Factors, placement: Placement, shapes: tuple[Shape, ...]) -> list[Signature]:
     operands, arrow, result = text.partition("->")
     parts = [*operands.split(";"), result]
     if not arrow or len(parts) != len(factors.operands) + 1:
