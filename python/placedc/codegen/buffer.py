@@ -1,7 +1,7 @@
 """A dense array in memory, read and written at offsets from the index algebra."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlir import ir
 from mlir.dialects import arith, memref, vector
@@ -30,6 +30,7 @@ class Buffer:
     memory: ir.Value
     dtype: DType
     is_streamed: bool = False  # it is aligned, and whole cache lines of it are written past the caches
+    size: Size | None = field(default=None, kw_only=True)  # of the elements that a call has; by default, the type's
 
     @property
     def type(self) -> ir.MemRefType:
@@ -45,8 +46,10 @@ class Buffer:
         start = self._dense_start(offset) if offset.lanes else offset
         assert start is not None
         where = [as_index(self.nest.compute(start))]
-        steps = (offset.lanes, start.constant, *start.terms.values())
-        if self.is_streamed and offset.lanes and not math.gcd(*steps) * self.dtype.itemsize % ALIGNMENT:
+        is_whole_lines = offset.lanes and not math.gcd(offset.lanes, start.alignment) * self.dtype.itemsize % ALIGNMENT
+        if live := self.nest.live_lanes(offset):
+            vector.maskedstore(self.memory, where, live.value, stored.value)
+        elif self.is_streamed and is_whole_lines:
             vector.store(stored.value, self.memory, where, nontemporal=True, alignment=ALIGNMENT)
         else:
             (vector if offset.lanes else memref).store(stored.value, self.memory, where)
@@ -55,16 +58,19 @@ class Buffer:
         """Into the second-level cache. Any address will do."""
         memref.prefetch(self.memory, [as_index(offset)], False, 2, True)
 
+    def _clamped(self, offset: Index) -> Register:
+        """Some element that exists, for a lane that does not want its value."""
+        size, address = self.type.shape[0] if self.size is None else self.size, self.nest.compute(offset)
+        return address.at_most(self.nest.compute(size - 1)).at_least(0)
+
     def _dense_start(self, offset: Index) -> Index | None:
         lane = self.nest.lane_variable(offset)
         return offset - Index.of(lane) if lane and offset.stride(lane) == 1 else None
 
     def _load(self, offset: Index) -> Register:
-        mask, size, element = self.nest.mask, self.type.shape[0], elements.memory_type(self.dtype)
+        mask, size, element = self.nest.mask_at(offset), self.type.shape[0], elements.memory_type(self.dtype)
         if not offset.lanes:
-            address = self.nest.compute(offset)
-            if mask and (offset.bounds[0] < 0 or offset.bounds[1] >= size):  # it may be that no lane wants the value
-                address = address.at_least(0).at_most(size - 1)
+            address = self._clamped(offset) if mask else self.nest.compute(offset)
             return Register(memref.load(self.memory, [as_index(address)]))
         result = shaped(element, offset.lanes)
         start = self._dense_start(offset)

@@ -13,7 +13,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
-from placedc.codegen.nest import Nest
+from placedc.codegen.nest import Bound, Nest, Registers
 from placedc.codegen.register import Register, constant
 from placedc.ir.access import (
     concat_parts,
@@ -29,6 +29,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_from
+from placedc.sizes import Positions, Size, ceil_div, is_static, static, upper
 
 # A float sum of more steps than this is added up in blocks, so that its error grows with the logarithm of its length.
 SUM_BLOCK = 256
@@ -82,13 +83,15 @@ class Emitter:
 
         return over(())
 
-    def reduce_across_lanes(self, reduction: "Reduction", size: int, term: Callable[[Index], Register]) -> Register:
+    def reduce_across_lanes(self, reduction: "Reduction", size: Size, term: Callable[[Index], Register]) -> Register:
         """Reduces term(0), ... term(size - 1), which are scalars, a vector of them at a time."""
-        width, totals = self.width, []
-        if size >= width:
+        width, totals, rest = self.width, [], size % self.width
+        if upper(size) >= width:
             totals.append(reduction.loop(size // width, width, lambda i: term(i * width + self.nest.lanes(width))))
-        if rest := size % width:
-            totals.append(term(self.nest.lanes(rest) + (size - rest)).splat(rest))
+        if not is_static(rest):
+            totals.append(reduction.loop(rest, 0, lambda i: term(i + (size - rest))))
+        elif lanes := static(rest):
+            totals.append(term(self.nest.lanes(lanes) + (size - rest)).splat(lanes))
         first, *others = (scalars.combine_lanes(total, reduction.combine) for total in totals)
         return reduction.combine(first, others[0]) if others else first
 
@@ -103,13 +106,26 @@ class Reduction:
     def identity(self, lanes: int) -> Register:
         return elements.number(dtypes.identity(self.combiner, self.dtype), self.dtype, lanes)
 
-    def loop(self, count: int, lanes: int, term: Callable[[Index], Register]) -> Register:
+    def loop(self, count: Size, lanes: int, term: Callable[[Index], Register]) -> Register:
         """Combines term(0), ... term(count - 1), lane by lane."""
-        if self.combiner == "sum" and dtypes.is_float(self.dtype) and count > 2 * SUM_BLOCK:
-            blocks, rest = divmod(count, SUM_BLOCK)
-            total = self.loop(blocks, lanes, lambda b: self.loop(SUM_BLOCK, lanes, lambda i: term(b * SUM_BLOCK + i)))
-            return total + self.loop(rest, lanes, lambda i: term(i + (count - rest))) if rest else total
-        return self.nest.fold(count, [self.identity(lanes)], lambda i, total: [self.combine(total[0], term(i))])[0]
+
+        def in_order(start: Bound, stop: Bound) -> Register:
+            def step(i: Index, total: Registers) -> Registers:
+                return [self.combine(total[0], term(i))]
+
+            return self.nest.fold(count, [self.identity(lanes)], step, start, stop)[0]
+
+        def block(number: Index) -> Register:
+            start = self.nest.compute(number * SUM_BLOCK)
+            return in_order(start, (start + SUM_BLOCK).at_most(self.nest.compute(count)))
+
+        if self.combiner != "sum" or not dtypes.is_float(self.dtype) or upper(count) <= 2 * SUM_BLOCK:
+            return in_order(0, count)
+        blocks, rest = divmod(count, SUM_BLOCK)
+        if not is_static(rest):
+            return self.loop(ceil_div(count, SUM_BLOCK), lanes, block)
+        total = self.loop(blocks, lanes, lambda b: self.loop(SUM_BLOCK, lanes, lambda i: term(b * SUM_BLOCK + i)))
+        return total + self.loop(rest, lanes, lambda i: term(i + (count - rest))) if rest else total
 
 
 def lanes_of(position: Position) -> int:
@@ -194,7 +210,7 @@ def _dynamic_slice(emitter: Emitter, op: placed.DynamicSliceOp, position: Positi
 def _concat(emitter: Emitter, op: placed.ConcatOp, position: Position) -> Register:
     dim, element = op.dim.value, elements.register_type(dtype_of(op.result))
 
-    def search(parts: Sequence[tuple[ir.Value, range]]) -> Register:
+    def search(parts: Sequence[tuple[ir.Value, Positions]]) -> Register:
         if len(parts) == 1:
             return emitter.at(parts[0][0], moved(position, dim, position[dim] - parts[0][1].start))
         early, late = parts[: len(parts) // 2], parts[len(parts) // 2 :]

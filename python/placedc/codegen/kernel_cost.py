@@ -1,4 +1,4 @@
-"""The least that a kernel has to compute and to move: the two sides of its roofline."""
+"""The least that a kernel has to compute and to move: the two sides of its roofline, in the largest call."""
 
 from placedc import dtypes
 from placedc.ir.build import defining_op
@@ -6,6 +6,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
 from placedc.plan.program import KernelCost
+from placedc.sizes import estimate
 
 
 def kernel_cost(kernel: placed.KernelOp) -> KernelCost:
@@ -13,15 +14,17 @@ def kernel_cost(kernel: placed.KernelOp) -> KernelCost:
     for op in body_of(kernel).operations:
         if isinstance(op, placed.MatmulOp | placed.PackedMatmulOp):
             # In units of f32: an instruction does twice as many products of bf16, and half as many of f64.
-            flops += 2 * size_of(op.result) * shape_of(op.lhs)[-1] * dtype_of(op.lhs).itemsize / dtypes.FLOAT32.itemsize
+            products = estimate(size_of(op.result) * shape_of(op.lhs)[-1])
+            flops += 2 * products * dtype_of(op.lhs).itemsize / dtypes.FLOAT32.itemsize
         elif isinstance(op, placed.AttentionOp):
-            flops += 2 * (size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1]
+            flops += 2 * estimate((size_of(op.query) + size_of(op.result)) * shape_of(op.key)[1])
         elif isinstance(op, placed.AttentionGradientOp):
-            flops = 2 * (3 * size_of(op.query) + 2 * size_of(op.gradient)) * shape_of(op.key)[1]  # of all three
+            # Of all three.
+            flops = 2 * estimate((3 * size_of(op.query) + 2 * size_of(op.gradient)) * shape_of(op.key)[1])
         looks_up |= isinstance(op, placed.GatherOp | placed.ScatterOp)
-    sizes = [bytes_of(value) for value in (*kernel.inputs, *kernel.results)]
+    sizes = [estimate(bytes_of(value)) for value in (*kernel.inputs, *kernel.results)]
     if looks_up:  # of a table, only as much is touched as there is to pick or to write
         last = defining_op(stored_values(kernel)[0])
-        touched = bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.results[0])
+        touched = estimate(bytes_of(last.updates if isinstance(last, placed.ScatterOp) else kernel.results[0]))
         sizes = sizes if flops else [min(size, touched) for size in sizes]
     return KernelCost(int(flops), sizes)

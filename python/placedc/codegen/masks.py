@@ -21,6 +21,11 @@ class KeyRange(NamedTuple):
     stop: Register
 
 
+def widened(span: KeyRange, is_needed: Register, first: Register, count: int) -> KeyRange:
+    """To take in `count` keys from `first` on, if they are needed. They come after all that it has."""
+    return KeyRange(is_needed.select(span.start.at_most(first), span.start), is_needed.select(first + count, span.stop))
+
+
 def bias_at(emitter: Emitter, op: Masked, position: Position) -> Register:
     """What is added to the score at (batch, head, query, key): minus infinity where the query may not look."""
     dtype = dtypes.accumulator(dtype_of(op.query))
@@ -50,7 +55,7 @@ def masked_score(dot: Register, bias: Register) -> Register:
 def key_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: Index) -> KeyRange:
     """Outside it, all keys are masked for the whole band of queries that `query` is in."""
     if op.key_ranges is None:
-        return KeyRange(long(0), long(shape_of(op.key)[1]))
+        return KeyRange(long(0), emitter.nest.compute(shape_of(op.key)[1]))
     start, stop = (_broadcast_at(emitter, op.key_ranges, (batch, head, query // BAND, Index(end))) for end in (0, 1))
     return KeyRange(start, stop)
 

@@ -10,13 +10,14 @@ from mlir.dialects import arith, scf, vector
 
 from placedc.codegen.register import Register, aligned, integer_type, long, shaped
 from placedc.ir.downcast import downcast
-from placedc.ir.index import Atom, Index, Position, Quotient, Variable
-from placedc.sizes import Extent, Size, Symbol, lower, upper
+from placedc.ir.index import Atom, Index, Position, Quotient, Remainder, Variable
+from placedc.sizes import Extent, Size, Symbol, ceil_div, is_static, lower, static, upper
 from placedc.sizes.extent import Atom as SizeAtom
 from placedc.sizes.extent import Floor
 
 Bound = Index | Register | Size
 Registers = Sequence[Register]
+Step = Callable[[Index, Registers], Registers]  # the body of a loop that carries values
 
 
 @dataclass
@@ -27,12 +28,27 @@ class Scope:
     known: dict[Hashable, Register] = field(default_factory=dict)
 
 
+def is_narrow(atom: Quotient | Remainder) -> bool:
+    """Whether the division fits in 32 bits."""
+    return max(atom.dividend.bounds[1], upper(atom.divisor)) < 2**31
+
+
+def _carrying_nothing(body: Callable[[Index], object]) -> Step:
+    def step(index: Index, nothing: Registers) -> Registers:
+        body(index)
+        return nothing
+
+    return step
+
+
 class Nest:
     def __init__(self) -> None:
         self._scopes = [Scope()]
         self._levels: dict[Variable, int] = {}
         self._values: dict[Variable, Register] = {}
+        self._live: dict[Variable, Register] = {}  # for a vector that may overhang, the lanes that do not
         self.sizes: dict[Symbol, Register] = {}  # the kernel's frame loads them
+        self._local_sizes: dict[Symbol, Index] = {}  # each with a variable of the scope that computes it
 
     @property
     def mask(self) -> Register | None:
@@ -49,20 +65,54 @@ class Nest:
         self._levels[variable], self._values[variable] = len(self._scopes) - 1, value
         return Index.of(variable)
 
+    def bind_size(self, value: Register, low: int, high: int) -> Size:
+        """A symbol for a value that the caller knows to be in [low, high]. It lasts as long as the current scope."""
+        symbol = Symbol(f"#{len(self.sizes)}", low, high)
+        self.sizes[symbol], self._local_sizes[symbol] = value, self.bind(value, high + 1)
+        return Extent.of(symbol)
+
     def lanes(self, count: int) -> Index:
         """The vector 0, 1, ... count - 1."""
         variable = Variable(count, count)
         self._levels[variable] = len(self._scopes) - 1
         return Index.of(variable)
 
+    def lanes_from(self, start: Index, count: int, size: Size) -> Index:
+        """The vector start, start + 1, ... Its lanes from `size` on are dead: they touch no memory. The first is live.
+
+        The limits of the result hold for the live lanes. Those of its two terms alone do not, but no view parts them.
+        """
+        lane = self.lanes(count)
+        if (start + lane).is_within(size):
+            return start + lane
+        first, narrow = self.compute(start), integer_type(32)
+        live = (self.compute(size) - first).at_most(count).resize(narrow)
+        self._live |= dict.fromkeys(lane.variables, self.compute(lane).resize(narrow) < live)
+        return self.bind(first, size - count + 1) + lane
+
+    def live_lanes(self, index: Index) -> Register | None:
+        """None if no lane is dead."""
+        return next((self._live[variable] for variable in index.variables if variable in self._live), None)
+
+    def mask_at(self, offset: Index) -> Register | None:
+        """The lanes that may touch memory there, unless all may."""
+        live = self.live_lanes(offset)
+        return live & self.mask if live and self.mask else live or self.mask
+
     def lane_variable(self, index: Index) -> Variable | None:
         """The variable from `lanes`, if it is all that makes `index` a vector."""
         varying = [variable for variable in index.variables if variable.lanes]
         return varying[0] if len(varying) == 1 and varying[0] not in self._values else None
 
+    def first_lane(self, index: Index) -> Index:
+        """Of a vector of consecutive values."""
+        lane = self.lane_variable(index)
+        return index - Index.of(lane) if lane else index
+
     def compute(self, index: Bound) -> Register:
         if isinstance(index, Extent):
-            return self.cached(index, (), lambda: self._compute_extent(index))
+            scopes = tuple(self._local_sizes[symbol] for symbol in index.symbols if symbol in self._local_sizes)
+            return self.cached(index, scopes, lambda: self._compute_extent(index))
         return self._compute_index(index, {}) if isinstance(index, Index) else long(index)
 
     def _compute_extent(self, extent: Extent) -> Register:
@@ -102,12 +152,14 @@ class Nest:
             return Register(vector.step(shaped(ir.IndexType.get(), atom.lanes))).convert(
                 arith.index_cast, integer_type()
             )
+        return self._divide(atom, self._compute_index(atom.dividend, known))
+
+    def _divide(self, atom: Quotient | Remainder, dividend: Register) -> Register:
         # Vectors divide by a constant cheaply only in 32 bits.
-        width = 32 if max(atom.dividend.bounds[1], upper(atom.divisor)) < 2**31 else 64
-        dividend = self._compute_index(atom.dividend, known).resize(integer_type(width))
+        element = integer_type(32 if is_narrow(atom) else 64)
         divide = arith.divui if isinstance(atom, Quotient) else arith.remui
-        divisor = self._divisor(atom.divisor).resize(integer_type(width))
-        return Register(divide(*aligned(dividend, divisor))).resize(integer_type())
+        operands = aligned(dividend.resize(element), self._divisor(atom.divisor).resize(element))
+        return Register(divide(*operands)).resize(integer_type())
 
     def cached(self, key: Hashable, position: Position, make: Callable[[], Register]) -> Register:
         """What `make` emits, once, and outside as many loops as `position` allows."""
@@ -116,6 +168,9 @@ class Nest:
                 return scope.known[key, position]
         floor = max(level for level, scope in enumerate(self._scopes) if scope.is_conditional or not level)
         level = max([floor, *(self._levels[variable] for index in position for variable in index.variables)])
+        return self._emit_at(level, (key, position), make)
+
+    def _emit_at(self, level: int, key: Hashable, make: Callable[[], Register]) -> Register:
         scope, inner = self._scopes[level], self._scopes[level + 1 :]
         if inner:
             child = downcast(scope.child, ir.OpView)
@@ -126,14 +181,14 @@ class Nest:
             scope.child = child
         else:
             result = make()
-        scope.known[key, position] = result
+        scope.known[key] = result
         return result
 
     def fold(
         self,
         extent: Size,
         initial: Registers,
-        body: Callable[[Index, Registers], Registers],
+        body: Step,
         start: Bound = 0,
         stop: Bound | None = None,
         step: int = 1,
@@ -153,13 +208,42 @@ class Nest:
             yield self.bind(Register(loop.induction_variable), extent)
             scf.YieldOp([])
 
-    def sweep(self, size: int, width: int, body: Callable[[Index], object]) -> None:
-        """Covers [0, size) with vectors of `width`, and one narrower vector for what is left."""
-        if size >= width:
-            with self.loop(size // width) as step:
-                body(step * width + self.lanes(width))
-        if size % width:
-            body(self.lanes(size % width) + (size - size % width))
+    def fold_unrolled(self, count: Size, initial: Registers, body: Step, step: int = 1) -> Registers:
+        """A copy of the body for each value below `count`, or a loop if that varies."""
+        if not is_static(count):
+            return self.fold(count, initial, body, step=step)
+        for value in range(0, static(count), step):
+            initial = body(Index(value), initial)
+        return initial
+
+    def unroll(self, count: Size, body: Callable[[Index], object], step: int = 1) -> None:
+        self.fold_unrolled(count, [], _carrying_nothing(body), step)
+
+    def fold_vectors(self, size: Size, width: int, initial: Registers, body: Step, narrow: int = 0) -> Registers:
+        """Covers [0, size) with vectors of `width`, and what is left as `fold_rest` does."""
+        if upper(size) >= width:
+            initial = self.fold(size // width, initial, lambda i, carried: body(i * width + self.lanes(width), carried))
+        return self.fold_rest(size, width, initial, body, narrow)
+
+    def sweep(self, size: Size, width: int, body: Callable[[Index], object], narrow: int = 0) -> None:
+        self.fold_vectors(size, width, [], _carrying_nothing(body), narrow)
+
+    def fold_rest(self, size: Size, width: int, initial: Registers, body: Step, narrow: int = 0) -> Registers:
+        """Covers what whole vectors of `width` leave of [0, size).
+
+        A constant rest is one narrower vector. One that varies is vectors of `narrow`, and the last may overhang.
+        """
+        rest, narrow = size % width, narrow or width
+        if is_static(rest):
+            return body(self.lanes(static(rest)) + (size - rest), initial) if rest else initial
+
+        def step(number: Index, carried: Registers) -> Registers:
+            return body(self.lanes_from(number * narrow, narrow, size), carried)
+
+        return self.fold(ceil_div(size, narrow), initial, step, start=size // width * (width // narrow))
+
+    def sweep_rest(self, size: Size, width: int, body: Callable[[Index], object], narrow: int = 0) -> None:
+        self.fold_rest(size, width, [], _carrying_nothing(body), narrow)
 
     def repeat_while(
         self, initial: Registers, condition: Callable[[Registers], Register], body: Callable[[Registers], Registers]

@@ -1,6 +1,5 @@
 """Scan, sort and scatter. Each row in sequence, and the parts from which a GPU builds its parallel forms."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,22 +16,23 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.layout import Shape
+from placedc.sizes import Size, product, upper
 
 Span = tuple[Register, Register]  # a start and an end
 SerialOp: TypeAlias = placed.ScanOp | placed.SortOp | placed.ScatterOp
 
 
-def count_rows(op: SerialOp) -> int:
+def count_rows(op: SerialOp) -> Size:
     shape = shape_of(op.input)
-    return math.prod(shape[: op.batch.value] if isinstance(op, placed.ScatterOp) else shape[:-1])
+    return product(shape[: op.batch.value] if isinstance(op, placed.ScatterOp) else shape[:-1])
 
 
-def row_cost(op: SerialOp) -> float:
-    """Roughly, in instructions."""
+def cost_of(op: SerialOp) -> Size:
+    """Of all rows; roughly, in instructions."""
     if isinstance(op, placed.ScatterOp):
-        return size_of(op.updates) / count_rows(op)
-    size = shape_of(op.input)[-1]
-    return 30 * size * math.log2(size) if isinstance(op, placed.SortOp) else 4 * size
+        return size_of(op.updates)
+    levels = (upper(shape_of(op.input)[-1]) - 1).bit_length()
+    return (30 * levels if isinstance(op, placed.SortOp) else 4) * size_of(op.input)
 
 
 def emit_row(emitter: Emitter, op: SerialOp, result: Buffer, row: Index) -> None:
@@ -111,10 +111,10 @@ def _sort(emitter: Emitter, op: placed.SortOp, result: Buffer, row: Index) -> No
     if size == 1:
         return
     with nest.loop(size // 2) as i:
-        root = long(size // 2 - 1) - nest.compute(i)
-        sift_down(root, root, long(size))
+        root = nest.compute(size // 2 - 1) - nest.compute(i)
+        sift_down(root, root, nest.compute(size))
     with nest.loop(size - 1) as i:
-        end = long(size - 1) - nest.compute(i)
+        end = nest.compute(size - 1) - nest.compute(i)
         item = result[slot(end)]
         result[slot(end)] = result[row * size]
         sift_down(item, long(0), end)
@@ -134,7 +134,7 @@ def each_pick(
     It gives a function that updates the pick's slice at an offset.
     """
     picks, batch, combiner = shape_of(op.indices[0]), op.batch.value, op.combiner.value
-    with emitter.nest.loop(math.prod(picks[batch:])) as pick:
+    with emitter.nest.loop(product(picks[batch:])) as pick:
         picked = (*unflatten(row, picks[:batch]), *unflatten(pick, picks[batch:]))
         indices, valid = emitter.look_up(op, picked)
         if owned:
@@ -155,6 +155,6 @@ def each_pick(
 
 def scatter_row(emitter: Emitter, op: placed.ScatterOp, result: Buffer, row: Index, owned: Span | None = None) -> None:
     rest = slice_shape(op)
-    columns = math.prod(rest[-1:])
-    with each_pick(emitter, op, result, row, owned) as update, emitter.nest.loop(math.prod(rest[:-1])) as line:
+    columns = product(rest[-1:])
+    with each_pick(emitter, op, result, row, owned) as update, emitter.nest.loop(product(rest[:-1])) as line:
         emitter.nest.sweep(columns, emitter.width, lambda column: update(line * columns + column))

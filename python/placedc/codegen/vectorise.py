@@ -1,18 +1,17 @@
 """Chooses the rows and columns in which a kernel's results are walked, by trying them in the index algebra."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlir import ir
 
-from placedc.arrays import ceil_div
 from placedc.codegen.emitter import lanes_of, sign_test
 from placedc.ir.access import concat_parts, reads
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.types import shape_of, size_of
+from placedc.sizes import Size, ceil_div, estimate, is_static, product
 
 # Instructions for one lane of a load that is not dense.
 GATHER_COST = 3
@@ -23,10 +22,10 @@ MANY_ROWS = 128
 class Walk(NamedTuple):
     """The result as rows x columns, with vectors of `width` along the columns."""
 
-    rows: int
-    columns: int
+    rows: Size
+    columns: Size
     width: int
-    cost: float  # roughly, the instructions of the whole kernel
+    cost: float  # roughly, the instructions of the whole kernel in the largest call
     has_row_work: bool  # whether a reduction is hoisted out of the loop over the columns
     is_dense: bool  # whether no load is a gather
 
@@ -37,11 +36,13 @@ def choose_walk(values: Sequence[ir.Value], width: int) -> Walk:
     The values are of one size, and the dimensions are those of the last.
     """
     shape = shape_of(values[-1])
-    natural = _try(values, math.prod(shape[-1:]), width)
+    natural = _try(values, product(shape[-1:]), width)
     # Fusion counted on reductions being done once for each of the last dimension's rows.
-    if natural.has_row_work or (natural.is_dense and natural.columns % width == 0 and natural.rows >= MANY_ROWS):
+    if natural.has_row_work or (
+        natural.is_dense and natural.columns % width == 0 and estimate(natural.rows) >= MANY_ROWS
+    ):
         return natural
-    merged = dict.fromkeys(math.prod(shape[start:]) for start in range(len(shape) + 1))
+    merged = dict.fromkeys(product(shape[start:]) for start in range(len(shape) + 1))
     walks = [natural if columns == natural.columns else _try(values, columns, width) for columns in merged]
     return min(walks, key=lambda walk: walk.cost)
 
@@ -49,23 +50,25 @@ def choose_walk(values: Sequence[ir.Value], width: int) -> Walk:
 def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
     """Of the whole kernel, with vectors along `dim` in place of the last dimension."""
     shape, lane = shape_of(value), Variable(lanes, lanes)
-    before, after = (Index.of(Variable(math.prod(sizes))) for sizes in (shape[:dim], shape[dim + 1 :]))
-    along = Index.of(Variable(ceil_div(shape[dim], lanes))) * lanes + Index.of(lane)
+    before, after = (Index.of(Variable(product(sizes))) for sizes in (shape[:dim], shape[dim + 1 :]))
+    # Vectors at the edge step back or overhang, so they are never out of range.
+    steps = ceil_div(shape[dim], lanes) if is_static(shape[dim]) else shape[dim] // lanes
+    along = Index.of(Variable(steps)) * lanes + Index.of(lane)
     position = (*unflatten(before, shape[:dim]), along, *unflatten(after, shape[dim + 1 :]))
-    return size_of(value) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
+    return estimate(size_of(value)) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
 
 
-def _try(values: Sequence[ir.Value], columns: int, width: int) -> Walk:
-    rows, lanes = size_of(values[-1]) // columns, min(width, columns)
+def _try(values: Sequence[ir.Value], columns: Size, width: int) -> Walk:
+    rows, lanes = size_of(values[-1]) // columns, min(width, estimate(columns))
     row, step, lane = Variable(rows), Variable(columns // lanes), Variable(lanes, lanes)
     offset = Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane)
     # A narrower vector at the end of a row takes a few more instructions than a full one.
-    vectors = columns // width + 1.5 * bool(columns % width)
-    cost, has_row_work, costs = 2.0 * rows, False, _Costs(lane, width)
+    vectors = estimate(columns) // width + 1.5 * bool(columns % width)
+    cost, has_row_work, costs = 2.0 * estimate(rows), False, _Costs(lane, width)
     for value in values:
         for op, is_hoisted, instructions in costs.of(value, unflatten(offset, shape_of(value)), 1):
-            cost += instructions * rows * (1 if is_hoisted else vectors)
-            has_row_work |= is_hoisted and columns > 1 and isinstance(op, placed.ReduceOp)
+            cost += instructions * estimate(rows) * (1 if is_hoisted else vectors)
+            has_row_work |= is_hoisted and columns != 1 and isinstance(op, placed.ReduceOp)
     return Walk(rows, columns, width, cost, has_row_work, not costs.gathers)
 
 
@@ -83,16 +86,17 @@ class _Costs:
         yield op, not lanes, trips * self._instructions(value, op, position)
         if isinstance(op, placed.ReduceOp) and not lanes:  # it has vectors of its own
             ((operand, inner, loops, _),) = reads(op, position)
-            lane = next((loop for loop in reversed(loops) if loop.extent > 1), self.lane)
-            steps = math.prod(ceil_div(loop.extent, self.width) if loop is lane else loop.extent for loop in loops)
+            lane = next((loop for loop in reversed(loops) if loop.extent != 1), self.lane)
+            sizes = (ceil_div(loop.extent, self.width) if loop is lane else loop.extent for loop in loops)
+            steps = estimate(product(sizes))
             yield op, True, sum(cost for _, _, cost in _Costs(lane, self.width).of(operand, inner, trips * steps))
         elif op is not None:
             for operand, inner, loops, share in reads(op, position):
                 if share:
-                    yield from self.of(operand, inner, trips * share * math.prod(loop.extent for loop in loops))
+                    yield from self.of(operand, inner, trips * share * estimate(product(loop.extent for loop in loops)))
 
     def _instructions(self, value: ir.Value, op: ir.OpView | None, position: Position) -> float:
-        gather = GATHER_COST * min(self.width, self.lane.extent)
+        gather = GATHER_COST * min(self.width, estimate(self.lane.extent))
         if op is None:
             offset = flatten(position, shape_of(value))
             is_indirect = any(variable.lanes and variable is not self.lane for variable in offset.variables)

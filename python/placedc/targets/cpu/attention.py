@@ -5,26 +5,28 @@ transposed, so the products see small dense arrays whatever the strides and the 
 its range of keys, and a tile only those from the first to the last that its mask leaves open. A block of keys is not
 even read until some tile looks at it.
 
-The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie.
+The few queries of a decoding step could not repay those copies, so they read the keys and values where they lie. If the
+number of queries varies, a kernel may have both forms.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from placedc import dtypes
-from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
-from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
+from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score, widened
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, long
 from placedc.ir.dialect import placed
-from placedc.ir.index import Index, flatten, unflatten
+from placedc.ir.index import Index, Position, flatten, unflatten
 from placedc.ir.kernels import stored_op
 from placedc.ir.masks import BAND
 from placedc.ir.types import dtype_of, shape_of
-from placedc.targets.cpu.frame import Frame, Work
+from placedc.sizes import Size, ceil_div, is_static, lower, product, round_up, static, surely_at_most, upper
+from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.tiles import lane_sums, multiply_tile, transpose
 
 # With a depth of 64, a block of keys and one of values each fit the first-level cache.
@@ -33,22 +35,35 @@ BLOCK_QUERIES = 128
 FEW_QUERIES = 3
 
 
-def generate_attention(frame: Frame) -> Work:
-    return _Attention(frame).generate()
+def generate_attention(frame: Frame) -> None:
+    op, nest = stored_op(frame.kernel, placed.AttentionOp), frame.nest
+    (batches, queries, heads, depth), (_, keys, _, width) = shape_of(op.query), shape_of(op.value)
+    # With no more keys than queries, a call with few queries has next to nothing to do.
+    may_decode = lower(queries) <= FEW_QUERIES and not surely_at_most(keys, queries)
+    forms = [True] if upper(queries) <= FEW_QUERIES else [False, True] if may_decode else [False]
+    kernels = [_Attention(frame, is_direct) for is_direct in forms]
+    grid = batches, heads, ceil_div(queries, kernels[0].block_queries)
+    cost = batches * heads * queries * keys * (depth + width) // kernels[0].lanes
+    with frame.each_task(product(grid), cost) as task:
+        for kernel in kernels:
+            is_few = nest.compute(queries) <= FEW_QUERIES
+            with nest.only_if(is_few if kernel.is_direct else ~is_few) if len(kernels) > 1 else nullcontext():
+                kernel.attend(unflatten(task, grid), unflatten(task + 1, grid))
 
 
 class _Attention:
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.nest, self.at = frame, frame.nest, frame.emitter.at
+    def __init__(self, frame: Frame, is_direct: bool) -> None:
+        self.frame, self.nest, self.at, self.padded = frame, frame.nest, frame.emitter.at, frame.emitter.padded
         self.op = op = stored_op(frame.kernel, placed.AttentionOp)
-        self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
-        _, self.keys, self.groups, self.width = shape_of(op.value)
+        (_, self.queries, self.heads, depth), (_, self.keys, self.groups, width) = map(shape_of, (op.query, op.value))
+        self.depth, self.width = static(depth), static(width)
         self.dtype = dtypes.accumulator(dtype_of(op.result))
-        self.lanes = frame.target.lanes(self.dtype)
-        self.is_direct = self.queries <= FEW_QUERIES
-        self.tile_rows = 1 if self.is_direct else min(frame.target.registers // 4, self.queries)
-        self.block_queries = min(BLOCK_QUERIES, round_up(self.queries, self.tile_rows))
-        self.block_keys = min(BLOCK_KEYS // (2 if self.is_direct else 1), round_up(self.keys, self.lanes))
+        self.lanes, self.is_direct = frame.target.lanes(self.dtype), is_direct
+        self.tile_rows = 1 if is_direct else min(frame.target.registers // 4, upper(self.queries))
+        self.block_queries = min(
+            FEW_QUERIES if is_direct else BLOCK_QUERIES, round_up(upper(self.queries), self.tile_rows)
+        )
+        self.block_keys = min(BLOCK_KEYS // (2 if is_direct else 1), round_up(upper(self.keys), self.lanes))
         self.padded_width = round_up(self.width, self.lanes)
 
         def scratch(rows: int, columns: int) -> Buffer:
@@ -66,26 +81,28 @@ class _Attention:
         self.is_finite = frame.scratch(1, dtypes.BOOL)  # all of the loaded values
         self.is_masked = bool(len(op.terms))
 
-    def generate(self) -> Work:
-        nest, grid = self.nest, (self.batches, self.heads, ceil_div(self.queries, self.block_queries))
-        with nest.loop(math.prod(grid), self.frame.begin, self.frame.end) as task:
-            self.batch, self.head, block = unflatten(task, grid)
-            self.next_task = unflatten(task + 1, grid)
-            self.group, self.top = self.head // (self.heads // self.groups), block * self.block_queries
-            self.height = nest.compute(self.top * -1 + self.queries).at_most(self.block_queries)
-            self._start()
-            full, rest = divmod(self.keys, self.block_keys)
-            start, stop = self._key_range()
+    def attend(self, task: Position, next_task: Position) -> None:
+        """A task is a batch, a head and a block of queries."""
+        nest, (self.batch, self.head, block), self.next_task = self.nest, task, next_task
+        self.group, self.top = self.head // (self.heads // self.groups), block * self.block_queries
+        self.height = nest.compute(self.top * -1 + self.queries).at_most(self.block_queries)
+        self._start()
+        start, stop = self._key_range()
+        first, end = start / self.block_keys, (stop + (self.block_keys - 1)) / self.block_keys
+        if is_static(self.keys):
+            full, rest = divmod(static(self.keys), self.block_keys)
             if full:
-                end = ((stop + (self.block_keys - 1)) / self.block_keys).at_most(full)
-                with nest.loop(full, start / self.block_keys, end) as number:
+                with nest.loop(full, first, end.at_most(full)) as number:
                     self._key_block(number * self.block_keys, self.block_keys)
             if rest:
-                with nest.only_if(stop > full * self.block_keys):
+                with nest.only_if(end > full):
                     self._key_block(Index(full * self.block_keys), rest)
-            self._finish()
-        products = self.batches * self.heads * self.queries * self.keys * (self.depth + self.width)
-        return Work(math.prod(grid), products / self.lanes)
+        else:
+            with nest.loop(ceil_div(self.keys, self.block_keys), first, end) as number:
+                skipped = nest.compute(number * self.block_keys)
+                count = nest.bind_size((nest.compute(self.keys) - skipped).at_most(self.block_keys), 1, self.block_keys)
+                self._key_block(nest.bind(skipped, self.keys - count + 1), count)
+        self._finish()
 
     def _number(self, value: float, lanes: int = 0) -> Register:
         return elements.number(value, self.dtype, lanes)
@@ -95,7 +112,9 @@ class _Attention:
 
     def _query_at(self, row: Index) -> Index:
         """The rows that pad the last tile repeat the last query."""
-        return self.nest.bind(self.nest.compute(self.top + row).at_most(self.queries - 1), self.queries)
+        return self.nest.bind(
+            self.nest.compute(self.top + row).at_most(self.nest.compute(self.queries - 1)), self.queries
+        )
 
     def _key_range(self) -> tuple[Register, Register]:
         """That of all the task's bands of queries."""
@@ -124,7 +143,7 @@ class _Attention:
             with self.nest.loop(self.padded_width // self.lanes) as vector:
                 self.output[row * self.padded_width + self._vector(vector)] = self._number(0)
 
-    def _key_block(self, start: Index, count: int) -> None:
+    def _key_block(self, start: Index, count: Size) -> None:
         nest = self.nest
         self.is_loaded[Index()] = elements.number(0, dtypes.BOOL)
         with nest.loop(self.block_queries, stop=self.height, step=self.tile_rows) as top:
@@ -132,7 +151,7 @@ class _Attention:
             with nest.only_if(span.stop > 0):
                 (self._attend_directly if self.is_direct else self._attend)(top, start, count, span)
 
-    def _attend(self, top: Index, start: Index, count: int, span: KeyRange) -> None:
+    def _attend(self, top: Index, start: Index, count: Size, span: KeyRange) -> None:
         with self.nest.only_if(~self.is_loaded[Index()]):
             self._load_keys(start, count)
             self._load_values(start, count)
@@ -149,7 +168,7 @@ class _Attention:
 
         def add_values(first: Index, size: int) -> None:
             values = self.value, self.padded_width
-            self._add_product(output, scores, values, count, first, size, Register.__add__, span)
+            self._add_product(output, scores, values, upper(count), first, size, Register.__add__, span)
 
         def add_open_values(line: Index, columns: Index) -> None:
             def value(key: Index) -> Register:
@@ -175,7 +194,7 @@ class _Attention:
         return (self.nest.compute(first) < span.stop) & (self.nest.compute(first + keys) > span.start)
 
     def _sum_open(
-        self, top: Index, line: Index, start: Index, count: int, value: Callable[[Index], Register], lanes: int
+        self, top: Index, line: Index, start: Index, count: Size, value: Callable[[Index], Register], lanes: int
     ) -> Register:
         """One query's weights x values, the slow way: a masked key's weight is zero, but zero times NaN is not."""
         query = self._query_at(top + line)
@@ -193,33 +212,25 @@ class _Attention:
         for operand in (self.op.key, self.op.value):
             prefetch_row(operand, (batch, start + row, head // (self.heads // self.groups)))
 
-    def _attend_directly(self, row: Index, start: Index, count: int, span: KeyRange) -> None:
+    def _attend_directly(self, row: Index, start: Index, count: Size, span: KeyRange) -> None:
         nest, zero = self.nest, self._number(0, self.lanes)
 
-        def score(first: Index, keys: int) -> None:
-            with nest.only_if(self._overlaps(span, first, keys)):
+        def score(first: Index, keys: list[Index]) -> None:
+            with nest.only_if(self._overlaps(span, first, len(keys))):
                 score_vector(first, keys)
 
-        def score_vector(first: Index, keys: int) -> None:
+        def score_vector(first: Index, keys: list[Index]) -> None:
             """A vector of products for each key; transposed, their sum is a score in each lane."""
 
-            def add(k: Index, lanes: int, sums: Registers) -> Registers:
-                depth = k + nest.lanes(lanes)
-                query = self._padded(self.query[row * self.depth + depth], lanes, self._number(0))
-                rows = (
-                    self.at(self.op.key, (self.batch, start + first + key, self.group, depth)) for key in range(keys)
-                )
-                return [
-                    query.multiply_add(self._padded(x, lanes, self._number(0)), total)
-                    for x, total in zip(rows, sums, strict=True)
-                ]
+            def add(depth: Index, sums: Registers) -> Registers:
+                query = self._whole(self.query[row * self.depth + depth], depth)
+                rows = (self.at(self.op.key, (self.batch, start + key, self.group, depth)) for key in keys)
+                return [query.multiply_add(self._whole(x, depth), total) for x, total in zip(rows, sums, strict=True)]
 
-            full, rest = divmod(self.depth, self.lanes)
-            sums: Registers = [zero] * keys
-            sums = nest.fold(full, sums, lambda k, sums: add(k * self.lanes, self.lanes, sums)) if full else sums
-            sums = add(Index(full * self.lanes), rest, sums) if rest else sums
-            place = first + self._vector(0)
-            self.scores[place] = masked_score(lane_sums([*sums, *[zero] * (self.lanes - keys)]), self.scores[place])
+            sums, place = nest.fold_vectors(self.depth, self.lanes, [zero] * len(keys), add), first + self._vector(0)
+            self.scores[place] = masked_score(
+                lane_sums([*sums, *[zero] * (self.lanes - len(keys))]), self.scores[place]
+            )
 
         def add_values(first: Index, lanes: int) -> None:
             columns = first + nest.lanes(lanes)
@@ -239,68 +250,82 @@ class _Attention:
             place = row * self.padded_width + columns
             self.output[place] = self.output[place] + total
 
-        self._in_runs(count, self.lanes, score)
+        self._in_strips(count, score)
         self._softmax(Index(), row, ceil_div(count, self.lanes))
         self._in_runs(self.width, 4 * self.lanes, add_values)
 
-    def _read_mask(self, top: Index, start: Index, count: int) -> KeyRange:
+    def _read_mask(self, top: Index, start: Index, count: Size) -> KeyRange:
         """Starts a tile's scores from its mask. Gives the vectors from the first open key to the last, if any."""
-        firsts = range(0, count, self.lanes)
+        nest, lanes = self.nest, self.lanes
 
-        def read_row(line: Index, carried: Registers) -> Registers:
-            query, seen = self._query_at(top + line), []
-            for first, seen_before in zip(firsts, carried, strict=True):
-                lanes = min(self.lanes, count - first)
-                bias = self._bias(query, start + first + self.nest.lanes(lanes))
-                bias = self._padded(bias, lanes, self._number(-math.inf))
-                self.scores[line * self.block_keys + self._vector(first // self.lanes)] = bias
-                seen.append(seen_before | is_open(bias))
-            return seen
+        def read_column(keys: Index, span: Registers) -> Registers:
+            first = nest.first_lane(keys)
 
-        none, span = [elements.number(0, dtypes.BOOL, self.lanes)] * len(firsts), KeyRange(long(count), long(0))
-        for first, seen in zip(firsts, self.nest.fold(self.tile_rows, none, read_row), strict=True):
-            is_needed, stop = scalars.any_lane(seen), long(min(first + self.lanes, count))
-            span = KeyRange(is_needed.select(span.start.at_most(first), span.start), is_needed.select(stop, span.stop))
-        return span
+            def read_row(line: Index, seen: Registers) -> Registers:
+                bias = self._bias(self._query_at(top + line), start + keys)
+                bias = self.padded(bias, keys, lanes, self._number(-math.inf))
+                self.scores[line * self.block_keys + first + self._vector(0)] = bias
+                return [seen[0] | is_open(bias)]
 
-    def _padded(self, x: Register, lanes: int, filler: Register) -> Register:
-        """`x` in its first `lanes` lanes, as a whole vector."""
-        if lanes == self.lanes:
-            return x.splat(lanes)
-        return x.splat(lanes).shuffle(filler.splat(lanes), [min(lane, lanes) for lane in range(self.lanes)])
+            (seen,) = nest.fold(self.tile_rows, [elements.number(0, dtypes.BOOL, lanes)], read_row)
+            return widened(KeyRange(*span), scalars.any_lane(seen), nest.compute(first), lanes)
 
-    def _in_runs(self, size: int, length: int, body: Callable[[Index, int], None]) -> None:
-        """Covers [0, size) with runs of `length` and one shorter run; `body` gets each one's start and length."""
-        if size >= length:
+        low, high = nest.fold_vectors(count, lanes, [nest.compute(count), long(0)], read_column)
+        return KeyRange(low, high.at_most(nest.compute(count)))
+
+    def _whole(self, x: Register, at: Index) -> Register:
+        return self.padded(x, at, self.lanes, self._number(0))
+
+    def _in_runs(self, size: Size, length: int, body: Callable[[Index, int], None]) -> None:
+        """Covers [0, size) with runs of `length`; `body` gets each one's start and length.
+
+        What is left is one shorter run, or if that varies, runs of 1.
+        """
+        rest = size % length
+        if upper(size) >= length:
             with self.nest.loop(size // length) as number:
                 body(number * length, length)
-        if size % length:
-            body(Index(size - size % length), size % length)
+        if not is_static(rest):
+            with self.nest.loop(size, size - rest) as start:
+                body(start, 1)
+        elif rest:
+            body(Index(size - rest), static(rest))
 
-    def _load_keys(self, start: Index, count: int) -> None:
-        zero = self._number(0)
+    def _in_strips(self, count: Size, body: Callable[[Index, list[Index]], None]) -> None:
+        """`body` gets the start and the keys of each vector. If `count` varies, the last key is repeated to fill it."""
+        nest, lanes = self.nest, self.lanes
+        if is_static(count):
+            self._in_runs(count, lanes, lambda first, keys: body(first, [first + key for key in range(keys)]))
+            return
+        with nest.loop(ceil_div(count, lanes)) as number:
+            keys = (nest.compute(number * lanes + key).at_most(nest.compute(count - 1)) for key in range(lanes))
+            body(number * lanes, [nest.bind(key, count) for key in keys])
 
-        def square(first: Index, keys: int, k: Index, lanes: int) -> None:
-            depth = k + self.nest.lanes(lanes)
-            rows = [self.at(self.op.key, (self.batch, start + first + key, self.group, depth)) for key in range(keys)]
-            rows = [self._padded(row, lanes, zero) for row in rows] + [zero.splat(self.lanes)] * (self.lanes - keys)
-            for offset, column in enumerate(transpose(rows)[:lanes]):
-                self.key[(k + offset) * self.block_keys + first + self._vector(0)] = column
+    def _load_keys(self, start: Index, count: Size) -> None:
+        def strip(first: Index, keys: list[Index]) -> None:
+            def square(depth: Index) -> None:
+                rows = [
+                    self._whole(self.at(self.op.key, (self.batch, start + key, self.group, depth)), depth)
+                    for key in keys
+                ]
+                rows += [self._number(0, self.lanes)] * (self.lanes - len(keys))
+                for offset, column in enumerate(transpose(rows)[: depth.lanes or 1]):
+                    self.key[(self.nest.first_lane(depth) + offset) * self.block_keys + first + self._vector(0)] = (
+                        column
+                    )
 
-        def strip(first: Index, keys: int) -> None:
-            self._in_runs(self.depth, self.lanes, lambda k, lanes: square(first, keys, k, lanes))
+            self.nest.sweep(self.depth, self.lanes, square)
 
-        self._in_runs(count, self.lanes, strip)
+        self._in_strips(count, strip)
 
-    def _load_values(self, start: Index, count: int) -> None:
+    def _load_values(self, start: Index, count: Size) -> None:
         zero = self._number(0, self.lanes)
 
         def copy_row(key: Index, carried: Registers) -> Registers:
             checks = []
             for first in range(0, self.width, self.lanes):
-                lanes = min(self.lanes, self.width - first)
-                value = self.at(self.op.value, (self.batch, start + key, self.group, self.nest.lanes(lanes) + first))
-                value = self._padded(value, lanes, self._number(0))
+                columns = self.nest.lanes(min(self.lanes, self.width - first)) + first
+                value = self._whole(self.at(self.op.value, (self.batch, start + key, self.group, columns)), columns)
                 self.value[key * self.padded_width + first + self._vector(0)] = value
                 checks.append(value - value)  # NaN unless the value is finite
             return [carried[0] + functools.reduce(Register.__add__, checks)]
@@ -345,25 +370,31 @@ class _Attention:
         passes = ceil_div(self.tile_rows, self.frame.target.tile_rows(count))
         self._in_runs(self.tile_rows, ceil_div(self.tile_rows, passes), rows)
 
-    def _softmax(self, line: Index, row: Index, vectors: int) -> None:
+    def _softmax(self, line: Index, row: Index, vectors: Size) -> None:
         """Turns a row of scores into weights, and scales what the query has so far to the new peak."""
-        places = [line * self.block_keys + self._vector(vector) for vector in range(vectors)]
-        scores, old_peak = [self.scores[place] for place in places], self.peak[row]
-        peaks = old_peak.splat(self.lanes)
-        for score in scores:
-            peaks = peaks.at_least(score)  # a NaN is ignored here, and spreads through the weights
+        nest, old_peak = self.nest, self.peak[row]
+
+        def place(vector: Index) -> Index:
+            return line * self.block_keys + self._vector(vector)
+
+        def raise_peak(vector: Index, peaks: Registers) -> Registers:
+            # A NaN is ignored here, and spreads through the weights.
+            return [peaks[0].at_least(self.scores[place(vector)])]
+
+        def exponentiate(vector: Index, total: Registers) -> Registers:
+            self.scores[place(vector)] = weight = self._exp(self.scores[place(vector)] - shift)
+            return [total[0] + weight]
+
+        (peaks,) = nest.fold_unrolled(vectors, [old_peak.splat(self.lanes)], raise_peak)
         self.peak[row] = peak = scalars.combine_lanes(peaks, Register.at_least)
         shift = peak.compare("eq", -math.inf).select(0, peak)
         scale = self._exp(old_peak - shift)
         total = self.total[self._vector(row)] * scale
-        for place, score in zip(places, scores, strict=True):
-            self.scores[place] = weight = self._exp(score - shift)
-            total += weight
-        self.total[self._vector(row)] = total
-        if self.keys > self.block_keys:
-            with self.nest.loop(self.padded_width // self.lanes) as vector:
-                place = row * self.padded_width + self._vector(vector)
-                self.output[place] = self.output[place] * scale
+        (self.total[self._vector(row)],) = nest.fold_unrolled(vectors, [total], exponentiate)
+        if upper(self.keys) > self.block_keys:
+            with nest.loop(self.padded_width // self.lanes) as vector:
+                columns = row * self.padded_width + self._vector(vector)
+                self.output[columns] = self.output[columns] * scale
 
     def _exp(self, x: Register) -> Register:
         return scalars.apply("exp", [x], self.dtype, self.dtype)

@@ -16,10 +16,9 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.arrays import ceil_div, round_up
 from placedc.codegen import elements, scalars
 from placedc.codegen.buffer import Buffer
-from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score
+from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, masked_score, widened
 from placedc.codegen.nest import Bound, Registers
 from placedc.codegen.register import Register, long
 from placedc.ir.build import defining_op
@@ -28,7 +27,8 @@ from placedc.ir.downcast import downcast
 from placedc.ir.index import Index, flatten
 from placedc.ir.kernels import stored_values
 from placedc.ir.types import dtype_of, shape_of
-from placedc.targets.cpu.frame import Frame, Work
+from placedc.sizes import Size, ceil_div, is_static, round_up, upper
+from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.tiles import multiply_tile, transpose
 
 BLOCK_QUERIES = 32
@@ -39,9 +39,9 @@ class _Matrix(NamedTuple):
     """In scratch memory. Rows are whole vectors."""
 
     buffer: Buffer
-    rows: int
-    columns: int
-    stride: int
+    rows: Size
+    columns: Size
+    stride: Size
 
     def read(self, row: Index, column: Index) -> Register:
         return self.buffer[row * self.stride + column]
@@ -53,8 +53,8 @@ class _Matrix(NamedTuple):
         self.buffer[row * self.stride + column] = value
 
 
-def generate_attention_gradient(frame: Frame) -> Work:
-    return _Gradient(frame).generate()
+def generate_attention_gradient(frame: Frame) -> None:
+    _Gradient(frame).generate()
 
 
 class _Gradient:
@@ -67,14 +67,14 @@ class _Gradient:
         self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         self.keys, self.dtype = shape_of(op.key)[1], dtypes.accumulator(dtype_of(op.result))
         self.lanes = lanes = frame.target.lanes(self.dtype)
-        self.block = min(BLOCK_QUERIES, round_up(self.queries, TILE_ROWS))
+        self.block = min(BLOCK_QUERIES, round_up(upper(self.queries), TILE_ROWS))
         self.key_step, self.is_masked = max(lanes, TILE_ROWS), bool(len(op.terms))
         keys = round_up(self.keys, self.key_step)
         depth, width = round_up(self.depth, lanes), round_up(shape_of(op.value)[3], lanes)
 
-        def matrix(rows: int, columns: int) -> _Matrix:
+        def matrix(rows: Size, columns: Size) -> _Matrix:
             # Long rows are a vector further apart, so that a column does not fall into one set of the cache.
-            stride = columns + lanes * (columns > 4 * lanes)
+            stride = columns + lanes * (upper(columns) > 4 * lanes)
             return _Matrix(frame.scratch(rows * stride, self.dtype), rows, columns, stride)
 
         self.key, self.of_key, self.of_value = matrix(keys, depth), matrix(keys, depth), matrix(keys, width)
@@ -83,9 +83,9 @@ class _Gradient:
         self.gradient = matrix(self.block, width)
         self.bias, self.weights, self.slopes = (matrix(self.block, keys) for _ in range(3))
 
-    def generate(self) -> Work:
+    def generate(self) -> None:
         nest, op, tasks = self.nest, self.op, self.batches * self.heads
-        with nest.loop(tasks, self.frame.begin, self.frame.end) as task:
+        with self.frame.each_task(tasks, 5 * tasks * self.queries * self.keys * self.depth // self.lanes) as task:
             self.batch, self.head = divmod(task, self.heads)
             # The values are needed only as columns, so their rows pass through the place of their gradient.
             for rows, columns, source in (
@@ -104,7 +104,6 @@ class _Gradient:
                 self._store("key", self.of_key, Index(), self.keys, op.scale.value)
             if "value" in self.results:
                 self._store("value", self.of_value, Index(), self.keys, 1)
-        return Work(tasks, 5 * tasks * self.queries * self.keys * self.depth / self.lanes)
 
     def _block(self, top: Index) -> None:
         nest, weights, slopes, query, gradient = self.nest, self.weights, self.slopes, self.query, self.gradient
@@ -135,9 +134,9 @@ class _Gradient:
     def _load(self, matrix: _Matrix, source: ir.Value, top: Index) -> None:
         """Padded with zeros."""
         nest, (_, length, _, size) = self.nest, shape_of(source)
-        if length % matrix.rows or size < matrix.columns:
+        if length % matrix.rows or size != matrix.columns:
             self._fill(matrix, 0)
-        with nest.loop(matrix.rows, stop=nest.compute(top * -1 + length).at_most(matrix.rows)) as row:
+        with nest.loop(matrix.rows, stop=nest.compute(top * -1 + length).at_most(nest.compute(matrix.rows))) as row:
             outer = self.batch, nest.bind(nest.compute(top + row), length), self.head
             nest.sweep(size, self.lanes, lambda k: matrix.write(row, k, self.at(source, (*outer, k))))
 
@@ -171,33 +170,31 @@ class _Gradient:
     def _read_mask(self, top: Index, height: Register) -> KeyRange:
         """Fills `bias`, and gives the keys from the first to the last that any of the queries sees."""
         nest, step, emitter = self.nest, self.key_step, self.frame.emitter
-        full, rest = divmod(self.keys, step)
 
-        def read(first: Index, count: int, span: Registers) -> Registers:
+        def read(keys: Index, span: Registers) -> Registers:
+            first = nest.first_lane(keys)
+
             def in_row(row: Index, seen: Registers) -> Registers:
-                query = nest.bind(nest.compute(top + row).at_most(self.queries - 1), self.queries)
-                bias = bias_at(emitter, self.op, (self.batch, self.head, query, first + nest.lanes(count))).splat(count)
-                bias = bias.shuffle(bias.like(-math.inf), [min(lane, count) for lane in range(step)])
+                query = nest.bind(nest.compute(top + row).at_most(nest.compute(self.queries - 1)), self.queries)
+                bias = bias_at(emitter, self.op, (self.batch, self.head, query, keys))
+                bias = emitter.padded(bias, keys, step, self._number(-math.inf))
                 if self.queries % self.block:
                     bias = (nest.compute(row) < height).select(bias, -math.inf)
                 self.bias.write(row, first + nest.lanes(step), bias)
                 return [seen[0] | is_open(bias)]
 
             (seen,) = nest.fold(self.block, [elements.number(0, dtypes.BOOL, step)], in_row)
-            is_needed, (start, stop) = scalars.any_lane(seen), span
-            return [
-                is_needed.select(start.at_most(nest.compute(first)), start),
-                is_needed.select(nest.compute(first + step), stop),
-            ]
+            return widened(KeyRange(*span), scalars.any_lane(seen), nest.compute(first), step)
 
         start, stop = key_range(emitter, self.op, self.batch, self.head, top)
-        span: Registers = [long(self.bias.columns), long(0)]
+        full = self.keys // step
+        span: Registers = [nest.compute(self.bias.columns), long(0)]
         if full:
-            end = ((stop + (step - 1)) / step).at_most(full)
-            span = nest.fold(full, span, lambda number, span: read(number * step, step, span), start / step, end)
-        if rest:
-            rounds = (stop > full * step).select(long(1), 0)
-            span = nest.fold(1, span, lambda _, span: read(Index(full * step), rest, span), stop=rounds)
+            end = ((stop + (step - 1)) / step).at_most(nest.compute(full))
+            span = nest.fold(full, span, lambda i, span: read(i * step + nest.lanes(step), span), start / step, end)
+        if self.keys % step:
+            rounds = (stop > nest.compute(full * step)).select(long(1), 0)
+            span = nest.fold(1, span, lambda _, span: nest.fold_rest(self.keys, step, span, read), stop=rounds)
         return KeyRange(span[0].at_most(span[1]), span[1])
 
     def _along_row(self, span: KeyRange, initial: float, step: Callable[[Index, Register], Register]) -> Register:
@@ -268,10 +265,10 @@ class _Gradient:
             sums = multiply_tile(
                 nest,
                 [[self._number(0, panel.lanes)]] * TILE_ROWS,
-                right.rows,
+                upper(right.rows),
                 lambda row, k: left(top + row, skipped + k),
                 lambda k, _: right.read(skipped + k, panel),
-                depth.stop - depth.start if depth else None,
+                depth.stop - depth.start if depth else None if is_static(right.rows) else nest.compute(right.rows),
             )
             for row, (total,) in enumerate(sums):
                 target.write(top + row, panel, target.read(top + row, panel) + total if adds else total)
@@ -282,11 +279,11 @@ class _Gradient:
                 tile(top, panel)
 
         width = self.lanes * (self.frame.target.registers // 8)
-        full, rest = divmod(target.columns, width)
-        start, stop = columns or (long(0), long(target.columns))
+        full = target.columns // width
+        start, stop = columns or (long(0), nest.compute(target.columns))
         if full:
-            with nest.loop(full, start / width, ((stop + (width - 1)) / width).at_most(full)) as number:
+            with nest.loop(full, start / width, ((stop + (width - 1)) / width).at_most(nest.compute(full))) as number:
                 column_of_tiles(number * width + nest.lanes(width))
-        if rest:
-            with nest.only_if(stop > full * width):
-                column_of_tiles(nest.lanes(rest) + full * width)
+        if target.columns % width:
+            with nest.only_if(stop > nest.compute(full * width)):
+                nest.sweep_rest(target.columns, width, column_of_tiles, self.lanes)

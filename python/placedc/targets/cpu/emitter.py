@@ -1,6 +1,6 @@
 """The emitter for CPUs: whole vectors at the ends of rows, and the C library's vector functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from mlir import ir
@@ -16,6 +16,7 @@ from placedc.codegen.register import Register, bits_of, integer_type
 from placedc.ir.access import view_chain
 from placedc.ir.index import Index, Position
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import Size, is_static, static, upper
 from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
 
 # What glibc's libmvec has had from its start. f32 exp is quicker as our own polynomial, and f64 pow misses 10 ** -5.
@@ -35,8 +36,16 @@ class CpuEmitter(Emitter):
         """The last dimension at this position, which may be out of range, if it is a view of memory."""
         chain = view_chain(value)
         if chain.source in self.buffers:
-            for column in range(0, shape_of(value)[-1], CACHE_LINE // dtype_of(value).itemsize):
+            for column in range(0, static(shape_of(value)[-1]), CACHE_LINE // dtype_of(value).itemsize):
                 self.buffers[chain.source].prefetch(self.nest.compute(chain.offset((*outer, Index(column)))))
+
+    def padded(self, x: Register, at: Index, lanes: int, filler: Register) -> Register:
+        """`x`, which was computed at the vector `at`, with `filler` in its dead lanes and up to `lanes`."""
+        x, live = x.splat(at.lanes or 1), self.nest.live_lanes(at)
+        x = live.select(x, filler) if live else x
+        return (
+            x if x.lanes == lanes else x.shuffle(filler.splat(x.lanes), [min(lane, x.lanes) for lane in range(lanes)])
+        )
 
     def last_vector(self, size: int) -> Index:
         """One that covers what the full vectors of a row leave. Parts of a machine vector take many instructions."""
@@ -46,27 +55,35 @@ class CpuEmitter(Emitter):
         )
         return self.nest.lanes(lanes) + (size - lanes)
 
-    def reduce_across_lanes(self, reduction: Reduction, size: int, term: Callable[[Index], Register]) -> Register:
-        nest, step = self.nest, self.machine_width
-        if size < step:
+    def reduce_across_lanes(self, reduction: Reduction, size: Size, term: Callable[[Index], Register]) -> Register:
+        nest, width, step = self.nest, self.width, self.machine_width
+        if is_static(size) and size < step:
             return super().reduce_across_lanes(reduction, size, term)
-        count, rest = divmod(size, self.width)
-        totals = (
-            [reduction.loop(count, self.width, lambda i: term(i * self.width + nest.lanes(self.width)))]
-            if count
-            else []
-        )
-        if rest >= step:
-            lanes = rest - rest % step
-            totals.append(term(nest.lanes(lanes) + count * self.width).splat(lanes))
-        if rest % step:  # the last whole vector, less the lanes that have been counted
-            lane = nest.lanes(step)
-            is_new = nest.compute(lane) >= step - rest % step
-            totals.append(is_new.select(term(lane + (size - step)), reduction.identity(step)))
+
+        def add_live(vector: Index, carried: Registers) -> Registers:
+            return [reduction.combine(carried[0], self.padded(term(vector), vector, step, reduction.identity(0)))]
+
+        totals: list[Register] = []
+        if upper(size) >= width:
+            totals.append(reduction.loop(size // width, width, lambda i: term(i * width + nest.lanes(width))))
+        if is_static(size):
+            totals += self._reduce_rest(reduction, static(size), term)
+        elif size % width:
+            totals += nest.fold_rest(size, width, [reduction.identity(step)], add_live, step)
         total, *others = (x.shuffle(x, range(i, i + step)) for x in totals for i in range(0, x.lanes, step))
         for other in others:
             total = reduction.combine(total, other)
         return scalars.combine_lanes(total, reduction.combine)
+
+    def _reduce_rest(self, reduction: Reduction, size: int, term: Callable[[Index], Register]) -> Iterator[Register]:
+        """The terms after the last whole vector of `width`, in whole machine vectors."""
+        nest, step, rest = self.nest, self.machine_width, size % self.width
+        if lanes := rest - rest % step:
+            yield term(nest.lanes(lanes) + (size - rest)).splat(lanes)
+        if rest % step:  # the last whole vector, less the lanes that have been counted
+            lane = nest.lanes(step)
+            is_new = nest.compute(lane) >= step - rest % step
+            yield is_new.select(term(lane + (size - step)), reduction.identity(step))
 
     def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
         if not (self._target.vector_abi and fn in _VECTOR_MATH.get(bits_of(operands[0].element), ())):

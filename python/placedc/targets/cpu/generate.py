@@ -16,16 +16,13 @@ from placedc.ir.types import dtype_of, size_of
 from placedc.plan.program import CpuKernel
 from placedc.targets.cpu.attention import generate_attention
 from placedc.targets.cpu.attention_gradient import generate_attention_gradient
-from placedc.targets.cpu.frame import Frame, Work
+from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.matmul import generate_matmul
 from placedc.targets.cpu.rows import generate_rows, generate_scatter, generate_serial
 from placedc.targets.cpu.sort import generate_sort
 from placedc.targets.cpu.target import CpuTarget
 
-# A further thread pays for the cache lines that it makes travel once it has about a microsecond of work.
-COST_PER_THREAD = 6000
-
-_GENERATORS: dict[str, Callable[[Frame], Work]] = {
+_GENERATORS: dict[str, Callable[[Frame], None]] = {
     "rows": generate_rows,
     "matmul": generate_matmul,
     "attention": generate_attention,
@@ -46,9 +43,8 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, target: CpuTarget) -> 
     function.arg_attrs = ir.ArrayAttr.get([exclusive] * len(buffers) + [ir.DictAttr.get()] * 2)
     with ir.InsertionPoint(function.add_entry_block()):
         frame = Frame(kernel, list(function.arguments), target)
-        work = _GENERATORS[kernel.kind.value](frame)
+        _GENERATORS[kernel.kind.value](frame)
         func.ReturnOp([])
     function.arguments[len(buffers) - 1].set_type(buffer_type(frame.scratch_bytes, dtypes.INT8))
     update_type(function)
-    threads = max(1, min(work.tasks, int(work.cost // COST_PER_THREAD)))
-    return CpuKernel(symbol, work.tasks, threads, frame.scratch_bytes, kernel_cost(kernel))
+    return CpuKernel(symbol, frame.tasks, frame.threads, frame.scratch_bytes, kernel_cost(kernel))

@@ -1,7 +1,6 @@
 """Reading a CPU matmul's left operand through its views, as a convolution reads patches straight from the image."""
 
 import itertools
-import math
 from typing import NamedTuple
 
 from mlir import ir
@@ -13,6 +12,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import Size, is_static, product, static, surely_at_most
 
 # Finding where a tile's rows go on after a run takes as long as a step or two of the depth.
 MIN_RUN = 8
@@ -24,7 +24,7 @@ class Left(NamedTuple):
 
     source: ir.Value
     views: list[ir.OpView]  # from the operand to the source
-    run: int
+    run: Size
 
     def offset(self, element: Index) -> Index:
         """In the source, of the operand's element at this offset."""
@@ -43,8 +43,8 @@ def left_of(op: placed.PackedMatmulOp) -> Left:
         views.append(step)
         source = step.input
     *rows, depth = shape_of(op.lhs)
-    left, row = Left(source, views, 1), Index.of(Variable(math.prod(rows)))
-    for runs in range(1, min(depth, MAX_RUNS) + 1):
+    left, row = Left(source, views, 1), Index.of(Variable(product(rows)))
+    for runs in range(1, min(static(depth), MAX_RUNS) + 1) if is_static(depth) else [1]:
         run, rest = divmod(depth, runs)
         within = Variable(run)
         if (
@@ -58,7 +58,7 @@ def left_of(op: placed.PackedMatmulOp) -> Left:
 def is_worth_reading(op: placed.PackedMatmulOp, left: Left) -> bool:
     """Whether to leave the operand where it lies. Pairs of bf16 are read as one element, so no run may split one."""
     splits_pair = dtype_of(op.lhs) == dtypes.BFLOAT16 and left.run % 2
-    return not splits_pair and left.run >= min(MIN_RUN, shape_of(op.lhs)[-1])
+    return not splits_pair and (left.run == shape_of(op.lhs)[-1] or surely_at_most(MIN_RUN, left.run))
 
 
 def with_casts_on_image(lhs: ir.Value) -> ir.Value:

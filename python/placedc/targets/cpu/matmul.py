@@ -8,15 +8,16 @@ A task is one panel for one block of rows. A thread takes its panels in groups:
 
 A block of the left operand stays in the cache while the weights stream past it once. With few rows there is one tile,
 and the kernel runs at the speed at which memory delivers the weights.
+
+If the number of rows varies, the blocks and the prefetching are worked out in each call, and the last tile is the
+lowest of a few that covers what is left.
 """
 
-import math
 from dataclasses import replace
 
 from mlir.dialects import vector
 
 from placedc import dtypes
-from placedc.arrays import ceil_div
 from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Registers
@@ -25,7 +26,8 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
-from placedc.targets.cpu.frame import Frame, Work
+from placedc.sizes import Size, ceil_div, is_static, maximum, product, round_up, static, upper
+from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.implicit_gemm import left_of
 from placedc.targets.cpu.target import CACHE_LINE
 from placedc.targets.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
@@ -39,10 +41,12 @@ BLOCK_ROWS = 128
 NEAR_BYTES = 4096
 # The products of more blocks of the depth than this are added up in f64, so that the error stays that of one block.
 MANY_BLOCKS = 64
+# A tile of two rows takes no longer than one of a single row, which waits for its own sums.
+HEIGHT_STEP = 2
 
 
-def generate_matmul(frame: Frame) -> Work:
-    return _Matmul(frame).generate()
+def generate_matmul(frame: Frame) -> None:
+    _Matmul(frame).generate()
 
 
 def _even_blocks(size: int, limit: int, multiple: int) -> int:
@@ -57,48 +61,68 @@ class _Matmul:
         self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
         self.left = left_of(op)
         self.lhs, self.rhs = frame.emitter.buffers[self.left.source], frame.emitter.buffers[op.rhs]
-        *batch, self.panels, self.depth, self.width = shape_of(op.rhs)
+        *batch, self.panels, self.depth, width = shape_of(op.rhs)
+        self.width = static(width)
         # With bf16 on the left, a step of the depth is a pair of rows, and an element of either operand is two bf16.
         self.pair = 2 if self.lhs.dtype == dtypes.BFLOAT16 else 1
         self.depth, self.run = self.depth // self.pair, self.left.run // self.pair
-        self.batches, self.columns = math.prod(batch), shape_of(op.result)[-1]
-        self.rows = math.prod(shape_of(op.result)[len(batch) : -1])
+        self.batches, self.columns = product(batch), shape_of(op.result)[-1]
+        self.rows = product(shape_of(op.result)[len(batch) : -1])
         self.dtype = dtypes.accumulator(dtype_of(op.result))
         self.lanes = min(target.lanes(self.dtype), self.width)
         self.vectors = self.width // self.lanes
 
-        self.tile_rows = min(target.tile_rows(self.vectors), self.rows)
-        self.block_rows = _even_blocks(
-            self.rows, BLOCK_ROWS * 3 // 2 if self.rows < 2 * BLOCK_ROWS else BLOCK_ROWS, self.tile_rows
-        )
+        self.tile_rows = min(target.tile_rows(self.vectors), upper(self.rows))
+        self.block_rows, self.row_blocks = self._blocks_of_rows()
+        # Elements for each round of a tile, such that the tiles of a block prefetch one block between them.
+        self.prefetch_stride = ceil_div(UNROLL * self.width, ceil_div(self.block_rows, self.tile_rows))
+        usual_rows = static(self.block_rows) if is_static(self.rows) else min(upper(self.rows), BLOCK_ROWS)
         cached = target.l2_bytes // self.dtype.itemsize
-        deepest, runs = int(cached * LEFT_SHARE) // max(self.block_rows, BLOCK_ROWS), self.depth // self.run
-        # A block of the depth is either several whole runs of the left operand, or a part of one.
-        self.runs_in_block = max((n for n in range(1, deepest // self.run + 1) if runs % n == 0), default=1)
-        self.stretch = self.run * self.runs_in_block
-        self.block_depth = _even_blocks(self.stretch, deepest, UNROLL)
-        self.blocks_in_stretch = ceil_div(self.stretch, self.block_depth)
-        self.row_blocks = ceil_div(self.rows, self.block_rows)
-        self.depth_blocks = self.depth // self.stretch * self.blocks_in_stretch
-        self.group = max(1, min(self.panels, int(cached * SUMS_SHARE) // (self.block_rows * self.width)))
+        self._cut_depth(int(cached * LEFT_SHARE) // max(usual_rows, BLOCK_ROWS))
+        self.group = max(1, min(upper(self.panels), int(cached * SUMS_SHARE) // (usual_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
-        held = self.group * self.block_rows if self.depth_blocks > 1 else self.tile_rows
-        is_very_deep = self.depth_blocks > MANY_BLOCKS and dtypes.is_float(self.dtype)
+        held = self.group * self.block_rows if self.depth_blocks != 1 else self.tile_rows
+        is_very_deep = upper(self.depth_blocks) > MANY_BLOCKS and dtypes.is_float(self.dtype)
         self.sums = frame.scratch(held * self.width, dtypes.FLOAT64 if is_very_deep else self.dtype)
         # Where the tiles read the right operand.
         self.block = frame.scratch(2 * self.block_depth * self.width, dtypes.INT16) if op.rows_apart else self.rhs
 
-    def generate(self) -> Work:
-        nest, begin, end, panels = self.nest, self.frame.begin, self.frame.end, self.panels
-        blocks = self.batches * self.row_blocks
-        with nest.loop(blocks, begin / panels, (end + (panels - 1)) / panels) as block:
-            skipped = nest.compute(block) * panels
-            last_panel = (end - skipped).at_most(panels)
-            with nest.loop(panels, (begin - skipped).at_least(0), last_panel, self.group) as first:
-                stop = (nest.compute(first) + self.group).at_most(last_panel)
-                with nest.loop(self.depth_blocks) as layer, nest.loop(panels, first, stop) as panel:
-                    self._block(*divmod(block, self.row_blocks), layer, panel, first, stop)
-        return Work(blocks * panels, self.batches * max(self.rows, 4) * panels * self.depth * self.vectors)
+    def _blocks_of_rows(self) -> tuple[Size, Size]:
+        """Their height, and their number."""
+        nest, rows, tile = self.nest, self.rows, self.tile_rows
+        if is_static(rows):
+            height = _even_blocks(static(rows), BLOCK_ROWS * 3 // 2 if rows < 2 * BLOCK_ROWS else BLOCK_ROWS, tile)
+            return height, ceil_div(rows, height)
+        # Up to a quarter more than BLOCK_ROWS are still one block.
+        most, live = min(upper(rows), BLOCK_ROWS * 5 // 4), nest.compute(rows).at_least(1)
+        count = ((live + (2 * BLOCK_ROWS - most - 1)) / BLOCK_ROWS).at_least(1) if upper(rows) > most else long(1)
+        height = nest.bind_size((live - 1) / (count * tile) + 1, 1, ceil_div(most, tile)) * tile
+        blocks = (nest.compute(rows + height - 1)) / nest.compute(height)
+        return height, nest.bind_size(blocks, 0, ceil_div(upper(rows), tile))
+
+    def _cut_depth(self, deepest: int) -> None:
+        """A block of the depth is either several whole runs of the left operand, or a part of one."""
+        if is_static(self.depth):
+            run, runs = static(self.run), static(self.depth // self.run)
+            self.runs_in_block = max((n for n in range(1, deepest // run + 1) if runs % n == 0), default=1)
+            self.block_depth = _even_blocks(run * self.runs_in_block, deepest, UNROLL)
+        else:  # one run
+            self.runs_in_block, self.block_depth = 1, round_up(min(upper(self.depth), deepest), UNROLL)
+        self.stretch = self.run * self.runs_in_block
+        # With no depth at all, a block still has zeros to store.
+        self.blocks_in_stretch = maximum(ceil_div(self.stretch, self.block_depth), 1)
+        self.depth_blocks = self.depth // self.stretch * self.blocks_in_stretch
+
+    def generate(self) -> None:
+        nest, panels = self.nest, self.panels
+        cost = self.batches * maximum(self.rows, 4) * panels * maximum(self.depth, 1) * self.vectors
+        with (
+            self.frame.each_row(self.batches * self.row_blocks, panels, cost) as (block, first_panel, last_panel),
+            nest.loop(panels, first_panel, last_panel, self.group) as first,
+        ):
+            stop = (nest.compute(first) + self.group).at_most(last_panel)
+            with nest.loop(self.depth_blocks) as layer, nest.loop(panels, first, stop) as panel:
+                self._block(*divmod(block, self.row_blocks), layer, panel, first, stop)
 
     def _block(self, batch: Index, row_block: Index, layer: Index, panel: Index, first: Index, stop: Register) -> None:
         nest, top = self.nest, row_block * self.block_rows
@@ -107,18 +131,31 @@ class _Matmul:
         if self.op.rows_apart:
             self._interleave(weights, layer)
             weights = Index()
-        bottom = nest.compute(top + self.block_rows).at_most(self.rows)
+        bottom = nest.compute(top + self.block_rows).at_most(nest.compute(self.rows))
         with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
-            sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks > 1 else Index()
-            share = upcoming + nest.compute(row - top) / self.tile_rows * self._prefetch_stride * (
-                self.block_depth // UNROLL
-            )
+            sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks != 1 else Index()
+            each_tile = nest.compute(self.prefetch_stride * (self.block_depth // UNROLL))
+            share = upcoming + nest.compute(row - top) / self.tile_rows * each_tile
             height = (bottom - nest.compute(row)).at_most(self.tile_rows)
-            for rows in filter(None, (self.tile_rows, self.rows % self.tile_rows)):
-                with nest.only_if(height.compare("eq", rows)):
-                    self._tile(rows, batch * self.rows + row, weights, sums, layer, share)
-            with nest.only_if(nest.compute(layer).compare("eq", self.depth_blocks - 1)):
+            for least, most in self._heights():
+                with nest.only_if((height >= least) & (height <= most)):
+                    rows = [batch * self.rows + line for line in self._rows_of_tile(row, least, most)]
+                    self._tile(rows, weights, sums, layer, share)
+            with nest.only_if(nest.compute(layer).compare("eq", nest.compute(self.depth_blocks - 1))):
                 self._epilogue(batch * self.rows + row, height, panel, sums)
+
+    def _heights(self) -> list[tuple[int, int]]:
+        """For each tile that has code of its own: the fewest rows that it is used for, and how many it computes."""
+        if is_static(rest := self.rows % self.tile_rows):
+            return [(rows, rows) for rows in (self.tile_rows, static(rest)) if rows]
+        return [(max(rows - HEIGHT_STEP + 1, 1), rows) for rows in range(self.tile_rows, 0, -HEIGHT_STEP)]
+
+    def _rows_of_tile(self, top: Index, least: int, most: int) -> list[Index]:
+        """Those that may not exist repeat the last that does."""
+        nest, last = self.nest, self.nest.compute(self.rows - 1)
+        first = nest.bind(nest.compute(top), self.rows - least + 1)
+        doubtful = (nest.bind(nest.compute(top + line).at_most(last), self.rows) for line in range(least, most))
+        return [*(first + line for line in range(least)), *doubtful]
 
     def _depth_at(self, layer: Index) -> Index:
         """Where a block of the depth starts."""
@@ -128,58 +165,56 @@ class _Matmul:
     def _upcoming(self, weights: Index, layer: Index, panel: Index, first: Index, stop: Register) -> Register:
         """Where the next block of weights starts. Past the last panel, the next matmul's are stored."""
         nest, panel_size = self.nest, self.depth * self.width
-        if self.rows == self.tile_rows:
-            return nest.compute(weights + NEAR_BYTES // self._element_bytes)
+        near = nest.compute(weights + NEAR_BYTES // self._element_bytes)
         next_layer = (
             weights + (first - panel) * panel_size + (self._depth_at(layer + 1) - self._depth_at(layer)) * self.width
         )
         next_group = weights + panel_size - self._depth_at(layer) * self.width
-        wraps = (nest.compute(layer) < self.depth_blocks - 1).select(nest.compute(next_layer), nest.compute(next_group))
-        return (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
+        is_last_layer = nest.compute(layer + 1) >= nest.compute(self.depth_blocks)
+        wraps = is_last_layer.select(nest.compute(next_group), nest.compute(next_layer))
+        far = (nest.compute(panel + 1) < stop).select(nest.compute(weights + panel_size), wraps)
+        return (nest.compute(self.rows) <= self.tile_rows).select(near, far)
 
     @property
     def _element_bytes(self) -> int:
         return self.rhs.dtype.itemsize * self.pair
 
-    @property
-    def _prefetch_stride(self) -> int:
-        """Elements for each round of a tile, such that the tiles of a block prefetch one block between them."""
-        return ceil_div(UNROLL * self.width, ceil_div(self.block_rows, self.tile_rows))
-
-    def _tile(self, rows: int, top: Index, weights: Index, sums: Index, layer: Index, share: Register) -> None:
+    def _tile(self, rows: list[Index], weights: Index, sums: Index, layer: Index, share: Register) -> None:
         nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)
-        places = [sums + row * self.width + self._vector(v) for row in range(rows) for v in range(self.vectors)]
+        places = [sums + row * self.width + self._vector(v) for row in range(len(rows)) for v in range(self.vectors)]
         tile: Registers = [zero] * len(places)
 
         def add(run: Index, tile: Registers) -> Registers:
-            ahead = share + nest.compute(run * (self.run // UNROLL * self._prefetch_stride))
-            return self._add_run(tile, top, weights + run * (self.run * self.width), layer, run, ahead)
+            ahead = share + nest.compute(run * (self.run // UNROLL * self.prefetch_stride))
+            return self._add_run(tile, rows, weights + run * (self.run * self.width), layer, run, ahead)
 
         tile = nest.fold(self.runs_in_block, tile, add) if self.runs_in_block > 1 else add(Index(), tile)
         # Each block starts from zero: small products that were added straight to a large total would lose their bits.
         is_first = nest.compute(layer).compare("eq", 0)
         for place, register in zip(places, tile, strict=True):
-            product = elements.cast(register, self.dtype, self.sums.dtype)
-            self.sums[place] = product + is_first.select(0, self.sums[place]) if self.depth_blocks > 1 else product
+            added = elements.cast(register, self.dtype, self.sums.dtype)
+            self.sums[place] = added + is_first.select(0, self.sums[place]) if self.depth_blocks != 1 else added
 
     def _add_run(
-        self, sums: Registers, top: Index, weights: Index, layer: Index, run: Index, ahead: Register
+        self, sums: Registers, rows: list[Index], weights: Index, layer: Index, run: Index, ahead: Register
     ) -> Registers:
         """Adds the products of a block's part of one run, and prefetches from `ahead` on."""
         nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
         tile = [list(sums[start : start + self.vectors]) for start in range(0, len(sums), self.vectors)]
         (stretch, block), stop = divmod(layer, self.blocks_in_stretch), None
-        if self.stretch % self.block_depth:
-            stop = (long(self.stretch) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
+        if self.stretch % self.block_depth or not is_static(self.stretch):
+            stop = (nest.compute(self.stretch) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
         first = stretch * self.stretch + run * self.run
-        starts = [self.left.offset(((top + row) * self.depth + first) * self.pair) for row in range(len(tile))]
+        starts = [self.left.offset((row * self.depth + first) * self.pair) for row in rows]
 
         def left(row: int, k: Index) -> Register:
             return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
 
         def prefetch(number: Index) -> None:
-            for offset in range(0, self._prefetch_stride, CACHE_LINE // self._element_bytes):
-                self.rhs.prefetch((ahead + nest.compute(number * self._prefetch_stride + offset)) * self.pair)
+            def line(offset: Index) -> None:
+                self.rhs.prefetch((ahead + nest.compute(number * self.prefetch_stride + offset)) * self.pair)
+
+            nest.unroll(self.prefetch_stride, line, CACHE_LINE // self._element_bytes)
 
         def right(k: Index, number: int) -> Register:
             return self._read(self.block, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
@@ -210,22 +245,22 @@ class _Matmul:
     def _epilogue(self, top: Index, height: Register, panel: Index, sums: Index) -> None:
         full, rest = divmod(self.columns, self.width)
         if full:
-            with self.nest.only_if(self.nest.compute(panel) < full):
+            with self.nest.only_if(self.nest.compute(panel - full) < 0):
                 self._store(top, height, self.nest.bind(self.nest.compute(panel), full) * self.width, self.width, sums)
         if rest:
-            with self.nest.only_if(self.nest.compute(panel) >= full):
+            with self.nest.only_if(self.nest.compute(panel - full) >= 0):
                 self._store(top, height, Index(full * self.width), rest, sums)
 
-    def _store(self, top: Index, height: Register, start: Index, count: int, sums: Index) -> None:
+    def _store(self, top: Index, height: Register, start: Index, count: Size, sums: Index) -> None:
         nest, emitter, value = self.nest, self.frame.emitter, stored_value(self.frame.kernel)
         with nest.loop(self.tile_rows, stop=height) as line:
             row = nest.bind(nest.compute(top + line), self.batches * self.rows)
 
             def store(column: Index) -> None:
-                place, product = sums + line * self.width + column, self.op.result
-                emitter.supplied[product] = lambda: elements.cast(self.sums[place], self.sums.dtype, dtype_of(product))
+                place, matmul = sums + line * self.width + column, self.op.result
+                emitter.supplied[matmul] = lambda: elements.cast(self.sums[place], self.sums.dtype, dtype_of(matmul))
                 offset = row * self.columns + start + column
                 self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
             # A panel's vectors go through the epilogue side by side, which hides its latency.
-            nest.sweep(count, self.width, store)
+            nest.sweep(count, self.width, store, self.lanes)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from mlir import ir
 
 from placedc import dtypes
-from placedc.arrays import ceil_div
 from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
@@ -22,6 +21,7 @@ from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
 from placedc.plan.packing import Packing
+from placedc.sizes import ceil_div, estimate, round_up, static, static_shape
 from placedc.targets.cpu.implicit_gemm import with_casts_on_image
 from placedc.targets.cpu.target import CpuTarget
 from placedc.targets.cuda.gemm import extents_of
@@ -71,7 +71,7 @@ def _suits_pairs(rhs: ir.Value, target: CpuTarget) -> bool:
 def _is_thin(op: placed.MatmulOp) -> bool:
     """Whether panels would be mostly padding, or be packed to be read only once."""
     _, rows, _, columns = extents_of(op)
-    return min(rows, columns) == 1
+    return 1 in (rows, columns)
 
 
 def _as_reduction(op: placed.MatmulOp) -> ir.Value:
@@ -88,7 +88,7 @@ def _stored(op: placed.ParameterOp) -> Stored:
 
 
 def _panel_width(rhs: ir.Value, target: CpuTarget) -> int:
-    return target.panel_width(shape_of(rhs)[-1], dtypes.accumulator(dtype_of(rhs)))
+    return target.panel_width(estimate(shape_of(rhs)[-1]), dtypes.accumulator(dtype_of(rhs)))
 
 
 def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, Packing] | None:
@@ -108,7 +108,8 @@ def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, P
     if len(shape_of(rhs)) != 2 or shape_of(rhs)[1] == 1 or not isinstance(weight, placed.ParameterOp):
         return None
     in_pairs = _suits_pairs(rhs, target) and dtype_of(weight.result) == dtypes.BFLOAT16
-    return weight, Packing(_panel_width(rhs, target), shape_of(rhs)[1], 1 + in_pairs, shape_of(value), order)
+    columns, shape = static(shape_of(rhs)[1]), static_shape(shape_of(value))
+    return weight, Packing(_panel_width(rhs, target), columns, 1 + in_pairs, shape, order)
 
 
 def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
@@ -127,6 +128,6 @@ def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:
 def _pack(rhs: ir.Value, width: int) -> ir.Value:
     *batch, rows, columns = shape_of(rhs)
     dim = len(batch)
-    padded = build.pad(rhs, dim + 1, 0, -columns % width)
+    padded = build.pad(rhs, dim + 1, 0, round_up(columns, width) - columns)
     panels = build.reshape(padded, (*batch, rows, ceil_div(columns, width), width))
     return build.transpose(panels, (*range(dim), dim + 1, dim, dim + 2))

@@ -5,8 +5,6 @@ positions are needed, a small buffer collects the vectors that beat the last of 
 whenever it fills.
 """
 
-import math
-
 from mlir.dialects import arith
 
 from placedc import dtypes
@@ -18,17 +16,20 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import stored_op
 from placedc.ir.types import dtype_of, integer_from, shape_of
-from placedc.targets.cpu.frame import Frame, Work
+from placedc.sizes import Size, is_static, product, static, upper
+from placedc.targets.cpu.frame import Frame
+from placedc.targets.cpu.nest import bit_length
 from placedc.targets.cpu.rows import generate_serial
 
 _LAST = 2**63 - 1  # after every key
 
 
-def generate_sort(frame: Frame) -> Work:
+def generate_sort(frame: Frame) -> None:
     op = stored_op(frame.kernel, placed.SortOp)
-    if dtype_of(op.input).itemsize > 4 or shape_of(op.input)[-1] >= 2**31:
-        return generate_serial(frame)
-    return _Sort(frame).generate()
+    if dtype_of(op.input).itemsize > 4 or upper(shape_of(op.input)[-1]) >= 2**31:
+        generate_serial(frame)
+    else:
+        _Sort(frame).generate()
 
 
 def _power_of_two(size: int) -> int:
@@ -42,22 +43,28 @@ class _Sort:
         *self.outer, self.size = shape_of(op.input)
         self.lanes = frame.target.lanes(dtypes.INT64)
         self.needed = integer_from(op.attributes[SORTED]) if SORTED in op.attributes else self.size
-        self.kept = max(_power_of_two(self.needed), self.lanes)
-        self.capacity = min(max(_power_of_two(self.size), self.lanes), max(4 * self.kept, 8 * self.lanes))
-        self.keys = frame.scratch(self.capacity, dtypes.INT64)
+        self.kept = max(_power_of_two(upper(self.needed)), self.lanes)
+        most = min(max(_power_of_two(upper(self.size)), self.lanes), max(4 * self.kept, 8 * self.lanes))
+        self.keys = frame.scratch(most, dtypes.INT64)
+        self.collects, self.levels = most < upper(self.size), most.bit_length() - 1
+        self.capacity = most if self.collects or is_static(self.size) else self._live_capacity(most)
 
-    def generate(self) -> Work:
-        nest, rows = self.nest, math.prod(self.outer)
-        with nest.loop(rows, self.frame.begin, self.frame.end) as row:
+    def _live_capacity(self, most: int) -> Size:
+        """The least power of two that holds a row."""
+        last = self.nest.compute(self.size).at_least(self.lanes) - 1
+        return self.nest.bind_size((long(1) << bit_length(last)) / self.lanes, 1, most // self.lanes) * self.lanes
+
+    def generate(self) -> None:
+        nest, rows = self.nest, product(self.outer)
+        with self.frame.each_task(rows, rows * (10 * self.size + self.capacity * self.levels**2) // self.lanes) as row:
             self._clear(0)
-            (self._collect if self.capacity < self.size else self._take_all)(row)
+            (self._collect if self.collects else self._take_all)(row)
             self._sort()
 
             def store(i: Index) -> None:
                 self.frame.result[row * self.size + i] = self.keys[i] & 0xFFFFFFFF
 
             nest.sweep(self.needed, self.lanes, store)
-        return Work(rows, rows * (10 * self.size + self.capacity * math.log2(self.capacity) ** 2) / self.lanes)
 
     def _key(self, row: Index, i: Index) -> Register:
         x = self.frame.emitter.at(self.op.input, (*unflatten(row, self.outer), i))
@@ -67,7 +74,8 @@ class _Sort:
         elif bits_of(x.element) == 1:
             x = x.select(long(1), 0)
         x = x.resize(integer_type())
-        return ((~x if self.op.descending else x) << 32) | self.nest.compute(i)
+        key, live = ((~x if self.op.descending else x) << 32) | self.nest.compute(i), self.nest.live_lanes(i)
+        return live.select(key, _LAST) if live else key
 
     def _clear(self, start: int) -> None:
         with self.nest.loop(self.capacity // self.lanes, start // self.lanes) as vector:
@@ -86,7 +94,7 @@ class _Sort:
             with nest.only_if(any_lane(keys < bar[Index()])):
                 self.keys[nest.bind(filled[Index()], self.capacity) + nest.lanes(keys.lanes or 1)] = keys
                 filled[Index()] = filled[Index()] + lanes
-                with nest.only_if(filled[Index()] >= self.capacity):
+                with nest.only_if(filled[Index()] >= static(self.capacity)):
                     self._sort()
                     self._clear(self.kept)
                     filled[Index()], bar[Index()] = long(self.kept), self.keys[Index(self.needed - 1)]
@@ -124,8 +132,8 @@ class _Sort:
 
         # Runs of each length are sorted alternately up and down, so that two of them make a bitonic one.
         within_vectors([2**power for power in range(1, lanes.bit_length())])
-        if vectors > 1:
-            with nest.loop(vectors.bit_length() - 1) as level:
+        if vectors != 1:
+            with nest.loop(self.levels, stop=bit_length(nest.compute(vectors - 1))) as level:
                 length = long(2 * lanes) << nest.compute(level)
                 nest.repeat_while(
                     [length >> 1], lambda state: state[0] >= lanes, lambda state: across_vectors(length, state)

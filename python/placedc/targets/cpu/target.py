@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from placedc.arrays import ceil_div
 from placedc.dtypes import DType
 from placedc.errors import CompileError
 from placedc.ir.dialect import cpu_has
 from placedc.plan.cpu_features import FEATURES, host_architecture, host_features
+from placedc.sizes import ceil_div
 
 CACHE_LINE = 64
 # Assumed for a CPU that is not this one. Blocks that are too small cost little; too large, a lot.

@@ -23,6 +23,7 @@ from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.memory import MAX_GROWTH
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.types import dtype_of, shape_of, tensor_type
+from placedc.sizes import estimate, span
 
 if TYPE_CHECKING:
     from placedc.passes.options import Options
@@ -43,10 +44,8 @@ def winograd(module: ir.Module, options: "Options") -> None:
         for op in body_ops(function) if device_of(function) == "cpu" else ():
             if isinstance(op, placed.MatmulOp) and (found := _as_convolution(op)) and _pays(found, options):
                 with before(op):
-                    estimate = build.reshape(_convolve(found), shape_of(op.result))
-                    replace(
-                        op, placed.RepairProductOp(estimate.type, estimate, op.lhs, op.rhs, _padding(op.lhs)).result
-                    )
+                    quick = build.reshape(_convolve(found), shape_of(op.result))
+                    replace(op, placed.RepairProductOp(quick.type, quick, op.lhs, op.rhs, _padding(op.lhs)).result)
     clean_up(module)
 
 
@@ -72,7 +71,10 @@ def _as_convolution(op: placed.MatmulOp) -> Convolution | None:
 
 
 def _pays(found: Convolution, options: "Options") -> bool:
-    (batch, height, width, channels), outputs = shape_of(found.image), shape_of(found.weight)[-1]
+    (batch, height, width, channels), outputs = (
+        map(estimate, shape_of(found.image)),
+        estimate(shape_of(found.weight)[-1]),
+    )
     source = producer(found.weight)
     while is_static_view(source):
         source = producer(source.input)
@@ -96,7 +98,7 @@ def _padding(x: ir.Value) -> ir.Value:
 def _convolve(found: Convolution) -> ir.Value:
     (batch, height, width, channels), outputs = shape_of(found.image), shape_of(found.weight)[-1]
     rows, columns = (height - 1) // 2, (width - 1) // 2
-    image = build.pad(build.pad(found.image, 1, 0, height % 2), 2, 0, width % 2)
+    image = build.pad(build.pad(found.image, 1, 0, 2 * rows + 2 - height), 2, 0, 2 * columns + 2 - width)
     tiles = build.transpose(build.windows(build.windows(image, 1, 4, 2), 3, 4, 2), (0, 1, 3, 2, 4, 5))
     weight = build.reshape(found.weight, (3, 3, channels, outputs))
     for axis in (0, 1):
@@ -105,7 +107,7 @@ def _convolve(found: Convolution) -> ir.Value:
     products = build.matmul(lhs, build.reshape(weight, (16, channels, outputs)))
     sums = build.transpose(build.reshape(products, (4, 4, batch, rows, columns, outputs)), (2, 3, 0, 4, 1, 5))
     result = build.reshape(_collect(_collect(sums, 2), 4), (batch, 2 * rows, 2 * columns, outputs))
-    return build.slice_(build.slice_(result, 1, range(height - 2)), 2, range(width - 2))
+    return build.slice_(build.slice_(result, 1, span(0, height - 2)), 2, span(0, width - 2))
 
 
 # Along one axis, of inputs d, taps g and products m, with s = (1, -1):
