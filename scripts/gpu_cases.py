@@ -91,6 +91,14 @@ def few_queries():
     return Function(run), (q, k, v, torch.randint(1, 301, (1, 1)) * torch.tensor([[1], [0]]), torch.randn(2, 300))
 
 
+def attention_training():
+    def loss(x, linear):
+        q, k, v = linear(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return (F.scaled_dot_product_attention(q, k, v, is_causal=True) - q).square().mean()
+
+    return Function(loss, linear=nn.Linear(8, 96)), (torch.randn(1, 140, 8),)
+
+
 def ordered():
     def run(x, ids, table):
         return (
@@ -200,6 +208,8 @@ KERNELS = {
     "few-queries-bf16": Case(few_queries, torch.bfloat16),
     "state": Case(state),
     "training": Training(classifier, slack=10),
+    "attention-training": Training(attention_training, slack=10),
+    "attention-training-bf16": Training(attention_training, options=(("precision", "bf16"),), slack=300),
     "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),
     "matmuls-fp64": Case(matmuls, torch.float64),
     "tensor-parallel": Case(encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT))),

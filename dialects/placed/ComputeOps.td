@@ -145,18 +145,32 @@ def Placed_AttentionOp : Placed_MaskedOp<"attention",
     query, even if it holds a NaN. A query that may look nowhere gives zeros.
 
     `key_ranges` broadcasts to [b, h, ceil(t / 64), 2]. It gives each band of 64 queries a start and a stop, and
-    promises that all keys outside them are masked.
+    promises that all keys outside them are masked. With 4 in the place of 2, a second start and stop follow, between
+    which the mask is true, or zero, for the whole band.
+  }];
+}
+
+def Placed_AttentionStatisticsOp : Placed_MaskedOp<"attention_statistics",
+    (ins Placed_Tensor:$query, Placed_Tensor:$key, Placed_Tensor:$value), "$query `,` $key `,` $value"> {
+  let summary = "What an attention's softmax finds for each query, from which any weight can be computed again";
+  let description = [{
+    The operands are as for `attention`, and the two ops run as one kernel. The result is [b, t, h, 2], in f32 or f64:
+    the greatest score, and the logarithm of the sum of exp(score - greatest). They are kept apart because a mask may
+    add a number so large that their sum would lose the second. A query that may look nowhere gives zeros.
   }];
 }
 
 def Placed_AttentionGradientOp : Placed_MaskedOp<"attention_gradient",
     (ins Placed_Keyword<["query", "key", "value"]>:$of, Placed_Tensor:$gradient, Placed_Tensor:$query,
-         Placed_Tensor:$key, Placed_Tensor:$value),
-    "custom<Keyword>($of) $gradient `,` $query `,` $key `,` $value"> {
+         Placed_Tensor:$key, Placed_Tensor:$value, Variadic<Placed_Tensor>:$saved),
+    "custom<Keyword>($of) $gradient `,` $query `,` $key `,` $value (`saved` `(` $saved^ `)`)?"> {
   let summary = "The gradient of an attention's query, key or value, from that of its result";
   let description = [{
     The operands are as for `attention`, with as many key heads as query heads, and `gradient` is [b, t, h, e]. The
     result has the shape of the operand that `of` names. The gradients of one attention run as one kernel.
+
+    `saved` spares the kernel a pass over the keys. It is empty, or holds the `attention_statistics` and then the
+    product of `gradient` with the attention's result for each query, as [b, t, h, 1].
   }];
 }
 

@@ -130,7 +130,8 @@ def Placed_KernelOp : Placed_Op<"kernel", [Pure, IsolatedFromAbove, SingleBlock]
 }
 
 def Placed_YieldOp
-    : Placed_Op<"yield", [Pure, Terminator, ParentOneOf<["KernelOp", "AttentionOp", "AttentionGradientOp"]>]> {
+    : Placed_Op<"yield", [Pure, Terminator,
+                          ParentOneOf<["KernelOp", "AttentionOp", "AttentionStatisticsOp", "AttentionGradientOp"]>]> {
   let summary = "The values that a kernel stores, or the element of a mask";
   let arguments = (ins Variadic<Placed_Tensor>:$values);
   let assemblyFormat = "$values attr-dict `:` type($values)";

@@ -197,7 +197,7 @@ template <typename Op> static LogicalResult expectAttended(Op op) {
       return failure();
   Value ranges = op.getKeyRanges();
   int64_t bands = ranges && varies(q[1]) ? shapeOf(ranges)[2] : llvm::divideCeilSigned(q[1], 64);
-  if (ranges && failed(expectBroadcasts(op, "key ranges", ranges, {q[0], q[2], bands, 2})))
+  if (ranges && failed(expectBroadcasts(op, "key ranges", ranges, {q[0], q[2], bands, shapeOf(ranges)[3] == 4 ? 4 : 2})))
     return failure();
   return failure(failed(expect(op, "a key", op.getKey(), {q[0], v[1], v[2], q[3]}, element)) ||
                  failed(expect(op, "a value", op.getValue(), {q[0], v[1], v[2], v[3]}, element)) ||
@@ -215,9 +215,24 @@ LogicalResult AttentionOp::verify() {
   return expectResult(*this, join(shapeOf(getQuery()).drop_back(), shapeOf(getValue()).back()));
 }
 
+/// Checks that `found` holds `count` numbers for each query, in the type in which scores are computed.
+static LogicalResult expectPerQuery(Operation *op, StringRef role, Value found, Value query, int64_t count) {
+  Type wide = elementOf(query).isF64() ? elementOf(query) : Float32Type::get(op->getContext());
+  return expect(op, role, found, join(shapeOf(query).drop_back(), count), wide);
+}
+
+LogicalResult AttentionStatisticsOp::verify() {
+  return failure(failed(expectAttended(*this)) || failed(expectPerQuery(*this, "a result", getResult(), getQuery(), 2)));
+}
+
 LogicalResult AttentionGradientOp::verify() {
   if (failed(expectAttended(*this)))
     return failure();
+  if (ValueRange saved = getSaved(); !saved.empty())
+    if (failed(require(*this, saved.size() == 2, "needs two saved values, or none")) ||
+        failed(expectPerQuery(*this, "statistics", saved[0], getQuery(), 2)) ||
+        failed(expectPerQuery(*this, "products", saved[1], getQuery(), 1)))
+      return failure();
   ArrayRef<int64_t> q = shapeOf(getQuery());
   ArrayRef<int64_t> v = shapeOf(getValue());
   Value operand = getOf() == "query" ? getQuery() : getOf() == "key" ? getKey() : getValue();

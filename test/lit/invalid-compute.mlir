@@ -328,3 +328,21 @@ func.func @f(%mask: tensor<2x3xi1>, %x: tensor<4x5xf32>, %enabled: tensor<i1>) {
   %0 = placed.masked_sum %mask, %x if %enabled : tensor<2x3xi1>, tensor<4x5xf32>, tensor<i1> -> tensor<2x5xf32>
   return
 }
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+func.func @f(%a: !t) {
+  // expected-error@below {{needs a result of shape [1, 1, 1, 2]}}
+  %0 = placed.attention_statistics %a, %a, %a {scale = 1.0} : !t, !t, !t -> !t
+  return
+}
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+func.func @f(%a: !t) {
+  // expected-error@below {{needs two saved values, or none}}
+  %0 = placed.attention_gradient key %a, %a, %a, %a saved(%a) {scale = 1.0} : !t, !t, !t, !t, !t -> !t
+  return
+}

@@ -67,6 +67,9 @@ func.func @gradients(%g: tensor<1x2x4x8xf32>, %q: tensor<1x2x4x8xf32>, %k: tenso
   // CHECK: placed.attention_gradient key %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}
   %0 = placed.attention_gradient key %g, %q, %k, %k {scale = 0.25}
     : tensor<1x2x4x8xf32>, tensor<1x2x4x8xf32>, tensor<1x5x4x8xf32>, tensor<1x5x4x8xf32> -> tensor<1x5x4x8xf32>
+  // CHECK: placed.attention_statistics %arg1, %arg2, %arg2
+  %1 = placed.attention_statistics %q, %k, %k {scale = 0.25}
+    : tensor<1x2x4x8xf32>, tensor<1x5x4x8xf32>, tensor<1x5x4x8xf32> -> tensor<1x2x4x2xf32>
   return
 }
 

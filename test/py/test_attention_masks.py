@@ -19,7 +19,6 @@ from placedc.ir.interpreter import interpret
 from placedc.ir.masks import BAND
 from placedc.ir.types import size_of
 from placedc.passes.local.bound_keys import KEY_BLOCK, bound_keys
-from placedc.targets.cuda import expand_attention_gradient
 from training_models import Loss, check_training, sgd
 
 attend = F.scaled_dot_product_attention
@@ -179,8 +178,7 @@ def windowed_loss(self, x):
     return attend(q, k, v[..., :5], MASKS["band"](x.shape[3], None).T).square().sum()
 
 
-def test_training_within_key_ranges(device, monkeypatch):
-    monkeypatch.setattr(expand_attention_gradient, "CHUNK_QUERIES", 64)
+def test_training_within_key_ranges(device):
     model, layout = Loss(windowed_loss, weight=torch.randn(3, 1, 2, 1, 8) / 4), {"sbp": {"x": "S3"}}
     check_training(model, [(torch.randn(3, 1, 2, 202, 8),)] * 2, placement=f"{device}:0,1", gpu="sm_90", **layout)
 

@@ -109,7 +109,7 @@ EXAMPLES = {
 # These have no rule: a weight's layout is given, the others state theirs, and the rest come after `partition`.
 WITHOUT_RULE = (
     "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
-    " repair_product send receive await release"
+    " repair_product attention_statistics send receive await release"
 )
 
 

@@ -60,6 +60,14 @@ def key_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: In
     return KeyRange(start, stop)
 
 
+def unmasked_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: Index) -> KeyRange:
+    """Inside it, the mask changes no score of the band of queries that `query` is in."""
+    if op.key_ranges is None or shape_of(op.key_ranges)[3] < 4:
+        return KeyRange(long(0), long(0 if len(op.terms) else shape_of(op.key)[1]))
+    start, stop = (_broadcast_at(emitter, op.key_ranges, (batch, head, query // BAND, Index(end))) for end in (2, 3))
+    return KeyRange(start, stop)
+
+
 def _broadcast_at(emitter: Emitter, value: ir.Value, position: Position) -> Register:
     pairs = zip(position, shape_of(value), strict=True)
     return emitter.at(value, tuple(Index() if size == 1 else index for index, size in pairs))

@@ -162,6 +162,13 @@ def attention(
     return placed.AttentionOp(result, query, key, value, terms, scale, key_ranges=ranges)
 
 
+def attention_statistics(
+    query: ir.Value, key: ir.Value, value: ir.Value, terms: Sequence[ir.Value], scale: float, ranges: ir.Value | None
+) -> placed.AttentionStatisticsOp:
+    result = tensor_type((*shape_of(query)[:-1], 2), dtypes.accumulator(dtype_of(query)))
+    return placed.AttentionStatisticsOp(result, query, key, value, terms, scale, key_ranges=ranges)
+
+
 def attention_gradient(
     of: str,
     gradient: ir.Value,
@@ -171,10 +178,11 @@ def attention_gradient(
     terms: Sequence[ir.Value],
     scale: float,
     ranges: ir.Value | None = None,
+    saved: Sequence[ir.Value] = (),
 ) -> placed.AttentionGradientOp:
     result = _like(query, shape_of({"query": query, "key": key, "value": value}[of]))
     operands = gradient, query, key, value
-    return placed.AttentionGradientOp(result, ir.StringAttr.get(of), *operands, terms, scale, key_ranges=ranges)
+    return placed.AttentionGradientOp(result, ir.StringAttr.get(of), *operands, saved, terms, scale, key_ranges=ranges)
 
 
 def gather(x: ir.Value, indices: Sequence[ir.Value], batch: int = 0) -> ir.Value:

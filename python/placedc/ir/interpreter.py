@@ -158,7 +158,7 @@ def _attention(op: placed.AttentionOp, shape: Shape, query: Array, key: Array, v
 
 def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands: Array) -> Array:
     gradient, query, key, value = (_wide(x).swapaxes(1, 2) for x in operands[:4])
-    weights, is_open = _attention_weights(op, query, key, operands[4:])
+    weights, is_open = _attention_weights(op, query, key, operands[4 + len(op.saved) :])
     of_weights = np.where(is_open, gradient @ value.mT, 0)
     of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * op.scale.value
     results = {
@@ -169,14 +169,28 @@ def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands:
     return results[op.of.value].swapaxes(1, 2)
 
 
-def _attention_weights(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
+def _attention_statistics(
+    op: placed.AttentionStatisticsOp, shape: Shape, query: Array, key: Array, *rest: Array
+) -> Array:
+    query, key = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(query.shape[2] // key.shape[2], 2)))
+    scores, _ = _attention_scores(op, query, key, rest[1:])
+    top = scores.max(-1, keepdims=True)
+    found = np.concatenate([top, np.log(np.exp(scores - top).sum(-1, keepdims=True))], -1)
+    return np.where(top == -np.inf, 0, found).swapaxes(1, 2)
+
+
+def _attention_scores(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
     """With where the mask is open."""
     mask = np.array(True)
     if terms:
         mask = evaluate_mask(op, terms[: len(op.terms)], lambda step, operands: evaluate(step, operands, ()))
     bias = (np.where(mask, 0, -np.inf) if mask.dtype == dtypes.BOOL else mask).astype(query.dtype)
     is_open = bias != -np.inf
-    scores = np.where(is_open, query @ key.mT * op.scale.value + bias, -np.inf)
+    return np.where(is_open, query @ key.mT * op.scale.value + bias, -np.inf), is_open
+
+
+def _attention_weights(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
+    scores, is_open = _attention_scores(op, query, key, terms)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
     return np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True)), is_open
@@ -243,6 +257,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.MatmulOp: _matmul,
     placed.MaskedSumOp: _masked_sum,
     placed.AttentionOp: _attention,
+    placed.AttentionStatisticsOp: _attention_statistics,
     placed.AttentionGradientOp: _attention_gradient,
     placed.GatherOp: _gather,
     placed.ScatterOp: _scatter,

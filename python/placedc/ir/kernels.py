@@ -18,6 +18,7 @@ MATMULS = (placed.MatmulOp, placed.PackedMatmulOp)
 # The other ops that need a loop nest of their own, with the kind of the kernel that holds one.
 OWN_LOOPS = {
     placed.AttentionOp: "attention",
+    placed.AttentionStatisticsOp: "attention",
     placed.AttentionGradientOp: "attention_gradient",
     placed.ScanOp: "scan",
     placed.SortOp: "sort",

@@ -13,7 +13,7 @@ from placedc.ir.rewrite import block_recipe, copy_op
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 from placedc.sizes import Positions, Size
 
-Masked: TypeAlias = placed.AttentionOp | placed.AttentionGradientOp
+Masked: TypeAlias = placed.AttentionOp | placed.AttentionStatisticsOp | placed.AttentionGradientOp
 MaskStep: TypeAlias = placed.ConstantOp | placed.ElementwiseOp
 
 BAND = 64  # the queries that share one of `key_ranges`
@@ -39,13 +39,27 @@ def evaluate_mask[Element](
     return values[end.operands[0]]
 
 
+def is_additive(op: Masked) -> bool:
+    """Whether the mask is a float, which may change the scores that it leaves open."""
+    return bool(len(op.terms)) and dtype_of(evaluate_mask(op, list(op.terms), lambda x, _: x.result)) != dtypes.BOOL
+
+
+def copy_mask(source: Masked, target: Masked) -> ir.Value:
+    """Gives a new op the mask region of another, and gives its result."""
+    copy = source.operation.clone().opview
+    for block in list(copy.regions[0].blocks):
+        block.append_to(target.mask)
+    copy.operation.erase()
+    return target.result
+
+
 def mask_recipe(op: Masked) -> Hashable:
     """Equal for ops that have the same mask."""
     return mask_shape(op), tuple(op.terms), tuple(map(block_recipe, op.mask.blocks))
 
 
-def attention_key(op: placed.AttentionGradientOp) -> Hashable:
-    """Equal for the gradients of one attention."""
+def attention_key(op: Masked) -> Hashable:
+    """Equal for the ops that run as one kernel: an attention and its statistics, or its gradients."""
     return tuple(op.operands), op.scale.value, mask_recipe(op)
 
 

@@ -52,8 +52,9 @@ from placedc.passes.shard.verify import verify_shard
 from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
-from placedc.targets.cuda.expand_attention_gradient import expand_attention_gradient
 from placedc.targets.cuda.fuse_prologues import fuse_prologues
+from placedc.targets.cuda.narrow_attention import narrow_attention
+from placedc.targets.cuda.save_softmax import save_softmax
 from placedc.targets.cuda.split_keys import split_keys
 
 Pass = Callable[[ir.Module, Options], None]
@@ -119,8 +120,9 @@ LOCAL = Phase(
         legalize,
         simplify,
         hoist_slices,
-        expand_attention_gradient,
+        narrow_attention,
         bound_keys,
+        save_softmax,
         scatter_in_place,
         merge_writes,
         undo_scatters,

@@ -9,6 +9,7 @@ from placedc.errors import suggestion
 from placedc.ir.attributes import DECLARATIONS, PHASE_NAMES, Declaration, Lifetime, PhaseName
 from placedc.ir.dialect import placed
 from placedc.ir.functions import functions
+from placedc.ir.masks import Masked
 from placedc.ir.source import SourceError
 from placedc.ir.types import entries_from, items_from
 
@@ -22,6 +23,7 @@ OP_LIFETIMES: dict[type, Lifetime] = {
     placed.DynamicSliceOp: Lifetime("local"),
     placed.PackedMatmulOp: Lifetime("local"),
     placed.RepairProductOp: Lifetime("local"),
+    placed.AttentionStatisticsOp: Lifetime("local"),
     placed.FoldedOp: Lifetime("local"),
     placed.KernelOp: Lifetime("local"),
     placed.AliasOp: Lifetime("local"),
@@ -59,7 +61,7 @@ def _require_ops(parent: ir.OpView, phase: PhaseName | None) -> None:
             extra = {name: op.attributes[name] for name in op.attributes if name not in _own_attributes(kind)}
             for name, attribute in extra.items():
                 _require_attribute(op, op.name.removeprefix("placed."), name, attribute, phase)
-        if isinstance(op, placed.KernelOp | placed.AttentionOp | placed.AttentionGradientOp):
+        if isinstance(op, placed.KernelOp | Masked):
             _require_ops(op, phase)
 
 

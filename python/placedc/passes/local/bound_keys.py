@@ -6,6 +6,8 @@ After:   %ranges = ...;  %y = attention %q, %k, %v, %query_at, %key_at within %r
 The mask is cut into blocks. Each term's least and greatest value in a block go through the mask's function by interval
 arithmetic, which shows the blocks that are masked throughout, whether by position, by padding or by document. The ops
 that do so are ordinary ones: all layers share them, and they fold if the terms are constant.
+
+For many queries on a GPU, the ranges also tell a run of blocks that the mask leaves as they are.
 """
 
 import functools
@@ -16,10 +18,11 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
+from placedc.ir.attributes import DEVICE
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, functions
+from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.intervals import Interval, Intervals
-from placedc.ir.masks import BAND, Masked, evaluate_mask, mask_recipe, mask_shape
+from placedc.ir.masks import BAND, Masked, copy_mask, evaluate_mask, mask_recipe, mask_shape
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
@@ -30,17 +33,20 @@ KEY_BLOCK = 64
 MAX_KEY_BLOCKS = 256
 # Up to this many keys, a kernel is as quick to look at the mask itself.
 FEW_KEYS = 128
+# From this many queries on, computing the mask is a large part of a tile's work.
+MANY_QUERIES = 32
 
 
 def bound_keys(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         known: dict[Hashable, ir.Value] = {}
+        is_on_gpu = DEVICE in function.attributes and device_of(function) == "cuda"
         for op in body_ops(function):
             if isinstance(op, Masked) and op.key_ranges is None and _is_worth_bounding(op):
                 with before(op):
                     mask = mask_recipe(op)
                     if mask not in known:
-                        known[mask] = _key_ranges(op)
+                        known[mask] = _key_ranges(op, is_on_gpu and mask_shape(op)[2] >= MANY_QUERIES)
                     _replace_with_ranges(op, known[mask])
     clean_up(module)
 
@@ -55,7 +61,7 @@ def _is_worth_bounding(op: Masked) -> bool:
     )
 
 
-def _key_ranges(op: Masked) -> ir.Value:
+def _key_ranges(op: Masked, with_unmasked: bool) -> ir.Value:
     keys = mask_shape(op)[3]
     block = round_up(ceil_div(upper(keys), MAX_KEY_BLOCKS), KEY_BLOCK)
     along = zip(*map(shape_of, op.terms), strict=True)
@@ -76,9 +82,18 @@ def _key_ranges(op: Masked) -> ir.Value:
     number = functools.partial(build.full, shape, dtype=dtypes.INT64)
     start = build.elementwise("mul", build.expand(build.iota(shape[3]), shape), number(block))
     stop = build.elementwise("min", build.elementwise("add", start, number(block)), number(keys))
-    first = build.reduce("min", build.elementwise("select", may_be_open, start, number(keys)), [3])
-    last = build.reduce("max", build.elementwise("select", may_be_open, stop, number(0)), [3])
-    return build.concat([build.reshape(x, (*shape[:3], 1)) for x in (first, last)], 3)
+
+    def first(condition: ir.Value) -> ir.Value:
+        return build.reduce("min", build.elementwise("select", condition, start, number(keys)), [3])
+
+    ends = [first(may_be_open), build.reduce("max", build.elementwise("select", may_be_open, stop, number(0)), [3])]
+    if with_unmasked:
+        neutral = intervals.number(mask.dtype == dtypes.BOOL)
+        is_unmasked = build.elementwise("and", *(build.elementwise("eq", x, neutral) for x in (mask.low, mask.high)))
+        ends.append(first(is_unmasked))
+        is_later = build.elementwise("gt", start, build.broadcast(ends[-1], shape, (0, 1, 2)))
+        ends.append(first(build.elementwise("gt", is_later, is_unmasked)))
+    return build.concat([build.reshape(x, (*shape[:3], 1)) for x in ends], 3)
 
 
 def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
@@ -99,7 +114,6 @@ def _replace_with_ranges(op: Masked, ranges: ir.Value) -> None:
     if isinstance(op, placed.AttentionOp):
         new = build.attention(op.query, op.key, op.value, terms, scale, ranges)
     else:
+        assert isinstance(op, placed.AttentionGradientOp)
         new = build.attention_gradient(op.of.value, op.gradient, op.query, op.key, op.value, terms, scale, ranges)
-    for block in list(op.mask.blocks):
-        block.append_to(new.mask)
-    replace(op, new.result)
+    replace(op, copy_mask(op, new))

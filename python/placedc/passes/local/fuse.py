@@ -1,4 +1,4 @@
-"""Group ops into kernels, each of which stores one value, or the gradients of one attention.
+"""Group ops into kernels, each of which stores one value, or the several results of an attention or of its gradient.
 
 Before:  %m = packed_matmul %x, %w;  %b = broadcast %bias;  %s = add %m, %b;  %y = tanh %s
 After:   %y = kernel matmul (%x, %w, %bias) { ... }
@@ -26,7 +26,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, new_kernel
-from placedc.ir.masks import attention_key
+from placedc.ir.masks import Masked, attention_key
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.source import SourceError
 from placedc.ir.types import shape_of, size_of
@@ -179,7 +179,7 @@ class _Fuser:
         self.stored: set[ir.Value] = set(terminator(function).operands)
         self.opaque: set[ir.Value] = set()  # values that are stored, and read only from there
         self.groups: list[Group] = []
-        self.gradients: dict[Hashable, Group] = {}  # by their attention
+        self.attentions: dict[Hashable, Group] = {}
         self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
 
     def run(self) -> None:
@@ -230,7 +230,7 @@ class _Fuser:
                 self.stored.add(source)
                 self.aliases.append((op, source, start))
                 return
-        if isinstance(op, placed.AttentionGradientOp) and (group := self.gradients.get(attention_key(op))):
+        if isinstance(op, Masked) and (group := self.attentions.get(attention_key(op))):
             group.siblings.append(op)
             group.ops.append(op)
             return
@@ -238,8 +238,8 @@ class _Fuser:
         rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
         group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
         self.groups.append(group)
-        if isinstance(op, placed.AttentionGradientOp):
-            self.gradients[attention_key(op)] = group
+        if isinstance(op, Masked):
+            self.attentions[attention_key(op)] = group
         position = unflatten(group.offset, shape) if size_of(op.result) else (Index(),) * len(shape)
         self._inline(op, Use(group, position, (rows, columns)))
 

@@ -16,7 +16,7 @@ from placedc.ir.types import shape_of, size_of, where_of
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops, require_declared
 
-_FOREIGN = {"cpu": (placed.MatmulOp,), "cuda": (placed.PackedMatmulOp, placed.AttentionGradientOp)}
+_FOREIGN = {"cpu": (placed.MatmulOp, placed.AttentionStatisticsOp), "cuda": (placed.PackedMatmulOp,)}
 
 
 def verify_local(module: ir.Module, options: Options) -> None:
@@ -52,6 +52,8 @@ def _require_kernel(kernel: placed.KernelOp, foreign: tuple[type, ...]) -> None:
     for op in nested_ops(kernel):
         if isinstance(op, (*foreign, *IN_MEMORY)):
             raise SourceError(op.location, f"this device has no kernel that can hold a {kind_of(op)}")
+        if isinstance(op, placed.AttentionGradientOp) and placed.PackedMatmulOp in foreign and not len(op.saved):
+            raise SourceError(op.location, "a GPU needs what attention saved for its gradient: run save-softmax")
         kinds.add(kind_for(op))
     needed = sorted(kinds - {"rows"}) or ["rows"]
     if needed != ["matmul" if kernel.kind.value == "gemm" else kernel.kind.value]:

@@ -10,6 +10,7 @@ from placedc.ir.kernels import body_of
 from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import bytes_of, dtype_of, integer, size_of
 from placedc.targets.cuda.attention import ScalarAttention
+from placedc.targets.cuda.attention_gradient import AttentionGradient
 from placedc.targets.cuda.buffer import memory_type
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.matmul import generate_matmul
@@ -17,18 +18,18 @@ from placedc.targets.cuda.ordered import generate_scan, generate_scatter, genera
 from placedc.targets.cuda.overlap import let_next_start
 from placedc.targets.cuda.rows import generate_rows
 from placedc.targets.cuda.target import VECTOR_BYTES
-from placedc.targets.cuda.tiled_attention import TiledAttention
+from placedc.targets.cuda.tiled_attention import TiledAttention, suits_tiles
 
 
 def _generate_attention(frame: Frame) -> None:
-    tiled = TiledAttention(frame)
-    (tiled if tiled.applies else ScalarAttention(frame)).generate()
+    (TiledAttention if suits_tiles(frame.kernel) else ScalarAttention)(frame).generate()
 
 
 _GENERATORS: dict[str, Callable[[Frame], None]] = {
     "rows": generate_rows,
     "matmul": generate_matmul,
     "attention": _generate_attention,
+    "attention_gradient": lambda frame: AttentionGradient(frame).generate(),
     "scan": generate_scan,
     "sort": generate_sort,
     "scatter": generate_scatter,

@@ -2,16 +2,20 @@
 
 import math
 
+from mlir import ir
+from mlir.dialects import llvm
 from mlir.dialects import math as functions
 
 from placedc import dtypes
 from placedc.codegen import elements
 from placedc.codegen.masks import bias_at
 from placedc.codegen.register import Register
+from placedc.codegen.scalars import lane_of
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.kernels import stored_op
 from placedc.ir.types import dtype_of, shape_of
+from placedc.targets.cuda.buffer import from_lanes
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
 
@@ -45,4 +49,13 @@ class Attention:
 def weight(score: Register, peak: Register) -> Register:
     """exp(score - peak), which is 0 while both are minus infinity. The GPU has an instruction for powers of 2."""
     shift = peak.compare("eq", -math.inf).select(0, peak)
-    return Register(functions.exp2(((score - shift) * math.log2(math.e)).value))
+    return power_of_2((score - shift) * math.log2(math.e))
+
+
+def power_of_2(x: Register) -> Register:
+    """In f32 it is one instruction, which gives zero for what would be subnormal."""
+    if not isinstance(x.element, ir.F32Type):
+        return Register(functions.exp2(x.value))
+    if x.lanes:
+        return from_lanes([power_of_2(lane_of(x, lane)) for lane in range(x.lanes)])
+    return Register(llvm.call_intrinsic(x.element, "llvm.nvvm.ex2.approx.ftz", [x.value], [], []))

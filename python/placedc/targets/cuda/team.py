@@ -10,7 +10,7 @@ from placedc.arrays import ceil_div
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
 from placedc.codegen.nest import Nest, Registers
-from placedc.codegen.register import Register, bits_of, constant, integer_type
+from placedc.codegen.register import Register, bits_of, constant, integer_type, long
 from placedc.codegen.scalars import combine_lanes, lane_of
 from placedc.dtypes import DType
 from placedc.ir.index import Index, Position
@@ -38,7 +38,7 @@ def team_size(tasks: int, items: int, most: int = MAX_BLOCK) -> int:
     return size
 
 
-def shuffled(x: Register, distance: int) -> Register:
+def shuffled(x: Register, distance: int | Register) -> Register:
     """The value of the thread whose number differs in the bits of `distance`. The whole warp must ask."""
     word, bits = integer_type(32), bits_of(x.element)
     if x.lanes:
@@ -48,7 +48,7 @@ def shuffled(x: Register, distance: int) -> Register:
     if bits > bits_of(word):
         low, high = (shuffled(half.resize(word), distance).convert(arith.extui, x.element) for half in (x, x >> 32))
         return low | (high << 32)
-    offset, width = constant(distance, word).value, constant(WARP, word).value
+    offset, width = long(distance).resize(word).value, constant(WARP, word).value
     return Register(gpu.shuffle(x.resize(word).value, offset, width, gpu.ShuffleMode.XOR)[0]).resize(x.element)
 
 

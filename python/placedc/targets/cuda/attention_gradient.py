@@ -1,0 +1,198 @@
+"""The gradients of attention. The weights are computed again from the saved statistics, a tile at a time:
+
+    slopes = weights * (gradient . value - gradient . result)
+    of the query = slopes . key        of the key = slopes' . query        of the value = weights' . gradient
+
+Some blocks own queries, and others own keys and values. Both compute the slopes, and in return every sum is made by one
+block in one order: there are no atomics, and the bits are the same in every run.
+"""
+
+import functools
+from collections.abc import Callable
+
+from placedc.codegen.masks import KeyRange, is_open, key_range, unmasked_range
+from placedc.codegen.nest import Registers
+from placedc.codegen.register import Register, integer_type, long
+from placedc.codegen.scalars import lane_of
+from placedc.ir.dialect import placed
+from placedc.ir.downcast import downcast
+from placedc.ir.index import Index
+from placedc.ir.masks import BAND
+from placedc.sizes import ceil_div
+from placedc.targets.cuda.attention_block import AttentionBlock, Span
+from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.target import WARP
+from placedc.targets.cuda.team import Combine, butterfly
+from placedc.targets.cuda.warp_products import Grid, as_grid, flattened
+
+
+class AttentionGradient(AttentionBlock):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame, is_gradient=True)
+        self.gradient, self.saved = (op := downcast(self.op, placed.AttentionGradientOp)).gradient, list(op.saved)
+        # What is not here, such as the gradient of a frozen key, is not computed.
+        self.numbers = {downcast(x, placed.AttentionGradientOp).of.value: n for n, x in enumerate(self.ops)}
+
+    def generate(self) -> None:
+        rows, nest = self.tiling.rows, self.nest
+        key_bands = ceil_div(self.keys, rows) if self.numbers.keys() & {"key", "value"} else 0
+        query_bands = ceil_div(self.queries, rows) if "query" in self.numbers else 0
+        # Under a causal mask the first keys and the last queries have the most work, so they start first.
+        task = nest.compute(self.launch(key_bands + query_bands))
+        if key_bands:
+            with nest.only_if(task < key_bands):
+                self._of_keys(nest.bind(task, key_bands) * rows)
+        if query_bands:
+            with nest.only_if(task >= key_bands):
+                self._of_queries(nest.bind(long(key_bands + query_bands - 1) - task, query_bands) * rows)
+
+    def _of_queries(self, top: Index) -> None:
+        op, tiling, products = self.op, self.tiling, self.products
+        owned, span = self.owned_rows(top, self.queries), self.keys_seen(top)
+        queries = [query for query, _ in owned]
+        dots = self.own(op.query, top, 0), self.own(self.gradient, top, 1)
+        streams = keys, _ = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.key, op.value))]
+        saved = [self._prepared(self._saved_for(query)) for query in queries]
+
+        def step(is_careful: Register | None, number: Index, sums: Registers) -> Registers:
+            def biases() -> Grid:
+                # An open key that is not finite spoils the slopes anyway. A masked one must not spoil slopes x key.
+                self.drop_strays(is_careful, keys, number)
+                return self.biases(span, number, queries)
+
+            first, second = (dot(self.whole(x, number)) for dot, x in zip(dots, streams, strict=True))
+            _, slopes = self._slopes(span, number, first, second, biases, lambda row, column: saved[row])
+            return flattened(products.add_weighted(as_grid(sums, len(owned)), slopes, self.columns(keys, number)))
+
+        def compute(is_careful: Register | None) -> Registers:
+            zeros = flattened(products.zeros(tiling.columns(self.depth), products.lanes))
+            return self.sweep(span, zeros, functools.partial(self.fetch, streams), functools.partial(step, is_careful))
+
+        def finish(is_careful: Register | None, sums: Registers) -> Registers:
+            self.store(self.numbers["query"], owned, as_grid([x * op.scale.value for x in sums], len(owned)))
+            return sums
+
+        self.run(compute, _added, finish, may_repeat=bool(len(op.terms)))
+
+    def _of_keys(self, top: Index) -> None:
+        op, tiling, products, nest = self.op, self.tiling, self.products, self.nest
+        owned, span = self.owned_rows(top, self.keys), self._queries_seeing(top)
+        dots = self.own(op.key, top, 0), self.own(op.value, top, 1)
+        streams = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.query, self.gradient))]
+        tables = [self.frame.shared(tiling.stages * tiling.step, self.dtype) for _ in range(2 + (self.unit == 1))]
+        zeros = [products.zeros(tiling.columns(size), products.lanes) for size in (self.depth, self.width)]
+
+        def halves(sums: Registers) -> list[Grid]:
+            count = len(flattened(zeros[0]))
+            return [as_grid(half, len(owned)) for half in (sums[:count], sums[count:])]
+
+        def fetch(number: Index, is_wanted: Register) -> Callable[[], None]:
+            self.fetch(streams, number, is_wanted)
+            lines = [self.thread + first for first in range(0, tiling.step, tiling.threads)]
+            found = [self._saved_for(self.frame.clamped(number * tiling.step + x, self.queries)[0]) for x in lines]
+
+            def complete() -> None:
+                for line, numbers in zip(lines, found, strict=True):
+                    with nest.only_if(nest.compute(line) < tiling.step):
+                        for table, x in zip(tables, self._prepared(numbers), strict=True):
+                            table[number % tiling.stages * tiling.step + line] = x
+
+            return complete
+
+        def step(number: Index, carried: Registers) -> Registers:
+            @functools.cache
+            def saved(column: int) -> Registers:
+                stage = self.first_streamed(number % tiling.stages)
+                return [
+                    table[stage + products.columns(tiling.warp_step, 2)[column] + nest.lanes(2)] for table in tables
+                ]
+
+            biases = functools.partial(self.biases, span, number, [key for key, _ in owned], owns_keys=True)
+            first, second = (dot(self.whole(x, number)) for dot, x in zip(dots, streams, strict=True))
+            factors = reversed(self._slopes(span, number, first, second, biases, lambda row, column: saved(column)))
+            results = [
+                products.add_weighted(sums, left, self.columns(stream, number)) if name in self.numbers else sums
+                for name, sums, left, stream in zip(("key", "value"), halves(carried), factors, streams, strict=True)
+            ]
+            return flattened(results[0] + results[1])
+
+        def finish(is_careful: Register | None, sums: Registers) -> Registers:
+            for name, scale, half in zip(("key", "value"), (op.scale.value, 1), halves(sums), strict=True):
+                if name in self.numbers:
+                    self.store(self.numbers[name], owned, [[x * scale for x in row] for row in half])
+            return sums
+
+        self.run(lambda _: self.sweep(span, flattened(zeros[0] + zeros[1]), fetch, step), _added, finish, False)
+
+    def _saved_for(self, query: Index) -> Registers:
+        row, (statistics, products) = (self.batch, query, self.head), self.saved
+        pair = self.emitter.at(statistics, (*row, self.nest.lanes(2))).splat(2)
+        return [self.emitter.at(products, (*row, Index())), lane_of(pair, 0), lane_of(pair, 1)]
+
+    def _prepared(self, saved: Registers) -> Registers:
+        """The mean of a query's gradients of the weights, and then what is taken from its scores, in their unit."""
+        mean, peak, log_total = saved
+        return saved if self.unit == 1 else [mean, (peak + log_total) * self.unit]
+
+    def _slopes(
+        self,
+        span: Span,
+        number: Index,
+        dots: Grid,
+        of_weights: Grid,
+        find_biases: Callable[[], Grid],
+        saved: Callable[[int, int], Registers],
+    ) -> tuple[Grid, Grid]:
+        """The weights of a tile, and the gradients of its scores."""
+        rows, count, scale = len(dots), len(flattened(dots)), self.op.scale.value * self.unit
+
+        def mask(values: Registers) -> Registers:
+            biases = find_biases()
+            seen = [is_open(bias).select(x, 0) for x, bias in zip(values[count:], flattened(biases), strict=True)]
+            return [*self.masked(values[:count], biases), *seen]
+
+        given = [*(dot * scale for dot in flattened(dots)), *flattened(of_weights)]
+        values = self.unless_unmasked(span, number, given, mask)
+        weights, slopes = as_grid(values[:count], rows), as_grid(values[count:], rows)
+        for column in range(count // rows):
+            for row in range(rows):
+                mean, *shifts = saved(row, column)
+                weights[row][column] = self.power(functools.reduce(Register.__sub__, shifts, weights[row][column]))
+                slopes[row][column] = weights[row][column] * (slopes[row][column] - mean)
+        return weights, slopes
+
+    def _queries_seeing(self, top: Index) -> Span:
+        """From the ranges of keys of all bands of queries, which each warp looks through."""
+        nest, op, bands = self.nest, self.op, ceil_div(self.queries, BAND)
+        if op.key_ranges is None:
+            everything = KeyRange(long(0), long(self.queries))
+            return Span(self.queries, everything, KeyRange(long(0), long(0)) if len(op.terms) else everything)
+        start = nest.compute(top)
+        stop = (start + self.tiling.rows).at_most(self.keys)
+
+        def sees(query: Index) -> Register:
+            keys = key_range(self.emitter, op, self.batch, self.head, query)
+            return (keys.start < stop) & (keys.stop > start)
+
+        def sees_all(query: Index) -> Register:
+            keys = unmasked_range(self.emitter, op, self.batch, self.head, query)
+            return (keys.start <= start) & (keys.stop >= stop)
+
+        def extreme(combine: Combine, otherwise: int, holds: Callable[[Index], Register]) -> Register:
+            """Among the first queries of the bands of which something holds."""
+
+            def look(step: Index, found: Registers) -> Registers:
+                query = self.frame.clamped(step * WARP + self.lane, bands)[0] * BAND
+                return [combine(found[0], holds(query).select(nest.compute(query), otherwise))]
+
+            (found,) = nest.fold(ceil_div(bands, WARP), [long(otherwise)], look)
+            return butterfly(found.resize(integer_type(32)), combine, WARP).resize(integer_type())
+
+        first, last = extreme(Register.at_most, self.queries, sees), extreme(Register.at_least, -BAND, sees)
+        clear = extreme(Register.at_most, self.queries, sees_all)
+        end = extreme(Register.at_most, self.queries, lambda x: (nest.compute(x) > clear) & ~sees_all(x))
+        return Span(self.queries, KeyRange(first, (last + BAND).at_most(self.queries)), KeyRange(clear, end))
+
+
+def _added(first: Registers, second: Registers) -> Registers:
+    return [x + y for x, y in zip(first, second, strict=True)]

@@ -1,0 +1,53 @@
+"""Round the operands of attention to bf16 on a GPU, if the user asked for that precision, so that tensor cores run it.
+
+Before:  %y = attention %q, %k, %v : f32
+After:   %y = cast (attention (cast %q), (cast %k), (cast %v) : bf16)
+
+Scores and sums stay in f32. A few queries are left as they are: a cast would cost them as much as reading the keys.
+"""
+
+from typing import TYPE_CHECKING
+
+from mlir import ir
+
+from placedc.dtypes import BFLOAT16, FLOAT32
+from placedc.ir import build
+from placedc.ir.access import view_chain
+from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.rewrite import before, clean_up, copy_op, replace
+from placedc.ir.training import settings_of
+from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.targets.cuda.attention_tiling import STEP
+
+if TYPE_CHECKING:
+    from placedc.passes.options import Options
+
+_REARRANGING = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp, placed.BroadcastOp)
+
+
+def narrow_attention(module: ir.Module, options: "Options") -> None:
+    for function in (function for function in functions(module) if device_of(function) == "cuda"):
+        settings = settings_of(function)
+        for op in body_ops(function) if (settings.matmuls if settings else options.precision) == "bf16" else ():
+            is_attention = isinstance(op, placed.AttentionOp | placed.AttentionGradientOp)
+            if is_attention and dtype_of(op.query) == FLOAT32 and shape_of(op.query)[1] >= STEP:
+                _narrow(op)
+    clean_up(module)
+
+
+def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
+    gradient = [op.gradient] if isinstance(op, placed.AttentionGradientOp) else []
+    needed = size_of(op.query) + size_of(op.key) + size_of(op.value)
+    with before(op):
+        operands = [_rounded(x, needed) for x in (*gradient, op.query, op.key, op.value)]
+        replace(op, build.cast(copy_op(op, operands, [build.retyped(op.result, BFLOAT16)]).result, FLOAT32))
+
+
+def _rounded(x: ir.Value, needed: int) -> ir.Value:
+    """Ahead of its views, where the cast can join the kernel that computes `x`, or all of a fused QKV."""
+    chain = view_chain(x, _REARRANGING)
+    if size_of(chain.source) > needed:
+        return build.cast(x, BFLOAT16)
+    op = build.producer(chain.source)
+    return chain.applied_to(build.cast(op.inputs[0] if op and build.widens(op) else chain.source, BFLOAT16))
