@@ -68,6 +68,17 @@ class Emitter:
     def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
         return scalars.apply(fn, operands, source, target)
 
+    def concatenated(
+        self,
+        is_late: Register,
+        op: placed.ConcatOp,
+        lanes: int,
+        late: Callable[[], Register],
+        early: Callable[[], Register],
+    ) -> Register:
+        """Chooses between two runs of a concatenation's parts."""
+        return self.nest.either(is_late, elements.register_type(dtype_of(op.result)), lanes, late, early)
+
     def reduce(self, reduction: "Reduction", op: placed.ReduceOp, position: Position) -> Register:
         lanes, sizes = lanes_of(position), [shape_of(op.input)[dim] for dim in op.dims]
 
@@ -208,7 +219,7 @@ def _dynamic_slice(emitter: Emitter, op: placed.DynamicSliceOp, position: Positi
 
 @_emit(placed.ConcatOp)
 def _concat(emitter: Emitter, op: placed.ConcatOp, position: Position) -> Register:
-    dim, element = op.dim.value, elements.register_type(dtype_of(op.result))
+    dim = op.dim.value
 
     def search(parts: Sequence[tuple[ir.Value, Positions]]) -> Register:
         if len(parts) == 1:
@@ -218,7 +229,7 @@ def _concat(emitter: Emitter, op: placed.ConcatOp, position: Position) -> Regist
         if past.bounds[0] >= 0 or past.bounds[1] < 0:
             return search(late if past.bounds[0] >= 0 else early)
         is_late = emitter.nest.compute(past) >= 0
-        return emitter.nest.either(is_late, element, lanes_of(position), lambda: search(late), lambda: search(early))
+        return emitter.concatenated(is_late, op, lanes_of(position), lambda: search(late), lambda: search(early))
 
     return search(concat_parts(op))
 

@@ -169,6 +169,20 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
         yield Read(op.input, indexed_position(op, position, [Index.of(Variable(size, lanes)) for size in sizes]))
 
 
+def all_reads(
+    elements: Sequence[tuple[ir.Value, Position]], sources: Container[ir.Value] = ()
+) -> Iterator[tuple[ir.Value, Position]]:
+    """These elements of a kernel's body, and all that they are computed from, as far back as `sources`."""
+    pending, seen = list(elements), set(elements)
+    while pending:
+        value, position = pending.pop()
+        yield value, position
+        for read in reads(op, position) if value not in sources and (op := producer(value)) is not None else ():
+            if (element := (read.operand, read.position)) not in seen:
+                pending.append(element)
+                seen.add(element)
+
+
 class Reach(IntEnum):
     """How far from the place of the element that it computes an op reads another tensor of the same size."""
 
@@ -180,18 +194,11 @@ def reach_into(values: Sequence[ir.Value], sources: Container[ir.Value]) -> Reac
     columns = product(shape_of(values[-1])[-1:])
     row = Index.of(Variable(size_of(values[-1]) // columns))
     element, reach = row * columns + Index.of(Variable(columns)), Reach.NOWHERE
-    pending = [(value, unflatten(element, shape_of(value))) for value in values]
-    seen = set(pending)
-    while pending:
-        value, position = pending.pop()
+    for value, position in all_reads([(value, unflatten(element, shape_of(value))) for value in values], sources):
         if value in sources:
             offset = flatten(position, shape_of(value))
             own = Reach.ELEMENT if offset == element else Reach.ROW if offset // columns == row else Reach.ANYWHERE
             reach = max(reach, own)
-        elif (op := producer(value)) is not None:
-            more = {(read.operand, read.position) for read in reads(op, position)} - seen
-            pending += more
-            seen |= more
     return reach
 
 

@@ -120,7 +120,16 @@ def stored_op[Op: ir.OpView](kernel: placed.KernelOp, kind: type[Op]) -> Op:
 
 
 def reduces(kernel: placed.KernelOp) -> bool:
-    return any(isinstance(op, placed.ReduceOp) for op in body_of(kernel).operations)
+    return bool(reductions_in(kernel))
+
+
+def reductions_in(kernel: placed.KernelOp) -> list[placed.ReduceOp]:
+    return [op for op in body_of(kernel).operations if isinstance(op, placed.ReduceOp)]
+
+
+def members_of(kernel: placed.KernelOp) -> list[placed.KernelOp]:
+    """The kernels in a combo. Any other kernel is its own only member."""
+    return [op for op in body_of(kernel).operations if isinstance(op, placed.KernelOp)] or [kernel]
 
 
 def find_op[Op: ir.OpView](kernel: placed.KernelOp, *classes: type[Op]) -> Op:

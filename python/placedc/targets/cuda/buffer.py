@@ -65,9 +65,8 @@ class DeviceBuffer(Buffer):
         if start is not None and not self.nest.mask:
             result, indices = shaped(memory_type(self.dtype), offset.lanes), [as_index(self.nest.compute(start))]
             return Register(vector.load(result, self.memory, indices, alignment=self._alignment_at(start)))
-        address = self.nest.compute(offset)
-        if self.nest.mask:  # a lane that does not want its value reads any that exists
-            address = address.at_least(0).at_most(self.type.shape[0] - 1)
+        # Under a mask, a lane that does not want its value reads any that exists.
+        address = self._clamped(offset) if self.nest.mask else self.nest.compute(offset)
         if not offset.lanes:
             return self._load_one(address)
         return from_lanes([self._load_one(lane_of(address, lane)) for lane in range(offset.lanes)])

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from mlir import ir
-from mlir.dialects import arith, gpu, memref
+from mlir.dialects import arith, gpu, memref, scf
 
 from placedc.arrays import round_up
 from placedc.codegen import elements
@@ -14,12 +15,13 @@ from placedc.codegen.register import Register, integer_type, long
 from placedc.dtypes import BOOL, DType
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
-from placedc.ir.kernels import body_of
+from placedc.ir.kernels import body_of, size_arguments
 from placedc.ir.source import current_location
-from placedc.ir.types import dtype_of
+from placedc.ir.types import dtype_of, size_of
+from placedc.sizes import Size, is_static, upper
 from placedc.targets.cuda.buffer import DeviceBuffer, memory_type
 from placedc.targets.cuda.overlap import wait_for_previous, weights_of
-from placedc.targets.cuda.target import STATIC_SHARED_BYTES, VECTOR_BYTES
+from placedc.targets.cuda.target import BUSY_THREADS, STATIC_SHARED_BYTES, VECTOR_BYTES
 
 DYNAMIC_SHARED = "dynamic_shared"  # the symbol of the shared memory that a launch asks for
 
@@ -36,13 +38,17 @@ def declare_dynamic_shared() -> None:
 class Frame:
     """A kernel's buffers, its shared memory, and the grid that it is launched on."""
 
-    def __init__(self, kernel: placed.KernelOp, block: ir.Block, alignments: Sequence[int]) -> None:
+    def __init__(
+        self, kernel: placed.KernelOp, block: ir.Block, alignments: Sequence[int], memories: Sequence[ir.Value] = ()
+    ) -> None:
+        """The operands are the block's arguments, unless `memories` has them."""
         self.kernel, self.nest, self._block = kernel, Nest(), block
         values = [*body_of(kernel).arguments, *kernel.results]
         self.buffers: dict[ir.Value, Buffer] = {
-            value: DeviceBuffer(self.nest, memory, dtype_of(value), alignment=alignment)
-            for value, memory, alignment in zip(values, block.arguments, alignments, strict=True)
+            value: DeviceBuffer(self.nest, memory, dtype_of(value), alignment=alignment, size=size_of(value))
+            for value, memory, alignment in zip(values, memories or block.arguments, alignments, strict=True)
         }
+        self._grid_loop = ExitStack()
         self.results = [self.buffers.pop(value) for value in kernel.results]
         self.result = self.results[0]  # for the kinds that have only one
         # Lanes in a vector: a whole access of the narrowest type, unless that takes too many registers.
@@ -52,16 +58,39 @@ class Frame:
         self.blocks = self.threads = 0
         self._static_bytes = self.dynamic_bytes = 0  # of shared memory
         self.resident_blocks: int | None = None  # that a multiprocessor's registers must hold; else ptxas chooses
+        for symbol, value in size_arguments(kernel).items():
+            self.wait()  # an earlier kernel may have computed the size
+            self.nest.sizes[symbol] = self.buffers[value][Index()]
 
-    def launch(self, blocks: int, threads: int) -> tuple[Index, Index]:
-        """Sets the grid, and gives the block's number in it and the thread's in the block."""
-        self.blocks, self.threads = blocks, threads
+    def launch(self, blocks: Size, threads: int) -> tuple[Index, Index]:
+        """Sets the grid, and gives the block's number in it and the thread's in the block.
 
-        def number(op: type, count: int) -> Index:
+        A graph holds its grids. So where the number of blocks varies, a fixed number take turns at being them, and all
+        that is emitted from here on is the body of their loop.
+        """
+        self.threads = threads
+        self.blocks = upper(blocks) if is_static(blocks) else min(upper(blocks), 2 * BUSY_THREADS // threads)
+
+        def number(op: type, count: int) -> Register:
             value = op(gpu.Dimension.x, upper_bound=ir.IntegerAttr.get(ir.IndexType.get(), count)).result
-            return self.nest.bind(Register(value).convert(arith.index_cast, integer_type()), count)
+            return Register(value).convert(arith.index_cast, integer_type())
 
-        return number(gpu.BlockIdOp, blocks), number(gpu.ThreadIdOp, threads)
+        block, thread = number(gpu.BlockIdOp, self.blocks), number(gpu.ThreadIdOp, threads)
+        if not is_static(blocks):
+            loop = scf.ForOp(block.value, self.nest.compute(blocks).value, long(self.blocks).value)
+            self._grid_loop.enter_context(ir.InsertionPoint(loop.body))
+            self._grid_loop.callback(self._end_turn)
+            block = Register(loop.induction_variable)
+        return self.nest.bind(block, blocks), self.nest.bind(thread, threads)
+
+    def close(self) -> None:
+        """After the generator's last op."""
+        self._grid_loop.close()
+
+    def _end_turn(self) -> None:
+        if self._static_bytes or self.dynamic_bytes:  # the next turn overwrites them
+            gpu.barrier()
+        scf.YieldOp([])
 
     def wait(self) -> None:
         """Waits for the earlier kernels. A generator that reads `weights` first calls this, outside all loops and
@@ -81,9 +110,9 @@ class Frame:
         self.dynamic_bytes += needed
         return DeviceBuffer(self.nest, part, dtype)
 
-    def clamped(self, index: Index, count: int) -> tuple[Index, Register]:
+    def clamped(self, index: Index, count: Size) -> tuple[Index, Register]:
         """`index`, or the last of `count` where it is past them, and whether it was not."""
-        if index.bounds[1] < count:  # LLVM cannot tell, in a loop whose bounds are read from memory
+        if index.is_within(count):  # LLVM cannot tell, in a loop whose bounds are read from memory
             return index, elements.number(1, BOOL, index.lanes)
-        value = self.nest.compute(index)
-        return self.nest.bind(value.at_most(count - 1), count), value < count
+        value, end = self.nest.compute(index), self.nest.compute(count)
+        return self.nest.bind(value.at_most(end - 1), count), value < end

@@ -1,6 +1,7 @@
 """A `gpu.func` for each kernel."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from mlir import ir
 from mlir.dialects import gpu
@@ -9,9 +10,11 @@ from placedc.ir.dialect import placed
 from placedc.ir.kernels import body_of
 from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import bytes_of, dtype_of, integer, size_of
+from placedc.sizes import Size, is_static, upper
 from placedc.targets.cuda.attention import ScalarAttention
 from placedc.targets.cuda.attention_gradient import AttentionGradient
 from placedc.targets.cuda.buffer import memory_type
+from placedc.targets.cuda.combo import generate_combo
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.matmul import generate_matmul
 from placedc.targets.cuda.ordered import generate_scan, generate_scatter, generate_sort
@@ -30,46 +33,40 @@ _GENERATORS: dict[str, Callable[[Frame], None]] = {
     "matmul": generate_matmul,
     "attention": _generate_attention,
     "attention_gradient": lambda frame: AttentionGradient(frame).generate(),
+    "combo": generate_combo,
     "scan": generate_scan,
     "sort": generate_sort,
     "scatter": generate_scatter,
 }
 
 
+def _extent_attribute(size: Size) -> dict[str, ir.Attribute]:
+    """LLVM may load early from a pointer that is `dereferenceable`. It must not where the size varies."""
+    return {"llvm.dereferenceable" + "_or_null" * (not is_static(size)): integer(upper(size))} if size else {}
+
+
 def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int, int]:
     """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives the sizes of its launch."""
     values = [*kernel.inputs, *kernel.results]
-    buffers = [ir.MemRefType.get([max(size_of(value), 1)], memory_type(dtype_of(value))) for value in values]
+    buffers = [ir.MemRefType.get([max(upper(size_of(value)), 1)], memory_type(dtype_of(value))) for value in values]
     function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
     block = function.add_entry_block()
     with ir.InsertionPoint(block):
         frame = Frame(kernel, block, alignments)
-        _GENERATORS[kernel.kind.value](frame)
+        with closing(frame):
+            _GENERATORS[kernel.kind.value](frame)
         gpu.ReturnOp([])
     with ir.InsertionPoint.at_block_begin(block):
         let_next_start()
         frame.wait()
 
-    # Only a weight is `noalias`, which lets its loads move across barriers and the wait.
-    inputs = body_of(kernel).arguments
-    function.attributes["arg_attrs"] = ir.ArrayAttr.get(
-        [
-            ir.DictAttr.get(
-                ({"llvm.dereferenceable": integer(bytes_of(value))} if size_of(value) else {})
-                | (
-                    {"llvm.readonly": ir.UnitAttr.get()}
-                    if number < len(inputs) and has_exclusive_buffers(kernel)
-                    else {}
-                )
-                | (
-                    {"llvm.noalias": ir.UnitAttr.get()}
-                    if number < len(inputs) and inputs[number] in frame.weights
-                    else {}
-                )
-            )
-            for number, value in enumerate(values)
-        ]
-    )
+    attributes = [_extent_attribute(bytes_of(value)) for value in values]
+    for own, argument in zip(attributes, body_of(kernel).arguments, strict=False):
+        if has_exclusive_buffers(kernel):
+            own["llvm.readonly"] = ir.UnitAttr.get()
+        if argument in frame.weights:  # only a weight's loads may move across barriers and the wait
+            own["llvm.noalias"] = ir.UnitAttr.get()
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in attributes])
     shared = len(block.arguments) - len(buffers)
     function.attributes["workgroup_attributions"] = integer(shared)
     if shared:

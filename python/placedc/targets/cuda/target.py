@@ -15,6 +15,8 @@ STATIC_SHARED_BYTES = 48 * 1024  # a block gets more shared memory than this onl
 MAX_SHARED_BYTES = 99 * 1024  # of a block on sm_89, which has the least
 # About half the threads that an A100 or an H100 holds. A kernel with fewer gives each of its tasks more threads.
 BUSY_THREADS = 128 * 1024
+BUSY_BLOCKS = 128  # about one for each multiprocessor
+SECTOR_BYTES = 32  # the least that memory delivers
 
 
 @dataclass(frozen=True)

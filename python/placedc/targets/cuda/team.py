@@ -2,11 +2,11 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mlir.dialects import arith, gpu
 
-from placedc.arrays import ceil_div
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
 from placedc.codegen.nest import Nest, Registers
@@ -14,26 +14,29 @@ from placedc.codegen.register import Register, bits_of, constant, integer_type, 
 from placedc.codegen.scalars import combine_lanes, lane_of
 from placedc.dtypes import DType
 from placedc.ir.index import Index, Position
+from placedc.sizes import Size, ceil_div, estimate, lower, upper
 from placedc.targets.cuda.buffer import from_lanes
 from placedc.targets.cuda.frame import Frame
-from placedc.targets.cuda.target import BUSY_THREADS, WARP
+from placedc.targets.cuda.target import BUSY_BLOCKS, BUSY_THREADS, WARP
 
 MIN_BLOCK = 128
 MAX_BLOCK = 512  # leaves each thread 128 registers
 # A thread's share of a row is written out up to this many items, which then stay in registers from pass to pass.
 HELD_ITEMS = 4
+COLUMN_TEAM = 16  # threads that share a column at the least, if it is longer than that
 
 Combine = Callable[[Register, Register], Register]
+Items = Sequence[tuple[Index, Register]]  # each with whether it exists
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def team_size(tasks: int, items: int, most: int = MAX_BLOCK) -> int:
+def team_size(tasks: Size, items: Size, most: int = MAX_BLOCK) -> int:
     """A thread for each item. If the GPU is busy anyway, fewer: down to a warp, which needs no barrier."""
-    size = min(power_of_two(items), most)
-    while size > WARP and tasks * size >= 2 * BUSY_THREADS and 2 * items <= size * HELD_ITEMS:
+    size = min(power_of_two(max(estimate(items), 1)), most)
+    while size > WARP and estimate(tasks) * size >= 2 * BUSY_THREADS and 2 * estimate(items) <= size * HELD_ITEMS:
         size //= 2
     return size
 
@@ -81,26 +84,52 @@ def scattering_butterfly(
     )
 
 
-def interleaving(tasks: int, items: int) -> tuple[int, int]:
+def interleaving(tasks: Size, items: Size) -> tuple[int, int]:
     """The size and the spread of teams whose tasks lie side by side in memory, while a task's items lie far apart."""
-    size = min(power_of_two(ceil_div(items, HELD_ITEMS)), power_of_two(ceil_div(BUSY_THREADS, tasks)), MAX_BLOCK // 2)
-    return size, min(max(2, MIN_BLOCK // size), WARP)  # two vectors fill the least that memory delivers
+    tasks, items = max(estimate(tasks), 1), max(estimate(items), 1)
+    enough = max(power_of_two(ceil_div(BUSY_THREADS, tasks)), COLUMN_TEAM if items > COLUMN_TEAM else 1)
+    size = min(power_of_two(ceil_div(items, HELD_ITEMS)), enough, MAX_BLOCK // 2)
+    spread = min(max(2, MAX_BLOCK // 2 // size), WARP)  # two vectors fill the least that memory delivers
+    while spread * size > MIN_BLOCK and spread > 2 and tasks < spread * BUSY_BLOCKS:
+        spread //= 2
+    return size, spread
+
+
+class Teams(NamedTuple):
+    """`size` threads for each of `tasks`. Threads of `spread` consecutive tasks alternate."""
+
+    tasks: Size
+    size: int = 1
+    spread: int = 1
+
+    @property
+    def threads(self) -> int:
+        """In a block. Blocks of little work are made larger, or they would end faster than they can be started."""
+        is_light = self.size == 1 and estimate(self.tasks) >= BUSY_THREADS
+        return max(self.size * self.spread, MIN_BLOCK * (1 + is_light))
+
+    def blocks(self, threads: int) -> Size:
+        return ceil_div(self.tasks, threads // self.size)
 
 
 class Team:
-    """Launches `size` threads for each of `tasks`. Threads of `spread` consecutive tasks alternate.
+    """Launches `Teams`, and is the thread's own.
 
     Spare threads repeat the last task, so that all reach every shuffle and barrier; they are not `active`.
     """
 
-    def __init__(self, frame: Frame, tasks: int, size: int = 1, spread: int = 1) -> None:
+    def __init__(self, frame: Frame, tasks: Size, size: int = 1, spread: int = 1) -> None:
         self.frame, self.nest, self.size, self._spread = frame, frame.nest, size, spread
-        per_block = max(spread, MIN_BLOCK // size)
-        block, self.thread = frame.launch(ceil_div(tasks, per_block), per_block * size)
+        teams = Teams(tasks, size, spread)
+        threads = frame.threads or teams.threads
+        block, self.thread = frame.launch(teams.blocks(threads), threads)
         self._band, within = divmod(self.thread, size * spread)
         self.member, self._neighbour = divmod(within, spread)
-        number = self.nest.compute(block * per_block + self._band * spread + self._neighbour)
-        self.task, self.is_active = self.nest.bind(number.at_most(tasks - 1), tasks), number < tasks
+        number, count = (
+            self.nest.compute(block * (threads // size) + self._band * spread + self._neighbour),
+            self.nest.compute(tasks),
+        )
+        self.task, self.is_active = self.nest.bind(number.at_most(count - 1), tasks), number < count
         self.leads = self.is_active & self.nest.compute(self.member).compare("eq", 0)
         # One variable for one meaning, so that the nest knows a value that an earlier pass over the row computed.
         self.lanes = {1 << power: self.nest.lanes(1 << power) for power in range(frame.width.bit_length())}.__getitem__
@@ -112,35 +141,67 @@ class Team:
         variables = {variable for index in position for variable in index.variables if not variable.lanes}
         return self.nest.is_outermost and variables <= self.task.variables
 
-    def item(self, step: Index, count: int) -> tuple[Index, Register]:
+    def item(self, step: Index, count: Size) -> tuple[Index, Register]:
         """This thread's item in one round of dealing out `count`, and whether there was one left for it."""
         return self.frame.clamped(step * self.size + self.member, count)
 
-    def each(self, count: int, body: Callable[[Index, Register], None]) -> None:
-        steps = ceil_div(count, self.size)
-        if steps <= HELD_ITEMS and self.nest.is_outermost:
-            for number in range(steps):
-                body(*self._held_item(number, count))
+    def each(self, count: Size, body: Callable[[Index, Register], None]) -> None:
+        def run(items: Items) -> None:
+            for item in items:
+                body(*item)
+
+        self.each_group(count, run)
+
+    def each_group(self, count: Size, body: Callable[[Items], None]) -> None:
+        """Deals out `count` items, and gives the thread a few of its own at a time."""
+        if self.nest.is_outermost and (held := self._held(count)):
+            body(held)
         else:
-            with self.nest.loop(steps) as step:
-                body(*self.item(step, count))
+            with self.nest.loop(self._groups(count)) as group:
+                body(self._group(group, count))
 
     def reduce(
-        self, reduction: Reduction, count: int, term: Callable[[Index], Register], lanes: int, width: int
+        self, reduction: Reduction, count: Size, term: Callable[[Index], Register], lanes: int, width: int
     ) -> Register:
-        """Combines term(0), ... term(count - 1), which have `lanes` lanes. Scalars are taken `width` at a time."""
+        """Combines term(0), ... term(count - 1), which have `lanes` lanes. Scalars are taken `width` at a time.
+
+        If that leaves some over, the team must have a member for each.
+        """
         width = 1 if lanes else width
-        items, held = count // width, width if width > 1 else lanes
-        steps = ceil_div(items, self.size)
+        (items, rest), held = divmod(count, width), width if width > 1 else lanes
 
-        def real(item: Index, exists: Register) -> Register:
-            return exists.select(term(item * width + self.lanes(width)), reduction.identity(held))
+        def total(group: Items) -> Register:
+            terms = (
+                exists.select(term(item * width + self.lanes(width)), reduction.identity(held))
+                for item, exists in group
+            )
+            return functools.reduce(reduction.combine, terms)
 
-        if steps <= HELD_ITEMS:
-            own = functools.reduce(reduction.combine, [real(*self._held_item(step, items)) for step in range(steps)])
+        if group := self._held(items):
+            own = total(group)
         else:
-            own = reduction.loop(steps, held, lambda step: real(*self.item(step, items)))
-        return self.combine(own if lanes else combine_lanes(own, reduction.combine), reduction.combine, reduction.dtype)
+            own = reduction.loop(self._groups(items), held, lambda number: total(self._group(number, items)))
+        own = own if lanes else combine_lanes(own, reduction.combine)
+        if rest:
+            place, exists = self.frame.clamped(self.member + items * width, count)
+            last = self.nest.either(exists, own.element, 0, lambda: term(place), lambda: reduction.identity(0))
+            own = reduction.combine(own, last)
+        return self.combine(own, reduction.combine, reduction.dtype)
+
+    def _held(self, count: Size) -> Items:
+        """All the thread's items, if they are few. With a count of 0 there would be no last item to repeat."""
+        steps = ceil_div(upper(count), self.size)
+        return [self._held_item(step, count) for step in range(steps)] if steps <= HELD_ITEMS and lower(count) else []
+
+    def _groups(self, count: Size) -> Size:
+        return ceil_div(count, self.size * self._group_size(count))
+
+    def _group(self, number: Index, count: Size) -> Items:
+        size = self._group_size(count)
+        return [self.item(number * size + step, count) for step in range(size)]
+
+    def _group_size(self, count: Size) -> int:
+        return max(min(ceil_div(upper(count), self.size), HELD_ITEMS), 1)
 
     def combine(self, x: Register, combine: Combine, dtype: DType) -> Register:
         """Gives every member the combination of all their values. It must not be in a loop."""
