@@ -122,6 +122,10 @@ def combine_lanes(x: Register, function: Callable[[Register, Register], Register
     return total
 
 
+def scalars_of(registers: Sequence[Register]) -> list[Register]:
+    return [lane_of(x, lane) if x.lanes else x for x in registers for lane in range(x.lanes or 1)]
+
+
 def lane_of(x: Register, lane: int) -> Register:
     return Register(vector.extract(x.value, [], [lane]))
 

@@ -17,6 +17,7 @@ _CALLS = {
     "llvm.nvvm.read.ptx.sreg.tid.x": "standin_thread",
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "standin_block",
     "llvm.nvvm.barrier.cta.sync.aligned.all": "standin_barrier",
+    "llvm.nvvm.bar.warp.sync": "standin_warp_barrier",
     "llvm.nvvm.shfl.sync.bfly.i32": "standin_shuffle",
     "llvm.nvvm.cp.async.cg.shared.global.16": "standin_copy_whole",
     "llvm.nvvm.cp.async.cg.shared.global.16.s": "standin_copy",

@@ -165,6 +165,8 @@ int32_t standin_shuffle(int32_t mask, int32_t value, int32_t distance, int32_t c
   return *(int32_t *)standin_collective(SHUFFLE);
 }
 
+void standin_warp_barrier(int32_t mask) { standin_shuffle(mask, 0, 0, WARP - 1); }
+
 static float widened(uint32_t word, int half, int instruction) {
   union { uint16_t bits; _Float16 value; } narrow = {word >> 16 * half};
   union { uint32_t bits; float value; } wide = {(uint32_t)narrow.bits << 16};

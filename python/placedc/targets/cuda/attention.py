@@ -6,6 +6,7 @@ keys and merge at the end. If there would still be too few blocks, `split-keys` 
 """
 
 import functools
+import itertools
 import math
 
 from mlir import ir
@@ -13,15 +14,15 @@ from mlir import ir
 from placedc.codegen.masks import is_open, key_range
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
-from placedc.codegen.scalars import lane_of
+from placedc.codegen.scalars import scalars_of
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import ceil_div
+from placedc.sizes import ceil_div, divides, estimate, product, static
 from placedc.targets.cuda.buffer import from_lanes
 from placedc.targets.cuda.softmax import Attention, weight
 from placedc.targets.cuda.target import BUSY_THREADS, WARP
-from placedc.targets.cuda.team import Combine, Team, butterfly, power_of_two
+from placedc.targets.cuda.team import Combine, Team, butterfly, finish_loading, power_of_two
 
 HELD_ELEMENTS = 8  # of a row, by one thread
 HELD_BYTES = 256  # of the queries of all its heads, and as much again of their outputs
@@ -30,7 +31,7 @@ KEYS_IN_FLIGHT = 4
 
 
 def _longest_row(op: placed.AttentionOp) -> int:
-    return max(shape_of(op.key)[3], shape_of(op.value)[3])
+    return static(max(shape_of(op.key)[3], shape_of(op.value)[3]))
 
 
 def _threads_per_row(op: placed.AttentionOp) -> int:
@@ -43,7 +44,7 @@ def _bytes_per_head(op: placed.AttentionOp) -> int:
 
 def heads_at_once(op: placed.AttentionOp) -> int:
     sharing, most = shape_of(op.query)[2] // shape_of(op.key)[2], max(1, HELD_BYTES // _bytes_per_head(op))
-    return max(count for count in range(1, most + 1) if sharing % count == 0)
+    return max(count for count in range(1, most + 1) if divides(count, sharing))
 
 
 class ScalarAttention(Attention):
@@ -51,10 +52,10 @@ class ScalarAttention(Attention):
         op, self.parts, count = self.op, _threads_per_row(self.op), heads_at_once(self.op)
         self.splits = 1 if op.splits is None else op.splits.value
         grid = self.batches, self.heads // count, self.queries, self.splits, self.parts
-        self.team = team = Team(self.frame, math.prod(grid), self._sets(math.prod(grid)), self.parts)
+        self.team = team = Team(self.frame, product(grid), self._sets(max(estimate(product(grid)), 1)), self.parts)
         self.batch, band, self.query, self.split, self.part = unflatten(team.task, grid)
         self.own_heads = [band * count + head for head in range(count)]
-        self.depths, self.columns = self._vectors(self.depth), self._vectors(self.width)
+        self.depths, self.columns = self._vectors(static(self.depth)), self._vectors(static(self.width))
         self.at_once = max(1, min(KEYS_IN_FLIGHT, 2 * HELD_BYTES // (count * _bytes_per_head(op))))
 
         self.start, self.stop = self._key_range()
@@ -70,7 +71,8 @@ class ScalarAttention(Attention):
 
     def _sets(self, tasks: int) -> int:
         """How many sets of threads share a run of keys."""
-        keys, most = ceil_div(self.keys, self.splits), MAX_THREADS // self.parts
+        keys = ceil_div(estimate(self.keys), self.splits)
+        most = (MAX_THREADS if _bytes_per_head(self.op) <= HELD_BYTES else WARP) // self.parts
         return min(power_of_two(ceil_div(keys, 2)), power_of_two(ceil_div(BUSY_THREADS, tasks)), most)
 
     def _key_range(self) -> tuple[Register, Register]:
@@ -101,6 +103,7 @@ class ScalarAttention(Attention):
         rows = [(self.batch, key, self.group_of(self.own_heads[0])) for key in keys]
         key_rows = [self._read(self.op.key, row, self.depths) for row in rows]
         value_rows = [self._read(self.op.value, row, self.columns) for row in rows]
+        finish_loading()
         updated, each = list[Register](), len(carried) // len(self.own_heads)
         for number, head in enumerate(self.own_heads):
             biases = [
@@ -121,44 +124,35 @@ class ScalarAttention(Attention):
 
     def _score(self, query: Registers, key: Registers, bias: Register) -> Register:
         own = self.number(0)
-        for a, b in zip(query, key, strict=True):
-            for lane in range(a.lanes or 1):
-                own = (lane_of(a, lane) if a.lanes else a).multiply_add(lane_of(b, lane) if b.lanes else b, own)
+        for a, b in zip(scalars_of(query), scalars_of(key), strict=True):
+            own = a.multiply_add(b, own)
         dot = butterfly(own, Register.__add__, self.parts)
         return is_open(bias).select(dot.multiply_add(self.op.scale.value, bias), bias)
 
     def _finish(self, states: list[Registers]) -> None:
-        team = self.team
         peaks = self._combined([state[0] for state in states], Register.at_least)
-        scales = [weight(state[0], peak) for state, peak in zip(states, peaks, strict=True)]
-        totals = self._combined(
-            [state[1] * scale for state, scale in zip(states, scales, strict=True)], Register.__add__
-        )
-        for head, state, scale, peak, total in zip(self.own_heads, states, scales, peaks, totals, strict=True):
-            row = self.batch, self.query, head
-            for (column, exists), own in zip(self.columns, state[2:], strict=True):
-                output = team.combine(own * scale, Register.__add__, self.dtype)
-                if self.op.splits is None:
-                    self.store((*row, column), output, total, team.leads & exists)
+        scaled = [x * weight(own, peak) for (own, *sums), peak in zip(states, peaks, strict=True) for x in sums]
+        sums = iter(self._combined(scalars_of(scaled), Register.__add__))
+        for head, peak in zip(self.own_heads, peaks, strict=True):
+            row, total = (self.batch, self.query, head), next(sums)
+            for column, exists in self.columns:
+                outputs = list(itertools.islice(sums, column.lanes or 1))
+                if self.op.splits is not None:
+                    self._store_partial(row, column - self.team.lanes(len(outputs)), outputs, exists)
                 else:
-                    first = column - team.lanes(column.lanes or 1)
-                    self._store_partial(
-                        row, first, [lane_of(output, x) for x in range(output.lanes)] or [output], exists
-                    )
+                    self.store((*row, column), from_lanes(outputs), total, self.team.leads & exists)
             if self.op.splits is not None:
                 self._store_partial(row, Index(self.width), [total, peak], self.nest.compute(self.part) < 1)
 
     def _combined(self, scalars: Registers, combine: Combine) -> Registers:
-        """Over the team, all at once."""
-        if len(scalars) == 1:
-            return [self.team.combine(scalars[0], combine, self.dtype)]
-        padded = [*scalars, *scalars][: power_of_two(len(scalars))]
-        step = max(2, self.frame.width)
-        vectors = [
-            self.team.combine(from_lanes(padded[x : x + step]), combine, self.dtype)
-            for x in range(0, len(padded), step)
-        ]
-        return [lane_of(vectors[number // step], number % step) for number in range(len(scalars))]
+        """Each over the team, with one barrier for all."""
+        return scalars_of(
+            [
+                self.team.combine(
+                    from_lanes(list(scalars)).splat(len(scalars) if len(scalars) > 1 else 0), combine, self.dtype
+                )
+            ]
+        )
 
     def _store_partial(self, row: Position, first: Index, scalars: Registers, is_wanted: Register) -> None:
         with self.nest.only_if(self.team.leads & is_wanted):

@@ -13,11 +13,10 @@ from mlir import ir
 from mlir.dialects import arith, gpu
 
 from placedc import dtypes
-from placedc.arrays import ceil_div
 from placedc.codegen.emitter import Reduction
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, integer_type
-from placedc.codegen.scalars import lane_of
+from placedc.codegen.scalars import scalars_of
 from placedc.ir.access import view_chain
 from placedc.ir.build import is_cast, producer
 from placedc.ir.dialect import placed
@@ -25,6 +24,7 @@ from placedc.ir.downcast import downcast
 from placedc.ir.index import Index, Position, flatten, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.sizes import ceil_div, lower, product, static
 from placedc.targets.cuda.buffer import DeviceBuffer
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
@@ -46,10 +46,10 @@ class _FewRows:
         op, self.result = self.op, stored_value(frame.kernel)
         self.reduction, slices = (
             Reduction(frame.nest, "sum", dtype_of(op.result)),
-            size_of(op.result) // size_of(self.result),
+            static(size_of(op.result) // size_of(self.result)),
         )
         batches, rows, depth, columns = extents_of(op)
-        self.is_transposed = columns == 1 and rows > 1
+        self.is_transposed = columns == 1 and rows != 1
         self.small, self.large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
         self.stored = cast.inputs[0] if is_cast(cast := producer(self.large)) else self.large
         self.views = view_chain(self.stored)
@@ -97,27 +97,25 @@ class _FewRows:
                 self._finish(*self._output(*self.block.item(step, outputs)))
 
     def _task(self, local: Index) -> tuple[Index, Index, Index, Register]:
-        """Of one of the block's tasks: the batch, the first row and column, and the first column that is its own.
-
-        The last task of a band starts early if it must, so that no load needs a guard.
-        """
+        """Of one of the block's tasks: the batch, the first row, the first column, and whether there is such a task."""
         tiles = self.tiles
-        task, exists = self.frame.clamped(self.block.task * (tiles.passes * tiles.teams) + local, math.prod(tiles.grid))
+        task, exists = self.frame.clamped(self.block.task * (tiles.passes * tiles.teams) + local, product(tiles.grid))
         batch, band, group = unflatten(task, tiles.grid)
-        column, _ = self.frame.clamped(group * tiles.wide, tiles.columns - tiles.wide + 1)
-        return batch, band * tiles.height, column, exists.select(self.nest.compute(group * tiles.wide), tiles.columns)
+        return batch, band * tiles.height, group * tiles.wide, exists
 
     def _start(self, step: Index) -> tuple[Index, Register]:
         """Where in the depth this member's tile starts, and whether there is one for it."""
+        tiles = self.tiles
         if step not in self._starts:
-            item = step * self.tiles.members + self.member
-            item, exists = self.frame.clamped(item, self.tiles.depth // self.tiles.deep)
-            return item * self.tiles.deep, exists
+            item, exists = self.frame.clamped(step * tiles.members + self.member, items := tiles.depth // tiles.deep)
+            if not lower(items):  # the first tile is loaded even if there is none
+                item = self.nest.bind(self.nest.compute(item).at_least(0), items)
+            return item * tiles.deep, exists
         return self._starts[step]
 
     def _small_at(self, batch: Index, row: Index, start: Index) -> Position:
-        offset = (batch * self.tiles.rows + row) * self.tiles.depth + start + self.depths
-        return unflatten(offset, shape_of(self.small))
+        line = batch * self.tiles.rows + self.frame.clamped(row, self.tiles.rows)[0]
+        return unflatten(line * self.tiles.depth + start + self.depths, shape_of(self.small))
 
     def _load(self, turn: Index, step: Index) -> list[Register]:
         """A tile of each slice, as it is stored. Widening it here would wait for it."""
@@ -126,7 +124,7 @@ class _FewRows:
         if tiles.is_across:
             places = [(start + k, first + self.nest.lanes(tiles.wide)) for k in range(tiles.deep)]
         else:
-            places = [(start + self.depths, first + column) for column in range(tiles.wide)]
+            places = [(start + self.depths, self.frame.clamped(first + x, tiles.columns)[0]) for x in range(tiles.wide)]
 
         def load(k: Index, column: Index) -> Register:
             columns = tiles.columns * tiles.slices
@@ -180,12 +178,12 @@ class _FewRows:
 
     def _multiply(self, rows: Registers, loaded: Registers, sums: Registers) -> list[Register]:
         tiles = self.tiles
-        vectors = [_scalars(self._widened(x), tiles.wide if tiles.is_across else tiles.deep) for x in loaded]
+        vectors = [scalars_of([self._widened(x)]) for x in loaded]
         columns: Sequence[Sequence[Register]] = vectors
         if tiles.is_across:
             parts = (vectors[part * tiles.deep :][: tiles.deep] for part in range(tiles.slices))
             columns = [column for part in parts for column in zip(*part, strict=True)]
-        factors = [_scalars(row, tiles.deep) for row in rows]
+        factors = [scalars_of([row.splat(self.depths.lanes)]) for row in rows]
         totals = list(sums)
         for k in range(tiles.deep):
             for number, total in enumerate(totals):
@@ -202,26 +200,26 @@ class _FewRows:
         """Of one of the block's results: its offset, its place among the sums, and whether to store it."""
         tiles = self.tiles
         local, row, lane = place = unflatten(number, (tiles.passes * tiles.teams, tiles.height, tiles.wide))
-        batch, top, first, own = self._task(local)
-        line = self.nest.bind(self.nest.compute(batch * tiles.rows + top + row), tiles.batches * tiles.rows)
-        column = self.nest.bind(self.nest.compute(first + lane), tiles.columns)
-        return line * tiles.columns + column, place, exists & (self.nest.compute(column) >= own)
+        batch, top, first, has_task = self._task(local)
+        (line, has_row), (column, has_column) = map(
+            self.frame.clamped, (top + row, first + lane), (tiles.rows, tiles.columns)
+        )
+        # As variables of their own, these stay apart however the epilogue reshapes the result.
+        line = self.nest.bind(self.nest.compute(batch * tiles.rows + line), tiles.batches * tiles.rows)
+        offset = line * tiles.columns + self.nest.bind(self.nest.compute(column), tiles.columns)
+        return offset, place, exists & has_task & has_row & has_column
 
     def _finish(self, offset: Index, place: Position, is_wanted: Register) -> None:
-        (local, row, lane), tiles, product = place, self.tiles, self.op.result
+        (local, row, lane), tiles, sums = place, self.tiles, self.op.result
         line, column = divmod(offset, tiles.columns)
 
         def element(position: Position) -> Register:
-            shift = flatten(position, shape_of(product)) - (line * (tiles.columns * tiles.slices) + column)
+            shift = flatten(position, shape_of(sums)) - (line * (tiles.columns * tiles.slices) + column)
             assert not shift.terms, "an epilogue reads the same place in each slice"
             places = [(Index(warp), local, row, shift // tiles.columns, lane) for warp in range(self.sums_shape[0])]
             total = functools.reduce(self.reduction.combine, [self.sums[flatten(x, self.sums_shape)] for x in places])
-            return self.emitter.apply("cast", [total], self.reduction.dtype, dtype_of(product))
+            return self.emitter.apply("cast", [total], self.reduction.dtype, dtype_of(sums))
 
-        self.emitter.computed[product] = element
+        self.emitter.computed[sums] = element
         with self.nest.only_if(is_wanted):
             self.frame.result[offset] = self.emitter.at(self.result, unflatten(offset, shape_of(self.result)))
-
-
-def _scalars(x: Register, count: int) -> list[Register]:
-    return [lane_of(x, lane) if x.lanes else x for lane in range(count)]

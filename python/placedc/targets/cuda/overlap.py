@@ -35,6 +35,7 @@ def wait_for_previous() -> None:
 def with_overlap(ptx: bytes, architecture: int) -> bytes:
     if architecture < OVERLAP_ARCHITECTURE:
         return ptx
+    ptx = ptx.replace(b"ld.global.nc", b"ld.global")  # ptxas would move the wait ahead of such loads
     return re.sub(rb"\.target sm_80\b", b".target sm_%d" % OVERLAP_ARCHITECTURE, ptx).replace(_COMMENT.encode(), b"")
 
 

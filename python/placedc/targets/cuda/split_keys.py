@@ -19,7 +19,7 @@ from placedc.ir.kernels import outline, stored_value, unpack
 from placedc.ir.masks import zeros_unless
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
-from placedc.sizes import ceil_div, estimate, product
+from placedc.sizes import ceil_div, lower, product, upper
 from placedc.targets.cuda.attention import heads_at_once
 from placedc.targets.cuda.team import power_of_two
 
@@ -47,11 +47,11 @@ def _splits(kernel: placed.KernelOp) -> int:
     op = build.defining_op(stored_value(kernel))
     if not isinstance(op, placed.AttentionOp) or not size_of(op.result):
         return 1
-    (batches, queries, heads, _), keys = map(estimate, shape_of(op.query)), estimate(shape_of(op.key)[1])
-    if queries > FEW_QUERIES or keys <= FEW_KEYS:
+    (batches, queries, heads, _), keys = shape_of(op.query), upper(shape_of(op.key)[1])
+    if upper(queries) > FEW_QUERIES or keys <= FEW_KEYS:
         return 1
-    tasks = batches * queries * heads // heads_at_once(op)
-    splits = power_of_two(ceil_div(BLOCKS, tasks))
+    tasks = batches * queries * (heads // heads_at_once(op))
+    splits = power_of_two(ceil_div(BLOCKS, math.isqrt(max(lower(tasks), 1) * upper(tasks))))  # for small calls too
     return min(
         splits * (2 if splits > 1 and keys > splits * LONG_RUN else 1), power_of_two(keys // MIN_RUN), MAX_SPLITS
     )

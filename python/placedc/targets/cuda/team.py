@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlir.dialects import arith, gpu
+from mlir.dialects import arith, gpu, nvvm
 
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Reduction
@@ -53,6 +53,11 @@ def shuffled(x: Register, distance: int | Register) -> Register:
         return low | (high << 32)
     offset, width = long(distance).resize(word).value, constant(WARP, word).value
     return Register(gpu.shuffle(x.resize(word).value, offset, width, gpu.ShuffleMode.XOR)[0]).resize(x.element)
+
+
+def finish_loading() -> None:
+    """Has all earlier loads issued by now. To save registers, ptxas would issue some only when others have arrived."""
+    nvvm.bar_warp_sync(constant(-1, integer_type(32)).value)
 
 
 def butterfly(x: Register, combine: Combine, threads: int, spread: int = 1) -> Register:
@@ -216,7 +221,7 @@ class Team:
         partials = turns[-1]
 
         def slot(warp: Index) -> Index:
-            return (warp * spread + self._neighbour) * width + self.lanes(width)
+            return (warp * spread + self._neighbour) * width + self.nest.lanes(width)
 
         with self.nest.only_if(self.nest.compute(self.thread % WARP) < spread):
             partials[slot(self.thread // WARP)] = x
