@@ -44,10 +44,8 @@ class _FewRows:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, self.op = frame, frame.nest, find_op(frame.kernel, placed.MatmulOp)
         op, self.result = self.op, stored_value(frame.kernel)
-        self.reduction, slices = (
-            Reduction(frame.nest, "sum", dtype_of(op.result)),
-            static(size_of(op.result) // size_of(self.result)),
-        )
+        self.reduction = Reduction(frame.nest, "sum", dtype_of(op.result))
+        slices = static(size_of(op.result) // size_of(self.result))
         batches, rows, depth, columns = extents_of(op)
         self.is_transposed = columns == 1 and rows != 1
         self.small, self.large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
@@ -215,8 +213,8 @@ class _FewRows:
 
         def element(position: Position) -> Register:
             shift = flatten(position, shape_of(sums)) - (line * (tiles.columns * tiles.slices) + column)
-            assert not shift.terms, "an epilogue reads the same place in each slice"
-            places = [(Index(warp), local, row, shift // tiles.columns, lane) for warp in range(self.sums_shape[0])]
+            part = self.nest.bind(self.nest.compute(shift) / self.nest.compute(tiles.columns), tiles.slices)
+            places = [(Index(warp), local, row, part, lane) for warp in range(self.sums_shape[0])]
             total = functools.reduce(self.reduction.combine, [self.sums[flatten(x, self.sums_shape)] for x in places])
             return self.emitter.apply("cast", [total], self.reduction.dtype, dtype_of(sums))
 
