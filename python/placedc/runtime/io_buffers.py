@@ -48,6 +48,7 @@ class IoBuffers:
         self.tensor, self.name, self.dtype, self.layout = tensor, tensor.name, tensor.dtype, tensor.layout
         self._world, self.is_prepared = world, may_borrow and (tensor.bytes >= IN_PLACE_BYTES or bool(tensor.extents))
         self._may_borrow = self.is_prepared
+        self.declared = tensor  # with its extents, whereas `tensor` has the sizes of a call
         self._is_partial = self.layout.combiner is not None
         self.of_rank: dict[int, ShardBuffer] = {}
         shards: dict[object, ShardBuffer] = {}

@@ -18,12 +18,12 @@ class SizedCall(Call):
         # What depends on data is moved at its bound, which may lie beyond the end of the caller's array.
         super().__init__(entry, machine, overlaps, may_borrow=not entry.has_data_sizes)
         ports = [*(buffers for _, buffers in self.inputs), *self._mutated.values(), *self._outputs]
-        self._varying = [(buffers, buffers.tensor) for buffers in ports if buffers.tensor.extents]
+        self._varying = [(buffers, buffers.declared) for buffers in ports if buffers.declared.extents]
         self._data_sizes = [buffers for buffers in self._outputs if buffers.name.startswith(SIZE_OUTPUT)]
         self._outputs = [buffers for buffers in self._outputs if buffers not in self._data_sizes]
         if self._data_sizes:
             self._prepared = []
-        inputs, varying = [buffers.tensor for _, buffers in self.inputs], [tensor for _, tensor in self._varying]
+        inputs, varying = [buffers.declared for _, buffers in self.inputs], [tensor for _, tensor in self._varying]
 
         @lru_cache(maxsize=1024)
         def sized(shapes: Shapes) -> tuple[dict[str, int], list[PlacedTensor]]:
