@@ -63,7 +63,7 @@ def key_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: In
 def unmasked_range(emitter: Emitter, op: Masked, batch: Index, head: Index, query: Index) -> KeyRange:
     """Inside it, the mask changes no score of the band of queries that `query` is in."""
     if op.key_ranges is None or shape_of(op.key_ranges)[3] < 4:
-        return KeyRange(long(0), long(0 if len(op.terms) else shape_of(op.key)[1]))
+        return KeyRange(long(0), emitter.nest.compute(0 if len(op.terms) else shape_of(op.key)[1]))
     start, stop = (_broadcast_at(emitter, op.key_ranges, (batch, head, query // BAND, Index(end))) for end in (2, 3))
     return KeyRange(start, stop)
 

@@ -43,6 +43,7 @@ class Launch(Struct, tag=True, array_like=True):
     threads: int  # in each block
     shared: int = 0  # bytes of dynamic shared memory for each block
     overlaps: bool = False  # from OVERLAP_ARCHITECTURE on, its cubin may start before the kernel before it has ended
+    is_persistent: bool = False  # fewer blocks do the same work, so no more are launched than the GPU holds at once
 
 
 class Matrix(NamedTuple):

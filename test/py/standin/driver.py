@@ -125,7 +125,12 @@ class Driver:
         put(device, ordinal, ctypes.c_int)
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        put(value, {75: self.architecture // 10, 76: self.architecture % 10}[attribute], ctypes.c_int)
+        put(value, {16: 3, 75: self.architecture // 10, 76: self.architecture % 10}[attribute], ctypes.c_int)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, function, threads, shared):
+        """So few that the blocks of a small test take turns."""
+        require(shared <= self.shared_limits.get(function, 0), "more shared memory than the function was allowed")
+        put(blocks, 1, ctypes.c_int)
 
     def cuDeviceCanAccessPeer(self, answer, device, peer):
         put(answer, device != peer, ctypes.c_int)

@@ -16,6 +16,7 @@ _TYPE = r"<\d+ x \w+>|\w+"
 _CALLS = {
     "llvm.nvvm.read.ptx.sreg.tid.x": "standin_thread",
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "standin_block",
+    "llvm.nvvm.read.ptx.sreg.nctaid.x": "standin_grid",
     "llvm.nvvm.barrier.cta.sync.aligned.all": "standin_barrier",
     "llvm.nvvm.bar.warp.sync": "standin_warp_barrier",
     "llvm.nvvm.shfl.sync.bfly.i32": "standin_shuffle",

@@ -48,7 +48,7 @@ static void *scheduler[5], *launcher[5], **arguments;
 static void (*kernel)(void **);
 static Region *regions;
 static int region_count, block_size, current;
-static uint32_t block, epoch;
+static uint32_t block, grid, epoch;
 static char report[256];
 
 static __attribute__((noinline, noreturn)) void jump(void **target) { __builtin_longjmp(target, 1); }
@@ -121,6 +121,7 @@ void standin_access(char *address, int64_t size, int64_t alignment, int32_t is_w
 
 int32_t standin_thread(void) { return current; }
 int32_t standin_block(void) { return block; }
+int32_t standin_grid(void) { return grid; }
 void standin_wait_for_previous(void) { threads[current].has_waited = true; }
 void standin_barrier(int32_t number) { pause_at(BARRIER); }
 void *standin_given(void) { return &threads[current].given; }
@@ -245,7 +246,7 @@ static void run_block(void) {
 /// Returns what went wrong, or an empty text.
 const char *standin_launch(void (*entry)(void **), void **given, Region *memory, int count, int blocks, int size) {
   kernel = entry, arguments = given, regions = memory, region_count = count, block_size = size;
-  report[0] = 0, epoch = 1;
+  report[0] = 0, epoch = 1, grid = blocks;
   for (int i = 0; i < count; i++)
     regions[i].stamps = regions[i].kind <= CONSTANT ? NULL : calloc(2 * regions[i].size, sizeof(Stamp));
   if (__builtin_setjmp(launcher))

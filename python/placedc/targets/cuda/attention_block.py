@@ -9,6 +9,7 @@ then clears the infinities and NaNs from each masked tile before it multiplies b
 import functools
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,35 +18,30 @@ from mlir.dialects import gpu
 
 from placedc import dtypes
 from placedc.codegen import elements
-from placedc.codegen.masks import KeyRange, bias_at, is_open, key_range, unmasked_range
+from placedc.codegen.buffer import Buffer
+from placedc.codegen.masks import bias_at, is_open
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
 from placedc.codegen.scalars import any_lane
+from placedc.dtypes import DType
 from placedc.ir.build import defining_op
-from placedc.ir.index import Index, flatten
+from placedc.ir.index import Index, flatten, unflatten
 from placedc.ir.kernels import stored_values
-from placedc.ir.masks import BAND, Masked, is_additive
+from placedc.ir.masks import Masked, is_additive
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import ceil_div
+from placedc.sizes import Size, ceil_div, divides, round_up, static, upper
 from placedc.targets.cuda.attention_operands import Rows, Tile, joined, runs
-from placedc.targets.cuda.attention_tiling import SIDE, Problem, choose_tiling
+from placedc.targets.cuda.attention_spans import Span, Spans
+from placedc.targets.cuda.attention_tiling import SIDE, Tiling, row_stride
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.softmax import power_of_2
-from placedc.targets.cuda.target import WARP
+from placedc.targets.cuda.target import VECTOR_BYTES, WARP
 from placedc.targets.cuda.team import butterfly
 from placedc.targets.cuda.tensor_cores import commit_copies, wait_for_copies
 from placedc.targets.cuda.warp_products import Dots, Grid, Products, TensorCoreProducts, flattened
 
 LOG2_E = math.log2(math.e)
-
-
-class Span(NamedTuple):
-    """Of the streamed rows."""
-
-    length: int
-    visited: KeyRange
-    unmasked: KeyRange  # for all the rows that the block owns
 
 
 class Stream(NamedTuple):
@@ -56,41 +52,39 @@ class Stream(NamedTuple):
     is_whole: bool
 
 
-class AttentionBlock:
-    def __init__(self, frame: Frame, is_gradient: bool) -> None:
-        self.frame, self.nest, self.emitter = frame, frame.nest, DeviceEmitter(frame)
+class AttentionBlock(ABC):
+    def __init__(self, frame: Frame, tiling: Tiling, block: Index, thread: Index) -> None:
+        self.frame, self.nest, self.emitter, self.tiling = frame, frame.nest, DeviceEmitter(frame), tiling
         self.ops = [defining_op(value) for value in stored_values(frame.kernel)]
-        assert isinstance(self.ops[0], Masked)
-        self.op = op = self.ops[0]
-        self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
-        _, self.keys, self.groups, self.width = shape_of(op.value)
-        self.dtype = dtypes.accumulator(dtype_of(op.query))
-        sizes = self.batches * self.heads, self.queries, self.keys, self.depth, self.width
-        self.tiling = tiling = choose_tiling(Problem(*sizes, dtype_of(op.query), is_gradient))
-        frame.resident_blocks = tiling.resident
+        op = self.ops[0]
+        assert isinstance(op, Masked)
+        self.op, self.dtype = op, dtypes.accumulator(dtype_of(op.query))
+        _, self.queries, self.keys, _, self.depth, self.width, *_ = tiling.problem
         # Scores are kept as powers of 2, unless that could overflow a mask or cost digits that the result has.
         self.unit = LOG2_E if tiling.uses_tensor_cores and not is_additive(op) else 1.0
-        # Blocks that own queries and blocks that own keys use the same memory.
-        allocate = functools.partial(Tile.allocate, frame, dtype_of(op.query))
-        self._owned_tiles = [allocate(tiling.rows, size) for size in tiling.owned_sizes]
-        self._streamed_tiles = [allocate(tiling.step, size, tiling.stages) for size in tiling.streamed_sizes]
-        if tiling.splits > 1:
-            self._passed = frame.shared(tiling.passed, self.dtype)
 
-    def launch(self, tasks: int) -> Index:
-        """Starts this many blocks for each head and part, and gives the number of this one among them.
-
-        That number changes slowest, so the caller can put the longest tasks of all heads first.
-        """
-        tiling = self.tiling
-        block, self.thread = self.frame.launch(tasks * self.batches * self.heads * tiling.parts, tiling.threads)
-        block, self.part = divmod(block, tiling.parts)
-        block, self.head = divmod(block, self.heads)
-        task, self.batch = divmod(block, self.batches)
-        warp, self.lane = divmod(self.thread, WARP)
+        # The task changes slowest, so that the longest ones of all heads can start first.
+        batches, _, heads, _ = shape_of(op.query)
+        self.heads, self.thread, (warp, self.lane) = heads, thread, divmod(thread, WARP)
+        task, self.batch, self.head, self.part = unflatten(block, (tiling.tasks, batches, heads, tiling.parts))
+        self.task = self.nest.bind(self.nest.compute(task), tiling.tasks)
         self.split, self.warp = divmod(warp, tiling.warps)
         self.products = (TensorCoreProducts if tiling.uses_tensor_cores else Products)(self.nest, tiling, self.lane)
-        return task
+        self.spans = Spans(frame, self.emitter, op, self.batch, self.head)
+
+        # Blocks that own queries and blocks that own keys use the same memory, and so do a kernel's tilings.
+        self._shared_bytes = 0
+        self._owned_tiles = [self._tile(tiling.rows, size) for size in tiling.owned_sizes]
+        self._streamed_tiles = [self._tile(tiling.step, size, tiling.stages) for size in tiling.streamed_sizes]
+        self._passed = self.shared(tiling.passed, self.dtype)
+
+    @abstractmethod
+    def generate(self) -> None: ...
+
+    def shared(self, size: int, dtype: DType) -> Buffer:
+        start = self._shared_bytes
+        self._shared_bytes += round_up(size * dtype.itemsize, VECTOR_BYTES)
+        return self.frame.overlay(start, size, dtype)
 
     def number(self, value: float, lanes: int = 0) -> Register:
         return elements.number(value, self.dtype, lanes)
@@ -102,7 +96,7 @@ class AttentionBlock:
     def rows_of(self, operand: ir.Value) -> Rows:
         return Rows(self.frame, self.emitter, operand, self.batch, self.head // (self.heads // shape_of(operand)[2]))
 
-    def owned_rows(self, top: Index, length: int) -> list[tuple[Index, Register]]:
+    def owned_rows(self, top: Index, length: Size) -> list[tuple[Index, Register]]:
         """Those that this thread has a part in, each with whether it exists."""
         first = top + self.warp * self.tiling.warp_rows + self.products.line
         return [self.frame.clamped(first + down, length) for down in range(0, self.tiling.warp_rows, SIDE)]
@@ -111,16 +105,29 @@ class AttentionBlock:
         rows = self.rows_of(operand).moved(top)
         source = self._owned_tiles[slot] if self._owned_tiles else rows
         if isinstance(source, Tile):
-            source.fill(rows, self.thread, _true())
+            source.fill(rows, self.thread)
         return self.products.owning(source.moved(self.warp * self.tiling.warp_rows), rows.size)
 
     def stream(self, operand: ir.Value, slot: int, is_whole: bool) -> Stream:
         return Stream(self.rows_of(operand), self._streamed_tiles[slot], is_whole)
 
     def fetch(self, streams: Sequence[Stream], number: Index, is_wanted: Register) -> None:
-        for rows, tile, is_whole in streams:
-            corner = number * self.tiling.step, Index() if is_whole else self._first_column(rows.size)
-            tile.stage(number % self.tiling.stages).fill(rows.moved(*corner), self.thread, is_wanted)
+        """Full tiles have code of their own, in which no row needs a guard."""
+        nest, step, length = self.nest, self.tiling.step, shape_of(streams[0].rows.operand)[1]
+
+        def fill(number: Index) -> None:
+            for rows, tile, is_whole in streams:
+                corner = number * step, Index() if is_whole else self._first_column(rows.size)
+                tile.stage(number % self.tiling.stages).fill(rows.moved(*corner), self.thread)
+
+        full, rest = divmod(length, step)
+        is_full = nest.compute(number) < nest.compute(full)
+        if full:
+            with nest.only_if(is_wanted & is_full):
+                fill(nest.bind(nest.compute(number), full))
+        if rest:
+            with nest.only_if(is_wanted & ~is_full):
+                fill(nest.bind(nest.compute(number), full + 1))
 
     def whole(self, stream: Stream | Rows, number: Index) -> Rows | Tile:
         """This warp's rows of a tile."""
@@ -136,17 +143,6 @@ class AttentionBlock:
     def first_streamed(self, number: Index) -> Index:
         return number * self.tiling.step + self.split * self.tiling.warp_step
 
-    def keys_seen(self, top: Index) -> Span:
-        """By the block's queries."""
-        queries = [self.frame.clamped(top + down, self.queries)[0] for down in range(0, self.tiling.rows, BAND)]
-        ends = [
-            zip(*(find(self.emitter, self.op, self.batch, self.head, query) for query in queries), strict=True)
-            for find in (key_range, unmasked_range)
-        ]
-        least, most = Register.at_most, Register.at_least
-        visited = KeyRange(*map(functools.reduce, (least, most), ends[0]))
-        return Span(self.keys, visited, KeyRange(*map(functools.reduce, (most, least), ends[1])))
-
     def sweep(
         self,
         span: Span,
@@ -159,23 +155,20 @@ class AttentionBlock:
         `fetch` may give back a function that completes it, so that its loads need not be waited for at once.
         """
         nest, size = self.nest, self.tiling.step
-        tiles, start, stop = (
-            ceil_div(span.length, size),
-            span.visited.start / size,
-            (span.visited.stop + size - 1) / size,
-        )
+        tiles, (start, stop) = ceil_div(span.length, size), span.visited
+        start, stop = start / size, (stop + (size - 1)) / size
 
         def body(number: Index, carried: Registers) -> Registers:
             wait_for_copies()
             gpu.barrier()
-            complete = fetch(number + 1, nest.compute(number + 1) < stop) if tiles > 1 else None
+            complete = fetch(number + 1, nest.compute(number + 1) < stop) if upper(tiles) > 1 else None
             commit_copies()
             results = step(number, carried)
             if complete:
                 complete()
             return results
 
-        if complete := fetch(nest.bind(start.at_most(tiles - 1), tiles), start < stop):
+        if complete := fetch(nest.bind(start, tiles + 1), start < stop):
             complete()
         commit_copies()
         results = nest.fold(tiles, initial, body, start, stop)
@@ -187,7 +180,7 @@ class AttentionBlock:
     ) -> Registers:
         """The whole block takes the same branch."""
         first = self.nest.compute(number * self.tiling.step)
-        if not len(self.op.terms) and not span.length % self.tiling.step:
+        if not len(self.op.terms) and divides(self.tiling.step, span.length):
             return values
         is_masked = (first < span.unmasked.start) | (first + self.tiling.step > span.unmasked.stop)
         return self.nest.updated_if(is_masked, values, lambda: mask(values))
@@ -229,7 +222,7 @@ class AttentionBlock:
             with nest.only_if(leads):
                 finish(None, functools.reduce(merge, states()))
             return
-        has_nan = self.frame.shared(warps, dtypes.BOOL)
+        has_nan = self.shared(warps, dtypes.BOOL)
 
         def attempt(number: Index) -> Registers:
             is_careful = nest.compute(number) > 0
@@ -244,7 +237,11 @@ class AttentionBlock:
             gpu.barrier()
             return is_needed
 
-        nest.fold(2, [_true()], lambda number, state: nest.updated_if(state[0], state, lambda: attempt(number)))
+        nest.fold(
+            2,
+            [elements.number(1, dtypes.BOOL)],
+            lambda number, state: nest.updated_if(state[0], state, lambda: attempt(number)),
+        )
 
     def result_columns(self, size: int) -> list[Index]:
         """Where this thread's vectors of a result's row start."""
@@ -253,15 +250,14 @@ class AttentionBlock:
 
     def store(self, number: int, owned: Sequence[tuple[Index, Register]], sums: Grid) -> None:
         shape, lanes = shape_of(self.ops[number].result), self.products.lanes
-        for first, vectors in zip(self.result_columns(shape[3]), zip(*sums, strict=True), strict=True):
+        for first, vectors in zip(self.result_columns(static(shape[3])), zip(*sums, strict=True), strict=True):
             parts = runs(self.frame, first, lanes, shape[3])
+            picks = list(itertools.batched(range(lanes), lanes // len(parts), strict=True))
             for (row, is_real), vector in zip(owned, vectors, strict=True):
-                for (columns, exists), picks in zip(
-                    parts, itertools.batched(range(lanes), lanes // len(parts)), strict=True
-                ):
+                for (columns, exists), own in zip(parts, picks, strict=True):
                     offset = flatten((self.batch, row, self.head, columns), shape)
                     with self.nest.only_if(is_real & exists):
-                        self.frame.results[number][offset] = vector.shuffle(vector, picks)
+                        self.frame.results[number][offset] = vector.shuffle(vector, own)
 
     def _gathered(self, state: Registers) -> Callable[[], list[Registers]]:
         """Passes the values of the other warps that own these rows to the first of them, which calls the result."""
@@ -283,12 +279,12 @@ class AttentionBlock:
         gpu.barrier()
         return lambda: [state, *([passed[place] for place in places(Index(other))] for other in range(splits - 1))]
 
+    def _tile(self, height: int, size: int, stages: int = 1) -> Tile:
+        dtype = dtype_of(self.op.query)
+        return Tile(self.frame, self.shared(stages * height * row_stride(size, dtype), dtype), height, size)
+
     def _of_warp(self, tile: Tile, number: Index) -> Tile:
         return tile.stage(number % self.tiling.stages).moved(self.split * self.tiling.warp_step)
 
     def _first_column(self, size: int) -> Index:
         return self.part * self.tiling.columns(size)
-
-
-def _true() -> Register:
-    return elements.number(1, dtypes.BOOL)

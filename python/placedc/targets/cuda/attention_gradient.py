@@ -10,45 +10,39 @@ block in one order: there are no atomics, and the bits are the same in every run
 import functools
 from collections.abc import Callable
 
-from placedc.codegen.masks import KeyRange, is_open, key_range, unmasked_range
+from placedc.codegen.masks import is_open
 from placedc.codegen.nest import Registers
-from placedc.codegen.register import Register, integer_type, long
+from placedc.codegen.register import Register
 from placedc.codegen.scalars import lane_of
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.index import Index
-from placedc.ir.masks import BAND
 from placedc.sizes import ceil_div
-from placedc.targets.cuda.attention_block import AttentionBlock, Span
-from placedc.targets.cuda.frame import Frame
-from placedc.targets.cuda.target import WARP
-from placedc.targets.cuda.team import Combine, butterfly
+from placedc.targets.cuda.attention_block import AttentionBlock
+from placedc.targets.cuda.attention_spans import Span
 from placedc.targets.cuda.warp_products import Grid, as_grid, flattened
 
 
 class AttentionGradient(AttentionBlock):
-    def __init__(self, frame: Frame) -> None:
-        super().__init__(frame, is_gradient=True)
-        self.gradient, self.saved = (op := downcast(self.op, placed.AttentionGradientOp)).gradient, list(op.saved)
+    def generate(self) -> None:
+        op, rows, nest = downcast(self.op, placed.AttentionGradientOp), self.tiling.rows, self.nest
+        self.gradient, self.saved = op.gradient, list(op.saved)
         # What is not here, such as the gradient of a frozen key, is not computed.
         self.numbers = {downcast(x, placed.AttentionGradientOp).of.value: n for n, x in enumerate(self.ops)}
-
-    def generate(self) -> None:
-        rows, nest = self.tiling.rows, self.nest
-        key_bands = ceil_div(self.keys, rows) if self.numbers.keys() & {"key", "value"} else 0
-        query_bands = ceil_div(self.queries, rows) if "query" in self.numbers else 0
+        key_bands, query_bands = (ceil_div(length, rows) for length in self.tiling.problem.owned)
         # Under a causal mask the first keys and the last queries have the most work, so they start first.
-        task = nest.compute(self.launch(key_bands + query_bands))
+        task, from_last = nest.compute(self.task), nest.compute(Index(self.tiling.tasks - 1) - self.task)
+        owns_keys = task < nest.compute(key_bands)
         if key_bands:
-            with nest.only_if(task < key_bands):
+            with nest.only_if(owns_keys):
                 self._of_keys(nest.bind(task, key_bands) * rows)
         if query_bands:
-            with nest.only_if(task >= key_bands):
-                self._of_queries(nest.bind(long(key_bands + query_bands - 1) - task, query_bands) * rows)
+            with nest.only_if(~owns_keys):
+                self._of_queries(nest.bind(from_last, query_bands) * rows)
 
     def _of_queries(self, top: Index) -> None:
         op, tiling, products = self.op, self.tiling, self.products
-        owned, span = self.owned_rows(top, self.queries), self.keys_seen(top)
+        owned, span = self.owned_rows(top, self.queries), self.spans.keys_seen(top, tiling.rows)
         queries = [query for query, _ in owned]
         dots = self.own(op.query, top, 0), self.own(self.gradient, top, 1)
         streams = keys, _ = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.key, op.value))]
@@ -76,10 +70,10 @@ class AttentionGradient(AttentionBlock):
 
     def _of_keys(self, top: Index) -> None:
         op, tiling, products, nest = self.op, self.tiling, self.products, self.nest
-        owned, span = self.owned_rows(top, self.keys), self._queries_seeing(top)
+        owned, span = self.owned_rows(top, self.keys), self.spans.queries_seeing(top, tiling.rows, self.lane)
         dots = self.own(op.key, top, 0), self.own(op.value, top, 1)
         streams = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.query, self.gradient))]
-        tables = [self.frame.shared(tiling.stages * tiling.step, self.dtype) for _ in range(2 + (self.unit == 1))]
+        tables = [self.shared(tiling.stages * tiling.step, self.dtype) for _ in range(2 + (self.unit == 1))]
         zeros = [products.zeros(tiling.columns(size), products.lanes) for size in (self.depth, self.width)]
 
         def halves(sums: Registers) -> list[Grid]:
@@ -89,7 +83,12 @@ class AttentionGradient(AttentionBlock):
         def fetch(number: Index, is_wanted: Register) -> Callable[[], None]:
             self.fetch(streams, number, is_wanted)
             lines = [self.thread + first for first in range(0, tiling.step, tiling.threads)]
-            found = [self._saved_for(self.frame.clamped(number * tiling.step + x, self.queries)[0]) for x in lines]
+
+            def read(line: Index) -> Registers:
+                query, _ = self.frame.clamped(number * tiling.step + line, self.queries)
+                return nest.updated_if(is_wanted, [self.number(0)] * 3, lambda: self._saved_for(query))
+
+            found = [read(line) for line in lines]
 
             def complete() -> None:
                 for line, numbers in zip(lines, found, strict=True):
@@ -160,38 +159,6 @@ class AttentionGradient(AttentionBlock):
                 weights[row][column] = self.power(functools.reduce(Register.__sub__, shifts, weights[row][column]))
                 slopes[row][column] = weights[row][column] * (slopes[row][column] - mean)
         return weights, slopes
-
-    def _queries_seeing(self, top: Index) -> Span:
-        """From the ranges of keys of all bands of queries, which each warp looks through."""
-        nest, op, bands = self.nest, self.op, ceil_div(self.queries, BAND)
-        if op.key_ranges is None:
-            everything = KeyRange(long(0), long(self.queries))
-            return Span(self.queries, everything, KeyRange(long(0), long(0)) if len(op.terms) else everything)
-        start = nest.compute(top)
-        stop = (start + self.tiling.rows).at_most(self.keys)
-
-        def sees(query: Index) -> Register:
-            keys = key_range(self.emitter, op, self.batch, self.head, query)
-            return (keys.start < stop) & (keys.stop > start)
-
-        def sees_all(query: Index) -> Register:
-            keys = unmasked_range(self.emitter, op, self.batch, self.head, query)
-            return (keys.start <= start) & (keys.stop >= stop)
-
-        def extreme(combine: Combine, otherwise: int, holds: Callable[[Index], Register]) -> Register:
-            """Among the first queries of the bands of which something holds."""
-
-            def look(step: Index, found: Registers) -> Registers:
-                query = self.frame.clamped(step * WARP + self.lane, bands)[0] * BAND
-                return [combine(found[0], holds(query).select(nest.compute(query), otherwise))]
-
-            (found,) = nest.fold(ceil_div(bands, WARP), [long(otherwise)], look)
-            return butterfly(found.resize(integer_type(32)), combine, WARP).resize(integer_type())
-
-        first, last = extreme(Register.at_most, self.queries, sees), extreme(Register.at_least, -BAND, sees)
-        clear = extreme(Register.at_most, self.queries, sees_all)
-        end = extreme(Register.at_most, self.queries, lambda x: (nest.compute(x) > clear) & ~sees_all(x))
-        return Span(self.queries, KeyRange(first, (last + BAND).at_most(self.queries)), KeyRange(clear, end))
 
 
 def _added(first: Registers, second: Registers) -> Registers:

@@ -1,5 +1,6 @@
 """The rows of one head of an attention's operand: where they lie, and as tiles in shared memory."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,19 +11,20 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.emitter import Emitter
 from placedc.codegen.register import Register
 from placedc.codegen.scalars import lane_of
-from placedc.dtypes import DType
 from placedc.ir.access import view_chain
 from placedc.ir.index import Index
 from placedc.ir.types import shape_of
+from placedc.sizes import Size, static
+from placedc.targets.cuda.attention_tiling import row_stride
 from placedc.targets.cuda.buffer import DeviceBuffer, from_lanes
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.tensor_cores import copy_async
 
 
-def runs(frame: Frame, first: Index, lanes: int, size: int) -> list[tuple[Index, Register]]:
+def runs(frame: Frame, first: Index, lanes: int, size: Size) -> list[tuple[Index, Register]]:
     """`lanes` positions from a multiple of that on, as vectors that are all below `size` or all past it, and which."""
-    run = math.gcd(size, lanes)
+    run = math.gcd(Index(size).alignment, lanes)
     numbers = [frame.clamped((first + skipped) // run, size // run) for skipped in range(0, lanes, run)]
     return [(number * run + frame.nest.lanes(run), exists) for number, exists in numbers]
 
@@ -54,7 +56,7 @@ class Rows:
 
     @property
     def size(self) -> int:
-        return shape_of(self.operand)[3]
+        return static(shape_of(self.operand)[3])
 
     def moved(self, rows: Index = Index(), columns: Index = Index()) -> "Rows":  # noqa: B008
         return replace(self, top=self.top + rows, left=self.left + columns)
@@ -67,7 +69,7 @@ class Rows:
         ]
         return joined(parts, lanes)
 
-    def copy(self, row: Index, column: Index, lanes: int, tile: Buffer, to: Index, is_wanted: Register) -> None:
+    def copy(self, row: Index, column: Index, lanes: int, tile: Buffer, to: Index) -> None:
         """Starts to copy 16 bytes. If they are not one aligned run of memory, they pass through registers at once."""
         nest, chain, lane = self.frame.nest, view_chain(self.operand), self.frame.nest.lanes(lanes)
         source = self.emitter.buffers.get(chain.source)
@@ -76,15 +78,14 @@ class Rows:
         if source is None or not is_aligned or start.lanes or math.gcd(start.alignment, self.size) % lanes:
             tile[to + lane] = self.read(row, column, lanes)
             return
-        for index, count in ((self.top + row, shape_of(self.operand)[1]), (self.left + column, self.size)):
-            if index.bounds[1] >= count:
-                is_wanted &= nest.compute(index) < count
-        copy_async(tile, to, source, start, is_wanted)
+        ends = (self.top + row, shape_of(self.operand)[1]), (self.left + column, self.size)
+        guards = [nest.compute(index) < nest.compute(end) for index, end in ends if not index.is_within(end)]
+        copy_async(tile, to, source, start, functools.reduce(Register.__and__, guards) if guards else None)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Rows in shared memory. They are 16 bytes further apart than they are long, and so start in different banks."""
+    """Rows in shared memory."""
 
     frame: Frame
     buffer: Buffer
@@ -92,16 +93,12 @@ class Tile:
     size: int
     start: Index = Index()  # noqa: RUF009
 
-    @staticmethod
-    def allocate(frame: Frame, dtype: DType, height: int, size: int, stages: int = 1) -> "Tile":
-        return Tile(frame, frame.shared(stages * height * (size + VECTOR_BYTES // dtype.itemsize), dtype), height, size)
-
     @property
     def lanes(self) -> int:
         return VECTOR_BYTES // self.buffer.dtype.itemsize
 
     def offset(self, row: Index, column: Index) -> Index:
-        return self.start + row * (self.size + self.lanes) + column
+        return self.start + row * row_stride(self.size, self.buffer.dtype) + column
 
     def moved(self, rows: Index = Index(), columns: Index = Index()) -> "Tile":  # noqa: B008
         return replace(self, start=self.offset(rows, columns))
@@ -112,10 +109,10 @@ class Tile:
     def read(self, row: Index, column: Index, lanes: int) -> Register:
         return self.buffer[self.offset(row, column) + self.frame.nest.lanes(lanes)]
 
-    def fill(self, rows: Rows, thread: Index, is_wanted: Register) -> None:
+    def fill(self, rows: Rows, thread: Index) -> None:
         """The whole block starts the copies."""
         for row, column in self._share(thread):
-            rows.copy(row, column, self.lanes, self.buffer, self.offset(row, column), is_wanted)
+            rows.copy(row, column, self.lanes, self.buffer, self.offset(row, column))
 
     def drop_strays(self, thread: Index) -> None:
         """The whole block puts zeros in the place of infinities and NaNs."""
@@ -129,6 +126,8 @@ class Tile:
         across = math.gcd(vectors, threads)
         (line, vector), down = divmod(thread, across), threads // across
         for top in range(0, self.height, down):
-            with nest.only_if(nest.compute(line) < self.height - top):
+            count = min(down, self.height - top)
+            with nest.only_if(nest.compute(line) < count):
+                row = nest.bind(nest.compute(line), count) + top
                 for left in range(0, vectors, across):
-                    yield line + top, (vector + left) * self.lanes
+                    yield row, (vector + left) * self.lanes

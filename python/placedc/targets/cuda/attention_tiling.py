@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from placedc import dtypes
 from placedc.dtypes import DType
-from placedc.sizes import ceil_div, round_up
+from placedc.sizes import Size, ceil_div, lower, round_up, upper
 from placedc.targets.cuda.target import MAX_SHARED_BYTES, VECTOR_BYTES, WARP
 from placedc.targets.cuda.team import power_of_two
 
@@ -21,10 +21,16 @@ ENOUGH_BLOCKS = 128  # about one for each multiprocessor
 SPARE_BYTES = 2048  # of shared memory, for flags and statistics
 
 
+def row_stride(size: int, dtype: DType) -> int:
+    """In shared memory, rows are 16 bytes further apart than they are long, and so start in different banks."""
+    return size + VECTOR_BYTES // dtype.itemsize
+
+
 class Problem(NamedTuple):
-    heads: int  # in the whole batch
-    queries: int
-    keys: int
+    heads: Size  # in the whole batch
+    queries: Size
+    keys: Size
+    owned: tuple[Size, Size]  # how many keys and how many queries blocks own
     depth: int
     width: int
     dtype: DType
@@ -57,7 +63,8 @@ class Tiling:
 
     @property
     def streamed(self) -> int:
-        return max(self.problem.keys, self.problem.queries * self.problem.is_gradient)
+        """The most rows that pass a block."""
+        return max(upper(self.problem.keys), upper(self.problem.queries) * self.problem.is_gradient)
 
     @property
     def stages(self) -> int:
@@ -69,9 +76,18 @@ class Tiling:
         return self.problem.dtype.itemsize == 2 and self.is_staged
 
     @property
-    def blocks(self) -> int:
-        lengths = [self.problem.queries, self.problem.keys][: 1 + self.problem.is_gradient]
-        return self.problem.heads * self.parts * sum(ceil_div(length, self.rows) for length in lengths)
+    def tasks(self) -> Size:
+        """For each head and part."""
+        return sum(ceil_div(length, self.rows) for length in self.problem.owned)
+
+    @property
+    def blocks(self) -> Size:
+        return self.tasks * self.problem.heads * self.parts
+
+    @property
+    def margins(self) -> tuple[Size, Size]:
+        """Neither is negative in a call that suits the tiling: it fills the GPU, and more than half of a block."""
+        return self.blocks - ENOUGH_BLOCKS, self.problem.queries - (self.rows // 2 + 1)
 
     def columns(self, size: int) -> int:
         """Of a result with this many, how many a block computes."""
@@ -100,16 +116,25 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         def in_row(sizes: list[int]) -> int:
-            return sum(size * self.problem.dtype.itemsize + VECTOR_BYTES for size in sizes)
+            return sum(row_stride(size, self.problem.dtype) for size in sizes) * self.problem.dtype.itemsize
 
         tiles = self.rows * in_row(self.owned_sizes) + self.stages * self.step * in_row(self.streamed_sizes)
         return tiles + self.passed * dtypes.accumulator(self.problem.dtype).itemsize
 
 
-def choose_tiling(problem: Problem) -> Tiling:
-    """The largest tiles that fit and that give every multiprocessor a block, or else the smallest that fit."""
-    tilings = [x for shape in _shapes(problem) if (x := _fitted(shape))]
-    return next((x for x in tilings if x.blocks >= ENOUGH_BLOCKS and x.rows < 2 * problem.queries), tilings[-1])
+def choose_tilings(problem: Problem) -> list[Tiling]:
+    """A call takes the first that suits it, or else the last. With constant sizes there is only one."""
+    *larger, last = filter(None, map(_fitted, _shapes(problem)))
+    tilings = []
+    for tiling in larger:
+        if min(map(lower, tiling.margins)) >= 0:
+            last = tiling
+            break
+        # Where there is a choice, tilings with splits differ too little to be worth their code.
+        if min(map(upper, tiling.margins)) >= 0 and tiling.splits == 1:
+            tilings.append(tiling)
+    tilings.append(last)
+    return [tiling for tiling in tilings if tiling.threads == tilings[0].threads]
 
 
 def _shapes(problem: Problem) -> Iterator[Tiling]:

@@ -29,7 +29,8 @@ def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
         return downcast(library_call(kernel), Gemm)
     if not size_of(kernel.results[0]):
         return Launch(module, symbol, 0, 0)
-    return Launch(module, symbol, *generate_kernel(kernel, symbol, alignments_of(kernel)))
+    frame = generate_kernel(kernel, symbol, alignments_of(kernel))
+    return Launch(module, symbol, frame.blocks, frame.threads, frame.dynamic_bytes, is_persistent=frame.is_persistent)
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:

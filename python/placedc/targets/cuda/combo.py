@@ -35,7 +35,7 @@ class _MemberFrame(Frame):
         self.threads = whole.threads
         self._whole, self._place = whole, place
 
-    def launch(self, blocks: Size, threads: int) -> tuple[Index, Index]:
+    def launch(self, blocks: Size, threads: int, live: Register | None = None) -> tuple[Index, Index]:
         return self.nest.bind(self._place[0], blocks), self.nest.bind(self._place[1], threads)
 
     def shared(self, size: int, dtype: DType) -> Buffer:

@@ -56,32 +56,41 @@ class Frame:
         self.weights = set[ir.Value](itertools.compress(values, weights_of(kernel)))
         self._has_waited = False
         self.blocks = self.threads = 0
+        self.is_persistent = False  # whether any number of blocks does all the work
         self._static_bytes = self.dynamic_bytes = 0  # of shared memory
         self.resident_blocks: int | None = None  # that a multiprocessor's registers must hold; else ptxas chooses
         for symbol, value in size_arguments(kernel).items():
             self.wait()  # an earlier kernel may have computed the size
             self.nest.sizes[symbol] = self.buffers[value][Index()]
 
-    def launch(self, blocks: Size, threads: int) -> tuple[Index, Index]:
+    def launch(self, blocks: Size, threads: int, live: Register | None = None) -> tuple[Index, Index]:
         """Sets the grid, and gives the block's number in it and the thread's in the block.
 
-        A graph holds its grids. So where the number of blocks varies, a fixed number take turns at being them, and all
-        that is emitted from here on is the body of their loop.
+        A graph holds its grids. So where the number of blocks varies, as many as the GPU holds take turns at being
+        them, and all that is emitted from here on is the body of their loop. `live` may say that a call needs fewer.
         """
-        self.threads = threads
-        self.blocks = upper(blocks) if is_static(blocks) else min(upper(blocks), 2 * BUSY_THREADS // threads)
+        self.threads, self.is_persistent = threads, live is not None or not is_static(blocks)
+        self.blocks = min(upper(blocks), 2 * BUSY_THREADS // threads) if self.is_persistent else upper(blocks)
 
         def number(op: type, count: int) -> Register:
             value = op(gpu.Dimension.x, upper_bound=ir.IntegerAttr.get(ir.IndexType.get(), count)).result
             return Register(value).convert(arith.index_cast, integer_type())
 
         block, thread = number(gpu.BlockIdOp, self.blocks), number(gpu.ThreadIdOp, threads)
-        if not is_static(blocks):
-            loop = scf.ForOp(block.value, self.nest.compute(blocks).value, long(self.blocks).value)
-            self._grid_loop.enter_context(ir.InsertionPoint(loop.body))
-            self._grid_loop.callback(self._end_turn)
-            block = Register(loop.induction_variable)
+        if self.is_persistent:
+            block = self._take_turns(block, number(gpu.GridDimOp, self.blocks), self.nest.compute(live or blocks))
         return self.nest.bind(block, blocks), self.nest.bind(thread, threads)
+
+    def _take_turns(self, block: Register, grid: Register, count: Register) -> Register:
+        """Every other turn is dealt in reverse, which evens out tasks that come longest first."""
+        loop = scf.ForOp(long(0).value, count.value, grid.value, [block.value])
+        self._grid_loop.enter_context(ir.InsertionPoint(loop.body))
+        place = Register(loop.inner_iter_args[0])
+        number, mirrored = Register(loop.induction_variable) + place, grid - 1 - place
+        self._grid_loop.callback(scf.YieldOp, [mirrored.value])
+        self._grid_loop.enter_context(ir.InsertionPoint(scf.IfOp((number < count).value).then_block))
+        self._grid_loop.callback(self._end_turn)
+        return number
 
     def close(self) -> None:
         """After the generator's last op."""
@@ -105,9 +114,13 @@ class Frame:
         if self._static_bytes + needed <= STATIC_SHARED_BYTES:
             self._static_bytes += needed
             return DeviceBuffer(self.nest, self._block.add_argument(memory, current_location()), dtype)
+        return self.overlay(self.dynamic_bytes, size, dtype)
+
+    def overlay(self, start: int, size: int, dtype: DType) -> Buffer:
+        """Dynamic shared memory from this byte on, which may also be that of another buffer."""
         whole = memref.get_global(_shared_type(0, integer_type(8)), DYNAMIC_SHARED)
-        part = memref.view(memory, whole, as_index(long(self.dynamic_bytes)), [])
-        self.dynamic_bytes += needed
+        part = memref.view(_shared_type(size, memory_type(dtype)), whole, as_index(long(start)), [])
+        self.dynamic_bytes = max(self.dynamic_bytes, start + round_up(size * dtype.itemsize, VECTOR_BYTES))
         return DeviceBuffer(self.nest, part, dtype)
 
     def clamped(self, index: Index, count: Size) -> tuple[Index, Register]:

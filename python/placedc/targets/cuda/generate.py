@@ -1,5 +1,6 @@
 """A `gpu.func` for each kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
@@ -13,6 +14,7 @@ from placedc.ir.types import bytes_of, dtype_of, integer, size_of
 from placedc.sizes import Size, is_static, upper
 from placedc.targets.cuda.attention import ScalarAttention
 from placedc.targets.cuda.attention_gradient import AttentionGradient
+from placedc.targets.cuda.attention_grid import generate_tiled
 from placedc.targets.cuda.buffer import memory_type
 from placedc.targets.cuda.combo import generate_combo
 from placedc.targets.cuda.frame import Frame
@@ -25,14 +27,17 @@ from placedc.targets.cuda.tiled_attention import TiledAttention, suits_tiles
 
 
 def _generate_attention(frame: Frame) -> None:
-    (TiledAttention if suits_tiles(frame.kernel) else ScalarAttention)(frame).generate()
+    if suits_tiles(frame.kernel):
+        generate_tiled(TiledAttention, frame)
+    else:
+        ScalarAttention(frame).generate()
 
 
 _GENERATORS: dict[str, Callable[[Frame], None]] = {
     "rows": generate_rows,
     "matmul": generate_matmul,
     "attention": _generate_attention,
-    "attention_gradient": lambda frame: AttentionGradient(frame).generate(),
+    "attention_gradient": functools.partial(generate_tiled, AttentionGradient),
     "combo": generate_combo,
     "scan": generate_scan,
     "sort": generate_sort,
@@ -45,8 +50,8 @@ def _extent_attribute(size: Size) -> dict[str, ir.Attribute]:
     return {"llvm.dereferenceable" + "_or_null" * (not is_static(size)): integer(upper(size))} if size else {}
 
 
-def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> tuple[int, int, int]:
-    """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives the sizes of its launch."""
+def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> Frame:
+    """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives the frame with its grid."""
     values = [*kernel.inputs, *kernel.results]
     buffers = [ir.MemRefType.get([max(upper(size_of(value)), 1)], memory_type(dtype_of(value))) for value in values]
     function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
@@ -77,4 +82,4 @@ def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[i
         function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(
             ir.IntegerType.get_signless(32), frame.resident_blocks
         )
-    return frame.blocks, frame.threads, frame.dynamic_bytes
+    return frame

@@ -18,6 +18,7 @@ from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.sizes import estimate, upper
 from placedc.targets.cuda.attention_tiling import STEP
 
 if TYPE_CHECKING:
@@ -31,14 +32,14 @@ def narrow_attention(module: ir.Module, options: "Options") -> None:
         settings = settings_of(function)
         for op in body_ops(function) if (settings.matmuls if settings else options.precision) == "bf16" else ():
             is_attention = isinstance(op, placed.AttentionOp | placed.AttentionGradientOp)
-            if is_attention and dtype_of(op.query) == FLOAT32 and shape_of(op.query)[1] >= STEP:
+            if is_attention and dtype_of(op.query) == FLOAT32 and upper(shape_of(op.query)[1]) >= STEP:
                 _narrow(op)
     clean_up(module)
 
 
 def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
     gradient = [op.gradient] if isinstance(op, placed.AttentionGradientOp) else []
-    needed = size_of(op.query) + size_of(op.key) + size_of(op.value)
+    needed = estimate(size_of(op.query) + size_of(op.key) + size_of(op.value))
     with before(op):
         operands = [_rounded(x, needed) for x in (*gradient, op.query, op.key, op.value)]
         replace(op, build.cast(copy_op(op, operands, [build.retyped(op.result, BFLOAT16)]).result, FLOAT32))
@@ -47,7 +48,7 @@ def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
 def _rounded(x: ir.Value, needed: int) -> ir.Value:
     """Ahead of its views, where the cast can join the kernel that computes `x`, or all of a fused QKV."""
     chain = view_chain(x, _REARRANGING)
-    if size_of(chain.source) > needed:
+    if estimate(size_of(chain.source)) > needed:
         return build.cast(x, BFLOAT16)
     op = build.producer(chain.source)
     return chain.applied_to(build.cast(op.inputs[0] if op and build.widens(op) else chain.source, BFLOAT16))

@@ -15,11 +15,10 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, flatten
 from placedc.ir.kernels import stored_values
 from placedc.ir.types import shape_of
-from placedc.sizes import ceil_div
+from placedc.sizes import upper
 from placedc.targets.cuda.attention_block import AttentionBlock
 from placedc.targets.cuda.attention_operands import is_stray
 from placedc.targets.cuda.buffer import from_lanes
-from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.team import butterfly
 from placedc.targets.cuda.warp_products import ROW_THREADS, as_grid, flattened
 
@@ -29,19 +28,16 @@ MIN_QUERIES = 4
 def suits_tiles(kernel: placed.KernelOp) -> bool:
     """Only this form gives an attention's statistics."""
     ops = [defining_op(value) for value in stored_values(kernel)]
-    return not all(isinstance(op, placed.AttentionOp) and shape_of(op.query)[1] < MIN_QUERIES for op in ops)
+    return not all(isinstance(op, placed.AttentionOp) and upper(shape_of(op.query)[1]) < MIN_QUERIES for op in ops)
 
 
 class TiledAttention(AttentionBlock):
     """Its state is, for each of a thread's queries: the greatest score, the sum of the weights, the weighted values."""
 
-    def __init__(self, frame: Frame) -> None:
-        super().__init__(frame, is_gradient=False)
-
     def generate(self) -> None:
-        op, tiling, bands = self.op, self.tiling, ceil_div(self.queries, self.tiling.rows)
-        top = (Index(bands - 1) - self.launch(bands)) * tiling.rows  # under a causal mask, the last see the most keys
-        self.owned, self.span = self.owned_rows(top, self.queries), self.keys_seen(top)
+        op, tiling = self.op, self.tiling
+        top = (Index(tiling.tasks - 1) - self.task) * tiling.rows  # under a causal mask, the last see the most keys
+        self.owned, self.span = self.owned_rows(top, self.queries), self.spans.keys_seen(top, tiling.rows)
         self.dots = self.own(op.query, top)
         self.values = self.stream(op.value, -1, is_whole=False)
         self.key_tiles = [self.stream(op.key, 0, is_whole=True)] if tiling.is_staged else []

@@ -6,6 +6,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_
 from placedc.errors import PlanError
 from placedc.runtime.transports.cuda.library import CudaError, Declarations, Library
 
+CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -50,6 +51,7 @@ DECLARATIONS: Declarations = {
     "cuModuleLoadData": (POINTER(_Handle), c_void_p),
     "cuModuleUnload": (_Handle,),
     "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), _Handle, c_int, c_size_t),
     "cuFuncSetAttribute": (_Handle, c_int, c_int),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
     "cuMemFree_v2": (_Address,),

@@ -1,6 +1,7 @@
 """One GPU: its primary context, which PyTorch shares, the stream of its kernels, and all that a runner made on it."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
@@ -86,6 +87,12 @@ class Gpu(Memory):
 
     def load_module(self, image: bytes) -> int:
         return self._own("cuModuleLoadData", "cuModuleUnload", image)  # ctypes ends it with the zero that PTX needs
+
+    def resident_blocks(self, function: int, threads: int, shared: int) -> int:
+        """How many blocks of a kernel the GPU holds at once."""
+        ask = functools.partial(self.driver.new, kind=ctypes.c_int)
+        each = ask("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
+        return max(each, 1) * ask("cuDeviceGetAttribute", cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, self._device)
 
     def launch(
         self, function: int, blocks: int, threads: int, shared: int, overlaps: bool, addresses: Sequence[int]

@@ -51,8 +51,11 @@ class Kernels:
         function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())
         if kernel.shared:
             gpu.driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+        blocks = kernel.blocks
+        if kernel.is_persistent:
+            blocks = min(blocks, gpu.resident_blocks(function, kernel.threads, kernel.shared))
         overlaps = kernel.overlaps and self._may_overlap
-        return functools.partial(gpu.launch, function, kernel.blocks, kernel.threads, kernel.shared, overlaps)
+        return functools.partial(gpu.launch, function, blocks, kernel.threads, kernel.shared, overlaps)
 
 
 def _image_for(gpu: Gpu, architectures: list[int]) -> int:
