@@ -1,9 +1,12 @@
-"""Random programs under random layouts. `python random_programs.py FIRST STOP` tries many seeds and prints failures.
+"""Random programs under random layouts. `python random_programs.py FIRST STOP [dynamic]` prints the seeds that fail.
 
 A program is lines of Python. Most of its values are whole numbers, which add up exactly in any order; only those go
 into comparisons, sorts and casts, where a rounding error would change the answer.
+
+A dynamic program has two run-time sizes. Each value has an example for each call, which also shows what sizes vary.
 """
 
+import copy
 import math
 import platform
 import random
@@ -11,13 +14,17 @@ import sys
 import traceback
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 import placedc as pc
-from placed_models import Model, check, layouts_on
+from placed_models import Model, assert_matches, check, layouts_on
+from placedc.frontend.interpreted import Interpreted
 from placedc.layout import Partial, Split, broadcast, sbp_text
+from placedc.sizes import symbol
+from varying_sizes import Varying, check_calls, in_call, least, most
 
 MESHES = (
     "0",
@@ -33,6 +40,7 @@ MESHES = (
     "0,1//2,3",
 )
 SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 12, 17, 24, 37, 70)
+BOUNDS, PRIMES = (6, 8, 12, 24, 40, 70), (2, 3, 5, 7, 11, 13, 17, 37, 67)
 # Each has another width of vector.
 CPUS = ("native", "x86-64") if platform.machine() == "x86_64" else ("native",)
 MAX_ELEMENTS = 20_000
@@ -42,7 +50,7 @@ MAX_EXACT, MAX_INEXACT = 400, 20  # in magnitude, so that a sum of any of them i
 @dataclass
 class Value:
     name: str
-    example: torch.Tensor
+    examples: list[torch.Tensor]  # one for each call
     is_exact: bool
     home: str | None  # the placement that the program has put it on
     is_used: bool = False
@@ -52,7 +60,12 @@ class Value:
 
     @property
     def shape(self):
-        return tuple(self.example.shape)
+        along = enumerate(zip(*(example.shape for example in self.examples), strict=True))
+        return tuple(n[0] if len(set(n)) == 1 else Varying(n, f"{self}.shape[{dim}]") for dim, n in along)
+
+    @property
+    def is_filled(self):
+        return all(example.numel() for example in self.examples)
 
 
 class NoFit(Exception):
@@ -65,10 +78,13 @@ def require(condition):
 
 
 class RandomProgram:
-    def __init__(self, seed, device="cpu", steps=30):
+    def __init__(self, seed, device="cpu", steps=30, is_dynamic=False):
         self.rng, self.generator, self.device = random.Random(seed), torch.Generator().manual_seed(seed), device
         self.placement = self.any_placement()
         self.values, self.lines, self.inputs, self.members, self.sbp, self.writes = [], [], [], {}, {}, []
+        self.symbols, self.dynamic_shapes, self.calls = {}, [], range(5 if is_dynamic else 1)
+        if is_dynamic:
+            self.add_symbols()
         self.leaf(self.any_shape())
         for _ in range(steps):
             recent = self.values[-1] if self.rng.random() < 0.6 else self.rng.choice(self.values)
@@ -79,8 +95,9 @@ class RandomProgram:
         self.lines += self.writes
 
     def __str__(self):
-        shapes = {name: tuple(x.shape) for name, x in [*enumerate(self.inputs), *self.members.items()]}
-        return "\n".join([f"# {self.placement}, {self.sbp}, {shapes}", *self.lines])
+        shapes = {x.name: x.shape for x in self.inputs} | {name: tuple(x.shape) for name, x in self.members.items()}
+        sizes = {size.text: size.values for size in self.symbols}
+        return "\n".join([f"# {self.placement}, {self.sbp}, {shapes}, {sizes}, {self.dynamic_shapes}", *self.lines])
 
     def check(self, **options):
         def forward(model, *x):
@@ -90,7 +107,26 @@ class RandomProgram:
 
         options |= {"placement": self.placement, "sbp": self.sbp, "threads": self.rng.choice([1, 12])}
         options["cpu"] = self.rng.choice(CPUS)
-        check(Model(forward, **self.members), *self.inputs, calls=2 if self.writes else 1, tolerance=1e-4, **options)
+        model, calls = Model(forward, **self.members), [[x.examples[n] for x in self.inputs] for n in self.calls]
+        if not self.symbols:
+            check(model, *calls[0], calls=2 if self.writes else 1, tolerance=1e-4, **options)
+            return
+        shapes = (tuple({dim: self.symbols[size] for dim, size in sizes.items()} for sizes in self.dynamic_shapes),)
+        interpreted, eager = Interpreted(model, tuple(calls[0]), dynamic_shapes=shapes), copy.deepcopy(model)
+        for inputs in calls:
+            assert_matches(interpreted(*copy.deepcopy(inputs)), eager(*copy.deepcopy(inputs)), 1e-4, "interpreted")
+        microbatches = self.rng.choice([1, 1, 2, 3])
+        check_calls(model, calls, shapes, tolerance=1e-4, microbatches=microbatches, **options)
+
+    def add_symbols(self):
+        """The calls have primes, the bounds, ones, and two mixtures. Each symbol is the length of an input."""
+        for name in "nm":
+            low, high = self.rng.choice([0, *[1] * 7]), self.rng.choice(BOUNDS)
+            primes = [self.rng.choice([n for n in PRIMES if n < high]) for _ in range(2)]
+            values = primes[0], high, 1, *((low, primes[1]) if name == "n" else (primes[1], low))
+            size = Varying(values, f"x[{len(self.inputs)}].shape[0]")
+            self.symbols[size] = torch.export.Dim(name, min=low, max=high)
+            self.leaf([size])
 
     def try_step(self, step, x):
         try:
@@ -103,11 +139,13 @@ class RandomProgram:
         return f"{self.device}:{self.rng.choice(MESHES)}"
 
     def any_size(self):
+        if self.symbols and self.rng.random() < 0.4:
+            return self.rng.choice(list(self.symbols))
         return 0 if self.rng.random() < 0.01 else self.rng.choice(SIZES)
 
     def any_shape(self):
         shape = [self.any_size() for _ in range(self.rng.choice([1, 2, 2, 3, 3, 4]))]
-        return shape if math.prod(shape) <= MAX_ELEMENTS else self.any_shape()
+        return shape if most(*shape) <= MAX_ELEMENTS else self.any_shape()
 
     def any_dim(self, x):
         require(x.shape)
@@ -116,24 +154,36 @@ class RandomProgram:
     def any_sbp(self, placement, shape):
         sbps = [broadcast, Partial(self.rng.choice(["sum", "sum", "max", "min"])), *map(Split, range(len(shape)))]
         sbps += [Split(dim, self.rng.randint(1, 3), self.rng.randint(1, 3)) for dim in range(len(shape))]
-        return sbp_text(self.rng.choice(layouts_on(placement, tuple(shape), sbps)).sbp)
+        sizes = tuple(symbol("any", 0, MAX_ELEMENTS) if isinstance(n, Varying) else n for n in shape)
+        return sbp_text(self.rng.choice(layouts_on(placement, sizes, sbps)).sbp)
 
     def leaf(self, shape, indices_below=None):
-        """A new input, parameter or buffer."""
-        require(math.prod(shape) <= MAX_ELEMENTS and indices_below != 0)
-        data = torch.randint(
-            *((0, indices_below) if indices_below else (-3, 4)), tuple(shape), generator=self.generator
-        )
-        data = data if indices_below else data.float()
-        if self.rng.random() < 0.5:
-            key, name = f"x_{len(self.inputs)}", f"x[{len(self.inputs)}]"
-            self.inputs.append(data)
+        """A new input, parameter or buffer. For a size that is no symbol, it is the start of a longer one."""
+        require(most(*shape) <= MAX_ELEMENTS and least(indices_below) != 0)
+        whole = [size if size in self.symbols else most(size) for size in shape]
+        require(most(*whole) <= 4 * MAX_ELEMENTS)
+        varying = {dim: size for dim, size in enumerate(whole) if size in self.symbols}
+
+        def draw(call):
+            ends = (0, in_call(indices_below, call)) if indices_below else (-3, 4)
+            data = torch.randint(*ends, [in_call(size, call) for size in whole], generator=self.generator)
+            return data if indices_below else data.float()
+
+        is_input = self.rng.random() < 0.5 or bool(varying) or isinstance(indices_below, Varying)
+        key = f"x_{len(self.inputs)}" if is_input else f"w{len(self.members)}"
+        examples = list(map(draw, self.calls)) if is_input else [draw(0)] * len(self.calls)
+        value = Value(f"x[{len(self.inputs)}]" if is_input else f"self.{key}", examples, True, None, is_used=True)
+        if is_input:
+            self.inputs.append(value)
+            self.dynamic_shapes.append(varying)
         else:
-            key = f"w{len(self.members)}"
-            name, self.members[key] = f"self.{key}", data
+            self.members[key] = examples[0]
         if self.rng.random() < 0.6:
-            self.sbp[key] = self.any_sbp(self.placement, shape)
-        value = Value(name, data, True, self.placement if key in self.sbp else None, is_used=True)
+            self.sbp[key], value.home = self.any_sbp(self.placement, whole), self.placement
+        if whole != list(shape):
+            starts = [tuple(slice(in_call(size, call)) for size in shape) for call in self.calls]
+            name = f"{value}[{', '.join(f':{size}' for size in shape)}]"
+            return Value(name, [x[start] for x, start in zip(examples, starts, strict=True)], True, value.home)
         if not indices_below:
             self.values.append(value)
         return value
@@ -143,16 +193,21 @@ class RandomProgram:
         known = [x for x in self.values if x.shape == tuple(shape)]
         return self.rng.choice(known) if known and self.rng.random() < 0.8 else self.leaf(shape)
 
+    def evaluate(self, text, call):
+        names = {value.name: value.examples[call] for value in self.values}
+        names |= {"x": [x.examples[call] for x in self.inputs], "self": SimpleNamespace(**self.members)}
+        return eval(text, {"torch": torch, "F": nn.functional, "pc": pc, **names})
+
     def emit(self, template, *operands, exact=True, needs_exact=False, home=None):
         """Adds `template`, with the operands in its braces, if the result is of a fitting size."""
         require(not needs_exact or all(x.is_exact for x in operands))
-        names = {"torch": torch, "F": nn.functional, "pc": pc, "o": [x.example for x in operands]}
-        result = eval(template.format(*(f"o[{number}]" for number in range(len(operands)))), names).float()
+        results = [self.evaluate(template.format(*operands), call).float().clone() for call in self.calls]
         is_exact = exact and all(x.is_exact for x in operands)
-        require(result.numel() <= MAX_ELEMENTS and (result.abs() <= (MAX_EXACT if is_exact else MAX_INEXACT)).all())
+        for result in results:
+            require(result.numel() <= MAX_ELEMENTS and (result.abs() <= (MAX_EXACT if is_exact else MAX_INEXACT)).all())
         common = next((x.home for x in operands if x.home), None)
         moved = [x.name if x.home in (None, common) else f"pc.to_global({x}, '{common}')" for x in operands]
-        value = Value(f"v{len(self.lines)}", result.clone(), is_exact, home or common)
+        value = Value(f"v{len(self.lines)}", results, is_exact, home or common)
         self.lines.append(f"{value} = ({template.format(*moved)}).float()  # {value.shape}")
         for x in operands:
             x.is_used = True
@@ -165,7 +220,7 @@ def simple(template, **options):
 
     def step(p, x):
         dim = p.any_dim(x) if "{d}" in template else None
-        require(dim is None or x.shape[dim] or "sum" in template)
+        require(dim is None or least(x.shape[dim]) or "sum" in template)
         p.emit(template.replace("{d}", str(dim)), x, **options)
 
     return step
@@ -187,12 +242,16 @@ def binary(p, x):
 
 
 def reshape(p, x):
-    left, shape = x.example.numel(), []
-    require(left)
+    require(x.is_filled)
+    varying = [size for size in x.shape if isinstance(size, Varying)]
+    left, shape = math.prod(size for size in x.shape if size not in varying), []
     for _ in range(p.rng.randint(0, 3)):
         shape.append(p.rng.choice([n for n in range(1, left + 1) if left % n == 0]))
         left //= shape[-1]
-    p.emit(f"{{}}.reshape({[*shape, left]})", x)
+    shape.append(left)
+    for size in varying:
+        shape[p.rng.randrange(len(shape))] *= size
+    p.emit(f"{{}}.reshape({shape})", x)
 
 
 def merge(p, x):
@@ -206,9 +265,13 @@ def permute(p, x):
 
 def any_slice(p, x):
     dim = p.any_dim(x)
+    if isinstance(size := x.shape[dim], Varying):
+        start, stop = p.rng.choice([(0, -1), (1, size), (0, size), (-1, size), (0, 3), (f"{size} // 2", size)])
+        step = p.rng.choice([1, 1, 2, 3])
+        return dim, f"{start}, {stop}, {step}", f"{':, ' * dim}{start}:{stop}:{step}"
     start = p.rng.randint(0, max(x.shape[dim] - 1, 0))
     stop, step = p.rng.randint(start + 1, x.shape[dim] + 1), p.rng.choice([1, 1, 2, 3])
-    return dim, (start, stop, step), f"{':, ' * dim}{start}:{stop}:{step}"
+    return dim, f"{start}, {stop}, {step}", f"{':, ' * dim}{start}:{stop}:{step}"
 
 
 def cut(p, x):
@@ -217,14 +280,15 @@ def cut(p, x):
 
 def assign(p, x):
     dim, bounds, text = any_slice(p, x)
-    new = p.like(eval(f"x.example[{text}].shape"))
+    part = f"{x}[{text}]"
+    new = p.like(Value(part, [p.evaluate(part, call) for call in p.calls], True, None).shape)
     # On windows that overlap, PyTorch would write through to the neighbours.
-    p.emit(f"{{}}.contiguous().slice_scatter({{}}, {dim}, *{bounds})", x, new)
+    p.emit(f"{{}}.contiguous().slice_scatter({{}}, {dim}, {bounds})", x, new)
 
 
 def chunk(p, x):
     dim, count = p.any_dim(x), p.rng.randint(2, 3)
-    require(x.shape[dim] and x.shape[dim] % count == 0)
+    require(least(x.shape[dim]) and all(example.shape[dim] % count == 0 for example in x.examples))
     for number in range(count):
         p.emit(f"{{}}.chunk({count}, {dim})[{number}]", x)
 
@@ -243,8 +307,8 @@ def expand(p, x):
 
 def windows(p, x):
     dim = p.any_dim(x)
-    require(x.shape[dim] and len(x.shape) < 5)
-    p.emit(f"{{}}.unfold({dim}, {p.rng.randint(1, min(3, x.shape[dim]))}, {p.rng.randint(1, 2)})", x)
+    require(least(x.shape[dim]) and len(x.shape) < 5)
+    p.emit(f"{{}}.unfold({dim}, {p.rng.randint(1, min(3, least(x.shape[dim])))}, {p.rng.randint(1, 2)})", x)
 
 
 def pad(p, x):
@@ -262,18 +326,23 @@ def matmul(p, x):
         p.emit("{} @ {}", x, p.like([*x.shape[:-2], x.shape[-1], columns]))
 
 
+def any_divisor(p, size):
+    return size if isinstance(size, Varying) else p.rng.choice([n for n in range(1, size + 1) if size % n == 0])
+
+
 def attend(p, x):
-    require(len(x.shape) == 4 and x.example.numel())
+    require(len(x.shape) == 4 and x.is_filled)
     batch, heads, _, depth = x.shape
-    shape = [batch, p.rng.choice([n for n in range(1, heads + 1) if heads % n == 0]), p.rng.choice(SIZES), depth]
+    require(not isinstance(depth, Varying))
+    shape = [batch, any_divisor(p, heads), p.rng.choice([*SIZES, *list(p.symbols) * 8]), depth]
     options = f"is_causal={p.rng.random() < 0.5}, scale=2**-6, enable_gqa=True"
     template = f"F.scaled_dot_product_attention({{}}, {{}}, {{}}, {options})"
     p.emit(template, x, p.like(shape), p.like(shape), exact=False, needs_exact=True)
 
 
 def convolve(p, x):
-    require(len(x.shape) in (3, 4) and x.example.numel())
-    groups = p.rng.choice([n for n in range(1, x.shape[1] + 1) if x.shape[1] % n == 0])
+    require(len(x.shape) in (3, 4) and x.is_filled and not isinstance(x.shape[1], Varying))
+    groups = any_divisor(p, x.shape[1])
     taps = [p.rng.randint(1, 3) for _ in x.shape[2:]]
     filters = p.like([groups * p.rng.randint(1, 3), x.shape[1] // groups, *taps])
     p.emit(f"F.conv{len(taps)}d({{}}, {{}}, None, {p.rng.randint(1, 2)}, 1, 1, {groups})", x, filters)
@@ -281,7 +350,7 @@ def convolve(p, x):
 
 def in_another_dtype(p, x):
     dim, dtype = p.any_dim(x), p.rng.choice(["float64", "bfloat16", "float16", "int64", "int16", "int8", "bool"])
-    require(x.example.numel())
+    require(x.is_filled)
     placement = x.home or p.placement
     moved = f"pc.to_global({{}}.clamp(-9, 9).to(torch.{dtype}), '{placement}', '{p.any_sbp(placement, x.shape)}')"
     then = p.rng.choice([f"flip({dim})", f"amax({dim})", f"repeat_interleave(2, {dim})"])
@@ -291,7 +360,7 @@ def in_another_dtype(p, x):
 def map_shards(p, x):
     placement = p.any_placement()
     sbp = p.any_sbp(placement, x.shape)
-    require("P" not in sbp and x.shape and x.example.numel())
+    require("P" not in sbp and x.shape and x.is_filled and not p.symbols)
     mapped = f"pc.local_map(lambda s: s.flip(-1), '{placement}', '{sbp}', '{sbp}')"
     p.emit(f"{mapped}(pc.to_global({{}}, '{placement}'))", x, home=placement)
 
@@ -316,7 +385,7 @@ def write_back(p, x):
     targets = [other for other in p.values if other.shape == x.shape and other is not x and other.name[0] != "v"]
     require(targets and x.is_exact)
     target = p.rng.choice(targets)
-    if x.example.numel() and x.example.abs().max() > 3:
+    if any((example.abs() > 3).any() for example in x.examples):
         x = p.emit("{}.clamp(-3, 3)", x)
     x.is_used = True
     p.writes.append(f"{target}.copy_({x})")
@@ -339,7 +408,7 @@ STEPS = [
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for seed in range(*map(int, sys.argv[1:3])):
-        program = RandomProgram(seed)
+        program = RandomProgram(seed, is_dynamic="dynamic" in sys.argv)
         print("seed", seed, flush=True)
         try:
             program.check()

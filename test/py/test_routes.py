@@ -8,9 +8,11 @@ import pytest
 
 from placed_models import held_positions, joined, layouts_on, lopsided_shards, plain_sbps
 from placedc import dtypes
-from placedc.layout import Broadcast, Layout, Partial, Split, broadcast, placement
+from placedc.layout import Broadcast, Layout, Partial, Split, as_sbp, broadcast, placement, sbp_text
 from placedc.layout.routes import moved_elements, route
 from placedc.layout.shards import COMBINE, join_shards, take_shard
+from placedc.passes.local.lower_boxing import MAX_STEPS
+from placedc.sizes import estimate, evaluate, symbol
 
 MESHES = [(1,), (2,), (3,), (2, 2), (3, 2)]
 PARTIALS = [Partial(combiner) for combiner in ("sum", "max", "min")]
@@ -20,34 +22,45 @@ def mesh_from(first, mesh, device="cpu"):
     return placement(device, first + np.arange(math.prod(mesh)).reshape(mesh))
 
 
-def follow(transfer, shards):
+def in_call(shape, call):
+    return tuple(evaluate(size, call) for size in shape)
+
+
+def follow(transfer, shards, call):
     """The target's shards, and the number of elements that changed worker."""
     source, arrived, moved = transfer.source, {}, 0
-    shards = {rank: shard.reshape(source.local_shape(transfer.shape, rank)) for rank, shard in shards.items()}
-    for worker, (sizes, cells) in transfer.assemblies.items():
+    shards = {rank: x.reshape(in_call(source.local_shape(transfer.shape, rank), call)) for rank, x in shards.items()}
+
+    def piece_of(owner, box):
+        return shards[owner.rank][np.ix_(*(range(*in_call((part.start, part.stop), call)) for part in box))]
+
+    for worker, (grid, cells) in transfer.assemblies.items():
+        sizes = [in_call(line, call) for line in grid]
         arrived[worker.rank] = shard = np.full(list(map(sum, sizes)), np.nan)
         spans = ([slice(*span) for span in itertools.pairwise(itertools.accumulate(line, initial=0))] for line in sizes)
         for region, cell in zip(itertools.product(*spans), cells, strict=True):
-            pieces = [shards[owner.rank][np.ix_(*box)] for owner, box in cell]
+            pieces = [piece_of(*piece) for piece in cell]
             moved += sum(piece.size for piece, (owner, _) in zip(pieces, cell, strict=True) if owner != worker)
             combine = COMBINE[source.combiner or "sum"].reduce
             shard[region] = combine(pieces) if pieces else dtypes.identity(transfer.target.combiner, shard.dtype)
     return arrived, moved
 
 
-def check_routes(shape, sources, targets):
-    rng = np.random.default_rng(0)
-    whole = rng.permutation(math.prod(shape)).reshape(shape) - 10.0
+def check_routes(shape, sources, targets, **call):
+    rng, sizes = np.random.default_rng(0), in_call(shape, call)
+    whole = rng.permutation(math.prod(sizes)).reshape(sizes) - 10.0
     for source in sources:
-        start = lopsided_shards(whole, source, rng)
+        start = lopsided_shards(whole, source.at(call), rng)
         for target in targets:
             shards, total = start, 0
-            for transfer in route(shape, source, target):
-                shards, moved = follow(transfer, shards)
+            for step, transfer in enumerate(route(shape, source, target)):
+                shards, moved = follow(transfer, shards, call)
+                assert step < MAX_STEPS or not moved
                 total += moved
-            shards = {rank: shard.reshape(target.local_shape(shape, rank)) for rank, shard in shards.items()}
-            assert (joined(shards, target, shape) == whole).all(), f"{source} to {target}"
-            assert total == moved_elements(shape, source, target), f"{source} to {target}"
+            shards = {rank: x.reshape(in_call(target.local_shape(shape, rank), call)) for rank, x in shards.items()}
+            assert (joined(shards, target.at(call), sizes) == whole).all(), f"{source} to {target}"
+            if sizes == tuple(map(estimate, shape)):
+                assert total == moved_elements(shape, source, target), f"{source} to {target}"
 
 
 @pytest.mark.parametrize("first", [0, 1, 6], ids=["overlapping", "shifted", "disjoint"])
@@ -56,6 +69,24 @@ def test_every_pair_of_layouts(source, first):
     shape, sbps = (7, 5), plain_sbps(2)
     targets = [layout for mesh in MESHES for layout in layouts_on(mesh_from(first, mesh), shape, sbps)]
     check_routes(shape, layouts_on(mesh_from(0, source), shape, sbps), targets)
+
+
+@pytest.mark.parametrize(
+    "meshes", [[(4,), (4,)], [(2,), (3,)], [(1,), (2,)], [(2, 2), (2, 2)], [(3,), (3, 2)]], ids=str
+)
+def test_layouts_of_sizes_that_vary(meshes):
+    batch, length = symbol("batch", 0, 7), symbol("length", 1, 5)
+    shape, sbps = (batch * length, length + 1), [*plain_sbps(2), Split(0, unit=length), Split(0, outer=batch)]
+    sources, targets = (layouts_on(mesh_from(0, mesh), shape, sbps) for mesh in meshes)
+    assert all(as_sbp(sbp_text(layout.sbp)) == layout.sbp for layout in sources)
+    for call in [(7, 5), (1, 1), (3, 2), (0, 3)]:
+        check_routes(shape, sources[::5] if len(sources) > 9 else sources, targets, batch=call[0], length=call[1])
+
+
+def test_a_collective_moves_no_more_for_sizes_that_vary():
+    shape, mesh = (symbol("rows", 1, 12), 8), mesh_from(0, (4,))
+    for pair in itertools.permutations(layouts_on(mesh, shape, plain_sbps(2)), 2):
+        assert moved_elements(shape, *pair) == moved_elements((12, 8), *pair), pair
 
 
 @pytest.mark.parametrize(

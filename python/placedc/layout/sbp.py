@@ -53,7 +53,7 @@ Sbp = Split | Broadcast | Partial
 broadcast = Broadcast()
 partial_sum = Partial("sum")
 
-_SPLIT = re.compile(r"(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=(?:\d+|" r"))*)\))")
+_SPLIT = re.compile(r'(?:s|split)(?:(-?\d+)|\((-?\d+)((?:,(?:outer|unit)=(?:\d+|""))*)\))')
 _PARTIAL = re.compile(r"(?:p|partial)(?:_(sum|max|min)|\((sum|max|min)\))?")
 _COMMA_OUTSIDE_PARENTHESES = re.compile(r",(?![^(]*\))")
 _MAX_TEXT = 100 * MAX_MESH_AXES  # characters, not counting spaces and extents

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from placedc import dtypes
 from placedc.dtypes import DType
-from placedc.layout import Layout, Shape, Split, Worker, as_sbp, placement, sbp_text
+from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
 from placedc.layout.limits import Size
 from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
@@ -44,12 +44,8 @@ class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
 
     def sized(self, values: Mapping[str, int]) -> "PlacedTensor":
         """In a call that has these values for its symbols."""
-        sbp = tuple(
-            Split(x.dim, evaluate(x.outer, values) or 1, evaluate(x.unit, values) or 1) if isinstance(x, Split) else x
-            for x in self.layout.sbp
-        )
         shape = tuple(maximum(evaluate(size, values), 0) for size in self.sizes)
-        return PlacedTensor.of(self.name, shape, self.dtype, Layout(self.layout.placement, sbp))
+        return PlacedTensor.of(self.name, shape, self.dtype, self.layout.at(values))
 
     @property
     def dtype(self) -> DType:

@@ -319,16 +319,18 @@ def _expansion(atom: Atom) -> tuple[Size, int] | None:
 def _at_corners(extent: Extent) -> tuple[int, int]:
     """With each power of an atom as its own variable, the polynomial is linear in each, and extreme at a corner."""
     terms = {tuple((x, m[:i].count(x)) for i, x in enumerate(m)): factor for m, factor in extent.terms.items()}
-    coupled = list({variable: None for monomial in terms if len(monomial) > 1 for variable in monomial})
+    # Only enough variables are tried at both ends to leave a sum of the others: the shares of 64 ranks times a length
+    # have two corners.
+    tried: list[tuple[Atom, int]] = []
+    while coupled := Counter(x for m in terms if len(rest := [x for x in m if x not in tried]) > 1 for x in rest):
+        tried.append(coupled.most_common(1)[0][0])
     lows, highs = [], []
-    for corner in itertools.product(*(atom.bounds for atom, _ in coupled)):
-        known = dict(zip(coupled, corner, strict=True))
-        ends = [
-            [factor * end for end in monomial[0][0].bounds]
-            if monomial and monomial[0] not in known
-            else [factor * math.prod(map(known.__getitem__, monomial))]
-            for monomial, factor in terms.items()
-        ]
+    for corner in itertools.product(*(atom.bounds for atom, _ in tried)):
+        known, slopes = dict(zip(tried, corner, strict=True)), Counter[tuple[Atom, int] | None]()
+        for monomial, factor in terms.items():
+            variable = next((x for x in monomial if x not in known), None)
+            slopes[variable] += math.prod((known.get(x, 1) for x in monomial), start=factor)
+        ends = [[slope * end for end in (x[0].bounds if x else (1,))] for x, slope in slopes.items()]
         lows.append(sum(map(min, ends)))
         highs.append(sum(map(max, ends)))
     return min(lows), max(highs)

@@ -13,6 +13,7 @@ from placedc.ir.functions import body_ops, class_of, device_of, functions, value
 from placedc.ir.kernels import IN_MEMORY, kind_for
 from placedc.ir.source import SourceError, kind_of
 from placedc.ir.types import shape_of, size_of, where_of
+from placedc.passes.extents import require_extents
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops, require_declared
 
@@ -21,6 +22,7 @@ _FOREIGN = {"cpu": (placed.MatmulOp, placed.AttentionStatisticsOp), "cuda": (pla
 
 def verify_local(module: ir.Module, options: Options) -> None:
     require_declared(module, "local")
+    require_extents(module)
     for function in functions(module):
         if WORKER_NAMES in module.operation.attributes:
             _require_class(function, [worker.device for worker in workers_of(module)])

@@ -9,7 +9,7 @@ from mlir.dialects import func
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, values_by_type
 from placedc.ir.source import SourceError, kind_of
-from placedc.ir.types import tensor_type_of, where_of
+from placedc.ir.types import where_of
 from placedc.layout import Placement
 from placedc.passes.options import Options
 from placedc.passes.verification import require_declared
@@ -26,10 +26,10 @@ def require_placed(function: func.FuncOp) -> None:
     for value in values_by_type(function):
         if not isinstance(where_of(value), Placement):
             raise SourceError(value.location, "every value must have a placement, and no layout yet")
-        placements.add(tensor_type_of(value).encoding)
+        placements.add(where_of(value))
     for op in body_ops(function) if len(placements) > 1 else ():
         values = [*op.operands, *op.results]
         is_move = isinstance(op, placed.ToGlobalOp | placed.ToLocalOp | placed.FromLocalOp)
-        if not is_move and len({tensor_type_of(value).encoding for value in values}) > 1:
+        if not is_move and len(set(map(where_of, values))) > 1:
             found = " and ".join(dict.fromkeys(str(where_of(value)) for value in values))
             raise SourceError(op.location, f"{kind_of(op)} has values on {found}, and only a to_global can move one")

@@ -9,12 +9,14 @@ from placedc.ir.functions import functions, values_by_type, written_back
 from placedc.ir.source import SourceError
 from placedc.ir.types import dtype_of, shape_of, where_of
 from placedc.layout import Layout
+from placedc.passes.extents import require_extents
 from placedc.passes.options import Options
 from placedc.passes.verification import require_declared
 
 
 def verify_prepare(module: ir.Module, options: Options) -> None:
     require_declared(module, "prepare")
+    require_extents(module)
     for function in functions(module):
         for value in values_by_type(function):
             if isinstance(where_of(value), Layout):

@@ -19,12 +19,14 @@ from placedc.ir.rules import factors_of
 from placedc.ir.source import SourceError, kind_of
 from placedc.ir.types import dtype_of, layout_from, layout_of, size_of, where_of
 from placedc.layout import Layout, Placement, sbp_text
+from placedc.passes.extents import require_extents
 from placedc.passes.options import Options
 from placedc.passes.verification import require_declared
 
 
 def verify_shard(module: ir.Module, options: Options) -> None:
     require_declared(module, "shard")
+    require_extents(module)
     for function in functions(module):
         layouts: dict[ir.Type, Layout] = {}
         for value in values_by_type(function):
