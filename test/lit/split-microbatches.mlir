@@ -40,3 +40,16 @@ func.func @one_row(%x: !t) -> !t {
   %y = placed.elementwise exp %x : !t -> !t
   return %y : !t
 }
+
+// -----
+
+// A batch whose size varies is cut in each call. With one row, the second microbatch is empty.
+// CHECK-LABEL: @varying
+// CHECK: placed.slice %arg0 dim 0 start 0 {{.*}} -> tensor<?xf32, #placed.extents<["((n[1:8] + 1) // 2)"]
+// CHECK: placed.slice %arg0 dim 0 start "{{.*}}" {{.*}} -> tensor<?xf32, #placed.extents<["(n[1:8] // 2)"]
+// CHECK-COUNT-2: placed.reduce sum
+!t = tensor<?xf32, #placed.extents<["n[1:8]"]>>
+func.func @varying(%x: !t) -> tensor<f32> {
+  %s = placed.reduce sum %x over [0] : !t -> tensor<f32>
+  return %s : tensor<f32>
+}

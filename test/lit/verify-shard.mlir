@@ -89,3 +89,13 @@ func.func @f(%x: !whole) {
   %0 = placed.to_global %x : !whole to !whole
   return
 }
+
+// -----
+
+#p = #placed.placement<cpu, [0, 1]>
+!pairs = tensor<?xf32, #placed.extents<["n[1:8]"], #placed.layout<#p, [S(0, unit=2)]>>>
+func.func @f(%x: !pairs) {
+  // expected-error@below {{[S(0, unit=2)] cannot split a float32[n] in every call}}
+  %0 = placed.elementwise neg %x : !pairs -> !pairs
+  return
+}
