@@ -43,3 +43,20 @@ func.func @embedding(%table: !table, %ids: !ids) -> !rows {
   %0 = placed.gather %table[%ids] batch 0 : !table, !ids -> !rows
   return %0 : !rows
 }
+
+// -----
+
+// Ranks share a function even though their shares of n rows differ. Each sets a symbol to the number of ranks after it.
+// CHECK-LABEL: @varying.0(%arg0: tensor<?xf32, #placed.extents<["((placedc_after0[0:2] + n[1:9]) // 3)"]>>
+// CHECK-SAME: placed.workers = array<i64: 0, 1, 2>
+// CHECK: %[[AFTER:.*]] = placed.per_worker [2, 1, 0]
+// CHECK: placed.set_size "placedc_after0[0:2]", %[[AFTER]]
+// CHECK: placed.exchange 0(%arg0, %arg0, %arg0)
+// CHECK-SAME: "((n[1:9] + 2) // 3)"{{.*}}"((n[1:9] + 1) // 3)"{{.*}}"(n[1:9] // 3)"
+#p = #placed.placement<cpu, [0, 1, 2]>
+!split = tensor<?xf32, #placed.extents<["n[1:9]"], #placed.layout<#p, [S(0)]>>>
+!whole = tensor<?xf32, #placed.extents<["n[1:9]"], #placed.layout<#p, [B]>>>
+func.func @varying(%x: !split) -> !whole {
+  %0 = placed.boxing %x : !split to !whole
+  return %0 : !whole
+}

@@ -1,7 +1,8 @@
 """Writes the functions that the passes leave as the plan's programs."""
 
-from collections.abc import Hashable
-from typing import cast
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
 
 from mlir import ir
 from mlir.dialects import func
@@ -24,11 +25,12 @@ from placedc.ir.functions import (
 )
 from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
+from placedc.ir.symbols import worker_symbols
 from placedc.ir.types import bytes_of, dtype_of, integer_from, integers_from, layout_in, size_from, symbol_from
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
-from placedc.sizes import is_static, size_text, upper
+from placedc.sizes import Size, evaluate, is_static, size_text, upper
 from placedc.targets.cuda.buffer import alignments_of
 from placedc.targets.cuda.overlap import weights_of
 
@@ -41,17 +43,19 @@ class ProgramWriter:
         self.kernels: dict[str, list[placed.KernelOp]] = {"cpu": [], "cuda": []}  # the distinct ones
 
     def programs_of(self, entry: str) -> list[Program]:
-        return [self._program(function) for function in self._functions.values() if entry_of(function) == entry]
+        own = (function for function in self._functions.values() if entry_of(function) == entry)
+        return [self._program(function, members) for function in own for members in _members(function)]
 
-    def _program(self, function: func.FuncOp) -> Program:
+    def _program(self, function: func.FuncOp, members: "_Members") -> Program:
         arguments, results = (
-            [Slot(port.role, port.name, upper(bytes_of(value))) for port, value in zip(ports, values, strict=True)]
+            [Slot(port.role, port.name, upper(members.bytes_of(x))) for port, x in zip(ports, values, strict=True)]
             for ports, values in (
                 (argument_ports(function), function.arguments),
                 (result_ports(function), terminator(function).operands),
             )
         )
-        program = Program(class_of(function), integer_from(function.attributes[ARENA]), arguments, results, [], [], [])
+        workers = members.pick(class_of(function))
+        program = Program(workers, integer_from(function.attributes[ARENA]), arguments, results, [], [], [])
         homes: dict[ir.Value, Place] = {x: Place("argument", number, 0) for number, x in enumerate(function.arguments)}
         parameters: dict[ir.Value, placed.ParameterOp] = {}
         received = 0
@@ -70,7 +74,7 @@ class ProgramWriter:
                 homes[op.result] = Place("folded", op.number.value, 0)
             elif isinstance(op, placed.PerWorkerOp):
                 homes[op.result] = Place("table", len(program.tables), 0)
-                program.tables.append(list(op.values))
+                program.tables.append(members.pick(list(op.values)))
             elif isinstance(op, placed.SizeOp):
                 homes[op.result] = Place("size", 0, dtype_of(op.result).itemsize * len(program.sizes))
                 program.sizes.append(str(size_from(op.extent)))
@@ -86,11 +90,11 @@ class ProgramWriter:
             elif isinstance(op, placed.CheckOp):
                 program.steps.append(Check(place(op.condition), op.message.value))
             elif isinstance(op, placed.SendOp):
-                pieces = list(map(_piece, map(place, op.pieces), op.pieces, op.targets))
+                pieces = list(map(members.piece, map(place, op.pieces), op.pieces, op.targets))
                 program.steps.append(Send(op.id.value, pieces))
             elif isinstance(op, placed.ReceiveOp):
                 places = [Place("arena" if op.in_arena else "inbox", 0, offset) for offset in op.offsets]
-                program.steps.append(Receive(op.id.value, list(map(_piece, places, op.received, op.sources))))
+                program.steps.append(Receive(op.id.value, list(map(members.piece, places, op.received, op.sources))))
                 for value, arrival in zip(op.received, places, strict=True):
                     homes[value] = arrival if op.in_arena else Place("received", received, 0)
                     received += 1
@@ -99,7 +103,7 @@ class ProgramWriter:
             elif isinstance(op, placed.ReleaseOp):
                 program.steps.append(Release(op.id.value))
         if INIT in function.attributes:
-            program.init = self._program(self._functions[symbol_from(function.attributes[INIT])])
+            program.init = self._program(self._functions[symbol_from(function.attributes[INIT])], members)
         return program
 
     def _kernel_number(self, kernel: placed.KernelOp, device: str) -> int:
@@ -119,6 +123,26 @@ class ProgramWriter:
         return [self._shards.number(tensor, self._workers[worker].rank, packing) for worker in workers]
 
 
-def _piece(place: Place, value: ir.Value, peers: ir.Attribute) -> Piece:
-    size = bytes_of(value)
-    return Piece(place, upper(size), integers_from(peers), "" if is_static(size) else size_text(size))
+class _Members(NamedTuple):
+    """The workers of a function's class that one program is for."""
+
+    positions: Sequence[int]
+    symbols: dict[str, int]  # that they set from a table
+
+    def pick(self, table: list[int]) -> list[int]:
+        return [table[position] for position in self.positions]
+
+    def bytes_of(self, value: ir.Value) -> Size:
+        return evaluate(bytes_of(value), self.symbols)
+
+    def piece(self, place: Place, value: ir.Value, peers: ir.Attribute) -> Piece:
+        size = self.bytes_of(value)
+        return Piece(place, upper(size), self.pick(integers_from(peers)), "" if is_static(size) else size_text(size))
+
+
+def _members(function: func.FuncOp) -> list[_Members]:
+    """Workers whose pieces differ in size share their kernels, but not a program."""
+    alike = defaultdict(list)
+    for position, symbols in enumerate(worker_symbols(function)):
+        alike[tuple(symbols.items())].append(position)
+    return [_Members(positions, dict(symbols)) for symbols, positions in alike.items()]

@@ -84,19 +84,23 @@ class Layout:
                 sizes[sbp.dim] = {length(share(n // block, ranks, i)) * block for n in sizes[sbp.dim] for i in ends}
         return not self.mixes_outers(shape)
 
-    def cuts(self, shape: Shape, rank: int) -> Iterator[Cut]:
-        """The cuts that take the whole tensor to a rank's shard. Earlier mesh axes cut first."""
-        sizes = list(shape)
-        for sbp, ranks, position in zip(self.sbp, self.placement.mesh, self.placement.coordinates[rank], strict=True):
+    def cuts(self, shape: Shape, rank: int, coordinates: Shape | None = None) -> Iterator[Cut]:
+        """The cuts that take the whole tensor to a rank's shard. Earlier mesh axes cut first.
+
+        `coordinates` are the rank's own, as extents. They are used where the count that is shared out varies.
+        """
+        sizes, own = list(shape), self.placement.coordinates[rank]
+        for axis, (sbp, ranks) in enumerate(zip(self.sbp, self.placement.mesh, strict=True)):
             if isinstance(sbp, Split):
                 period = sizes[sbp.dim] // sbp.outer
-                units = share(period // sbp.unit, ranks, position)
+                count = period // sbp.unit
+                units = share(count, ranks, own[axis] if coordinates is None or is_static(count) else coordinates[axis])
                 yield Cut(sbp.dim, sbp.outer, period, span(units.start * sbp.unit, units.stop * sbp.unit))
                 sizes[sbp.dim] = sbp.outer * length(units) * sbp.unit
 
-    def local_shape(self, shape: Shape, rank: int) -> Shape:
+    def local_shape(self, shape: Shape, rank: int, coordinates: Shape | None = None) -> Shape:
         sizes = list(shape)
-        for cut in self.cuts(shape, rank):
+        for cut in self.cuts(shape, rank, coordinates):
             sizes[cut.dim] = cut.outer * length(cut.kept)
         return tuple(sizes)
 
@@ -143,8 +147,8 @@ def fit_sbp(sbp: object, shape: Sequence[Size]) -> tuple[Sbp, ...]:
 @overload
 def share(count: int, ranks: int, position: int) -> range: ...
 @overload
-def share(count: Size, ranks: int, position: int) -> Positions: ...
-def share(count: Size, ranks: int, position: int) -> Positions:
+def share(count: Size, ranks: int, position: Size) -> Positions: ...
+def share(count: Size, ranks: int, position: Size) -> Positions:
     """Which of `count` items go to the rank at `position`."""
     each, extra = divmod(count, ranks)
     start = position * each + minimum(position, extra)

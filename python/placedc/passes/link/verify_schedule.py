@@ -16,15 +16,18 @@ from typing import NamedTuple
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.dtypes import DType
 from placedc.ir.attributes import INIT
 from placedc.ir.dialect import placed
 from placedc.ir.functions import class_of, entry_of, functions, workers_of
 from placedc.ir.memory import is_scatter
 from placedc.ir.rewrite import users
 from placedc.ir.source import SourceError
-from placedc.ir.types import integers_from, symbol_from
-from placedc.layout import Worker
+from placedc.ir.symbols import worker_symbols
+from placedc.ir.types import dtype_of, integers_from, shape_of, symbol_from
+from placedc.layout import Shape, Worker
 from placedc.passes.options import Options
+from placedc.sizes import evaluate
 
 Class = tuple[int, ...]  # its workers
 Command = tuple[str, int]  # a verb, and the id of its exchange
@@ -34,7 +37,8 @@ _WAITS_FOR = {"await send": "release", "await receive": "send"}
 
 
 class Piece(NamedTuple):
-    type: ir.Type
+    shape: Shape
+    dtype: DType
     peers: ir.Attribute  # one for each worker of the class
 
 
@@ -51,14 +55,16 @@ def verify_schedule(module: ir.Module, options: Options) -> None:
     by_name = {function.name.value: function for function in functions(module)}
     # The functions of an entry run together, and so do their init functions.
     runs: dict[tuple[str | None, bool], dict[Class, Program]] = defaultdict(dict)
+    symbols: dict[str | None, dict[int, dict[str, int]]] = defaultdict(dict)
     for function in filter(entry_of, by_name.values()):
+        symbols[entry_of(function)].update(zip(class_of(function), worker_symbols(function), strict=True))
         inits = [by_name[symbol_from(function.attributes[INIT])]] if INIT in function.attributes else []
         for part in (function, *inits):
             program = runs[entry_of(function), part is function][tuple(class_of(function))] = _commands(part)
             _require_order(program)
             _require_reads_inside(part, program)
-    for programs in runs.values():
-        _require_matching(programs, workers_of(module))
+    for (entry, _), programs in runs.items():
+        _require_matching(programs, workers_of(module), symbols[entry])
         _simulate(programs, workers_of(module))
 
 
@@ -67,9 +73,9 @@ def _commands(function: func.FuncOp) -> Program:
     for time, op in enumerate(function.entry_block.operations):
         pieces: tuple[Piece, ...] = ()
         if isinstance(op, placed.SendOp):
-            verb, pieces = "send", tuple(Piece(x.type, peers) for x, peers in zip(op.pieces, op.targets, strict=True))
+            verb, pieces = "send", tuple(map(_piece, op.pieces, op.targets))
         elif isinstance(op, placed.ReceiveOp):
-            verb, pieces = "receive", tuple(map(Piece, op.received.types, op.sources))
+            verb, pieces = "receive", tuple(map(_piece, op.received, op.sources))
         elif isinstance(op, placed.AwaitOp):
             verb = f"await {op.side.value}"
         elif isinstance(op, placed.ReleaseOp):
@@ -81,6 +87,10 @@ def _commands(function: func.FuncOp) -> Program:
         if program.setdefault((verb, op.id.value), Step(op, time, pieces)).op is not op:
             raise SourceError(op.location, f"`{verb} {op.id.value}` is repeated")
     return program
+
+
+def _piece(value: ir.Value, peers: ir.Attribute) -> Piece:
+    return Piece(shape_of(value), dtype_of(value), peers)
 
 
 def _require_order(program: Program) -> None:
@@ -119,7 +129,9 @@ def _readers(value: ir.Value) -> Iterator[ir.OpView]:
                 names.append(user.results[0])
 
 
-def _require_matching(programs: dict[Class, Program], names: Sequence[Worker]) -> None:
+def _require_matching(
+    programs: dict[Class, Program], names: Sequence[Worker], symbols: dict[int, dict[str, int]]
+) -> None:
     """What is sent is what is received. Repeated layers repeat their exchanges, which are checked once."""
     by_id: dict[int, list[tuple[Class, str, Step]]] = defaultdict(list)
     for workers, program in programs.items():
@@ -128,12 +140,13 @@ def _require_matching(programs: dict[Class, Program], names: Sequence[Worker]) -
                 by_id[number].append((workers, verb, step))
     distinct = {tuple((workers, verb, x.pieces) for workers, verb, x in sides): sides for sides in by_id.values()}
     for sides in distinct.values():
-        sent: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
-        received: dict[tuple[int, int], list[ir.Type]] = defaultdict(list)
+        sent: dict[tuple[int, int], list[tuple[Shape, DType]]] = defaultdict(list)
+        received: dict[tuple[int, int], list[tuple[Shape, DType]]] = defaultdict(list)
         for workers, side, step in sides:
             for piece in step.pieces:
                 for worker, peer in zip(workers, integers_from(piece.peers), strict=True):
-                    (sent[worker, peer] if side == "send" else received[peer, worker]).append(piece.type)
+                    shape = tuple(evaluate(size, symbols[worker]) for size in piece.shape)
+                    (sent[worker, peer] if side == "send" else received[peer, worker]).append((shape, piece.dtype))
         for source, target in sorted(sent.keys() | received.keys()):
             if sent[source, target] != received[source, target]:
                 message = f"{names[target]} does not receive what {names[source]} sends it"

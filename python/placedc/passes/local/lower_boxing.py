@@ -15,7 +15,8 @@ from placedc.ir.types import integers, shape_of, tensor_type
 from placedc.layout import Layout, Shape, Split, Worker, broadcast
 from placedc.layout.routes import route
 from placedc.layout.transfer import Box, Transfer
-from placedc.sizes import Extent, Size, is_static, length, product
+from placedc.passes.local.coordinates import Coordinates
+from placedc.sizes import Extent, Size, is_static, length, product, span
 from placedc.sizes.extent import terms_of
 
 MAX_STEPS = 2  # of a route that are not local; each has an exchange id of its own
@@ -42,9 +43,9 @@ class Boxing(NamedTuple):
     def recipe(self, worker: Worker) -> Hashable:
         """Equal for workers that can share the ops of this boxing, given equal shard shapes."""
         if self.only_slices:
-            cuts = self.target.cuts(self.shape, worker.rank) if worker in self.target.placement else ()
+            cuts = Coordinates().cuts(self.target, self.shape, worker.rank) if worker in self.target.placement else ()
             return tuple(length(cut.kept) for cut in cuts)
-        return tuple(_duties_by_worker(transfer).get(worker, _IDLE).recipe for transfer in route(*self))
+        return tuple(_duties(transfer, worker, Coordinates()).recipe for transfer in route(*self))
 
 
 class Duties(NamedTuple):
@@ -64,6 +65,27 @@ class Duties(NamedTuple):
 
 
 _IDLE = Duties((), None, (), (), True, (), ())
+
+
+def _duties(transfer: Transfer, worker: Worker, coordinates: Coordinates) -> Duties:
+    """Where a piece spans all of the worker's own share, its size is in terms of `coordinates`."""
+    duties, shape = _duties_by_worker(transfer).get(worker, _IDLE), transfer.shape
+    if is_static(*shape):
+        return duties
+
+    def shares(layout: Layout) -> list[tuple[Size, Size]]:
+        own, general = layout.local_shape(shape, worker.rank), coordinates.local_shape(layout, shape, worker.rank)
+        return list(zip(own, general, strict=True))
+
+    if duties.sent:
+        spans = [{span(0, own): span(0, general)} for own, general in shares(transfer.source)]
+        duties = duties._replace(sent=tuple(tuple(map(dict.get, spans, box, box)) for box in duties.sent))
+    if duties.grid is not None:
+        lines = zip(duties.grid, shares(transfer.target), strict=True)
+        sizes = [{own: general} if len(line) == 1 else {} for line, (own, general) in lines]
+        grid = tuple(tuple(map(new.get, line, line)) for new, line in zip(sizes, duties.grid, strict=True))
+        duties = duties._replace(grid=grid, received=tuple(tuple(map(dict.get, sizes, x, x)) for x in duties.received))
+    return duties
 
 
 @lru_cache(maxsize=256)
@@ -100,19 +122,19 @@ def lower_boxing(
     boxing: Boxing,
     shard: ir.Value | None,
     dtype: DType,
-    workers: Sequence[Worker],
+    coordinates: Coordinates,
     number_of: Callable[[Worker], int],
     first_id: int,
 ) -> ir.Value | None:
-    """The new shard of a class of `workers`, from the old one. Either is None outside its placement."""
+    """The new shard of a class of workers, from the old one. Either is None outside its placement."""
+    rank = coordinates.workers[0].rank
     if boxing.only_slices:
-        return None if shard is None else _slice_further(boxing, shard, workers)
+        return None if shard is None else _slice_further(boxing, shard, coordinates)
     for step, transfer in enumerate(route(*boxing)):
-        parts = [_duties_by_worker(transfer).get(worker, _IDLE) for worker in workers]
-        part, rank = parts[0], workers[0].rank
-        pieces = []
+        parts = [_duties_by_worker(transfer).get(worker, _IDLE) for worker in coordinates.workers]
+        part, pieces = _duties(transfer, coordinates.workers[0], coordinates), []
         if shard is not None:
-            shard = build.reshape(shard, transfer.source.local_shape(transfer.shape, rank))
+            shard = build.reshape(shard, coordinates.local_shape(transfer.source, transfer.shape, rank))
             pieces = [_cut(shard, box) for box in part.sent]
         if not part.is_local:
             targets = _peers([part.targets for part in parts], number_of)
@@ -122,8 +144,8 @@ def lower_boxing(
         shard = None
         if part.grid is not None:
             assembled = _assemble(transfer, part, iter(pieces), dtype)
-            shard = build.respelt(assembled, transfer.target.local_shape(transfer.shape, rank))
-    return None if shard is None else build.reshape(shard, boxing.target.local_shape(boxing.shape, workers[0].rank))
+            shard = build.respelt(assembled, coordinates.local_shape(transfer.target, transfer.shape, rank))
+    return None if shard is None else build.reshape(shard, coordinates.local_shape(boxing.target, boxing.shape, rank))
 
 
 def _peers(lists: list[tuple[Worker, ...]], number_of: Callable[[Worker], int]) -> ir.Attribute:
@@ -161,8 +183,8 @@ def _combine(combiner: str, terms: list[ir.Value], dtype: DType) -> ir.Value:
     return build.cast(reduce(lambda total, term: build.elementwise(fn, total, term), widened), dtype)
 
 
-def _slice_further(boxing: Boxing, shard: ir.Value, workers: Sequence[Worker]) -> ir.Value:
-    cuts = zip(*(boxing.target.cuts(boxing.shape, worker.rank) for worker in workers), strict=True)
+def _slice_further(boxing: Boxing, shard: ir.Value, coordinates: Coordinates) -> ir.Value:
+    cuts = zip(*(coordinates.cuts(boxing.target, boxing.shape, x.rank) for x in coordinates.workers), strict=True)
     pairs = zip(boxing.source.sbp, boxing.target.sbp, strict=True)
     is_new = [old != new for old, new in pairs if isinstance(new, Split)]
     for each_workers, new in zip(cuts, is_new, strict=True):

@@ -34,9 +34,11 @@ from placedc.ir.rewrite import clean_up
 from placedc.ir.shrink import shrunk_copy
 from placedc.ir.training import set_settings, settings_of
 from placedc.ir.types import dtype_of, layout_of, shape_of, tensor_type
-from placedc.layout import Worker
+from placedc.layout import Layout, Shape, Worker
+from placedc.passes.local.coordinates import Coordinates
 from placedc.passes.local.lower_boxing import MAX_STEPS, Boxing, lower_boxing, per_worker
 from placedc.passes.options import Options
+from placedc.sizes import is_static
 
 
 def partition(module: ir.Module, options: Options) -> None:
@@ -65,18 +67,27 @@ def _classes(function: func.FuncOp) -> list[list[Worker]]:
     boxings = list({_boxing(op): None for op in body_ops(function) if isinstance(op, placed.BoxingOp)})
     classes: dict[Hashable, list[Worker]] = defaultdict(list)
     for worker in sorted({worker for _, layout in tensors for worker in layout.placement.workers}):
-        shapes = (
-            layout.local_shape(shape, worker.rank) if worker in layout.placement else None for shape, layout in tensors
-        )
+        shapes = (_shard_key(shape, layout, worker) for shape, layout in tensors)
         classes[(*shapes, *(boxing.recipe(worker) for boxing in boxings))].append(worker)
     return list(classes.values())
+
+
+def _shard_key(shape: Shape, layout: Layout, worker: Worker) -> Hashable:
+    """A share that is the same in every call, such as an empty one, is kept apart from those that vary."""
+    if worker not in layout.placement:
+        return None
+    own = layout.local_shape(shape, worker.rank)
+    if is_static(*own):
+        return own
+    general = Coordinates().local_shape(layout, shape, worker.rank)
+    return tuple(size if is_static(size) else other for size, other in zip(own, general, strict=True))
 
 
 class _Localiser:
     """Writes the function of one class of workers."""
 
     def __init__(self, workers: list[Worker], numbers: dict[Worker, int]) -> None:
-        self.workers, self.numbers = workers, numbers
+        self.workers, self.numbers, self.coordinates = workers, numbers, Coordinates(workers)
         self.shards: dict[ir.Value, ir.Value] = {}  # of the values that live on these workers
         self.next_id = 0
 
@@ -96,17 +107,20 @@ class _Localiser:
                     self._localise_op(op)
         results = zip(result_ports(function), terminator(function).operands, strict=True)
         finish_function(local, [(port, self.shards[value]) for port, value in results if self._holds(value)])
+        with ir.InsertionPoint.at_block_begin(local.entry_block):
+            self.coordinates.set_symbols()
 
     def _holds(self, value: ir.Value) -> bool:
         return self.workers[0] in layout_of(value).placement
 
     def _type(self, value: ir.Value) -> ir.Type:
-        return tensor_type(layout_of(value).local_shape(shape_of(value), self.workers[0].rank), dtype_of(value))
+        shape = self.coordinates.local_shape(layout_of(value), shape_of(value), self.workers[0].rank)
+        return tensor_type(shape, dtype_of(value))
 
     def _localise_op(self, op: ir.OpView) -> None:
         if isinstance(op, placed.BoxingOp):
             old, dtype = self.shards.get(op.input), dtype_of(op.result)
-            new = lower_boxing(_boxing(op), old, dtype, self.workers, self.numbers.__getitem__, self.next_id)
+            new = lower_boxing(_boxing(op), old, dtype, self.coordinates, self.numbers.__getitem__, self.next_id)
             self.next_id += MAX_STEPS
             if new is not None:
                 self.shards[op.result] = new
@@ -124,7 +138,7 @@ class _Localiser:
         operands = [self.shards[operand] for operand in op.operands]
         if isinstance(op, placed.GatherOp | placed.ScatterOp):  # indices count from the start of the rank's own rows
             layout, shape = layout_of(op.input), shape_of(op.input)
-            cuts = [list(layout.cuts(shape, worker.rank)) for worker in self.workers]
+            cuts = [self.coordinates.cuts(layout, shape, worker.rank) for worker in self.workers]
             for dim, position in enumerate(range(len(operands) - len(op.indices), len(operands)), start=op.batch.value):
                 starts = [sum(cut.kept.start for cut in own if cut.dim == dim) for own in cuts]
                 if any(starts):
