@@ -24,7 +24,7 @@ func.func @from_inputs(%x: !rows, %fixed: tensor<4xf32>) -> (!rows, tensor<4xf32
 // CHECK: placed.sizes = ["u[0:8]"]
 !some = tensor<?xi64, #placed.extents<["u[0:8]"]>>
 func.func @from_data(%count: tensor<i64>) -> !some {
-  placed.set_size "u[0:8]", %count : tensor<i64>
+  placed.set_size "u[0:8]" = %count : tensor<i64>
   %0 = placed.iota : !some
   return %0 : !some
 }
@@ -35,6 +35,6 @@ func.func @from_data(%count: tensor<i64>) -> !some {
 func.func @too_early(%count: tensor<i64>) -> !some {
   // expected-error@below {{the size u is needed before it is known}}
   %0 = placed.iota : !some
-  placed.set_size "u[0:8]", %count : tensor<i64>
+  placed.set_size "u[0:8]" = %count : tensor<i64>
   return %0 : !some
 }

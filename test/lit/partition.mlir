@@ -50,7 +50,7 @@ func.func @embedding(%table: !table, %ids: !ids) -> !rows {
 // CHECK-LABEL: @varying.0(%arg0: tensor<?xf32, #placed.extents<["((placedc_after0[0:2] + n[1:9]) // 3)"]>>
 // CHECK-SAME: placed.workers = array<i64: 0, 1, 2>
 // CHECK: %[[AFTER:.*]] = placed.per_worker [2, 1, 0]
-// CHECK: placed.set_size "placedc_after0[0:2]", %[[AFTER]]
+// CHECK: placed.set_size "placedc_after0[0:2]" = %[[AFTER]]
 // CHECK: placed.exchange 0(%arg0, %arg0, %arg0)
 // CHECK-SAME: "((n[1:9] + 2) // 3)"{{.*}}"((n[1:9] + 1) // 3)"{{.*}}"(n[1:9] // 3)"
 #p = #placed.placement<cpu, [0, 1, 2]>
