@@ -10,6 +10,7 @@ from mlir.dialects import func
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
 from placedc.ir.attributes import ARENA, GLOBAL_TYPE, INIT, OFFSET, RESULT
+from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.functions import (
@@ -23,6 +24,7 @@ from placedc.ir.functions import (
     terminator,
     workers_of,
 )
+from placedc.ir.kernels import body_of, stored_value
 from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.symbols import worker_symbols
@@ -58,7 +60,7 @@ class ProgramWriter:
         program = Program(workers, integer_from(function.attributes[ARENA]), arguments, results, [], [], [])
         homes: dict[ir.Value, Place] = {x: Place("argument", number, 0) for number, x in enumerate(function.arguments)}
         parameters: dict[ir.Value, placed.ParameterOp] = {}
-        received = 0
+        received, is_gpu_init = 0, entry_of(function) is None and device_of(function) == "cuda"
 
         def place(value: ir.Value) -> Place:
             storage, offset = storage_of(value)
@@ -78,6 +80,11 @@ class ProgramWriter:
             elif isinstance(op, placed.SizeOp):
                 homes[op.result] = Place("size", 0, dtype_of(op.result).itemsize * len(program.sizes))
                 program.sizes.append(str(size_from(op.extent)))
+            elif weights := _stacked_weights(op) if is_gpu_init else []:
+                slot, first = downcast(destination_of(op.result, RESULT), int), len(program.parameters)
+                program.parameters += [self._shard_numbers(weight, program.workers) for weight in weights]
+                program.stacks[slot] = list(range(first, len(program.parameters)))
+                homes[op.result] = Place("result", slot, 0)
             elif isinstance(op, placed.KernelOp):
                 for value in op.results:
                     if (slot := destination_of(value, RESULT)) is not None:
@@ -146,3 +153,16 @@ def _members(function: func.FuncOp) -> list[_Members]:
     for position, symbols in enumerate(worker_symbols(function)):
         alike[tuple(symbols.items())].append(position)
     return [_Members(positions, dict(symbols)) for symbols, positions in alike.items()]
+
+
+def _stacked_weights(op: ir.OpView) -> list[placed.ParameterOp]:
+    """The weights that the op only copies to a result, one after another. Loading them there does the same."""
+    if not isinstance(op, placed.KernelOp) or len(op.results) > 1 or destination_of(op.result, RESULT) is None:
+        return []
+    concat = producer(stored_value(op))
+    if not isinstance(concat, placed.ConcatOp) or concat.dim.value:
+        return []
+    sources = dict[ir.Value, ir.OpView | None](zip(body_of(op).arguments, map(producer, op.inputs), strict=True))
+    weights = [weight for part in concat.inputs if isinstance(weight := sources.get(part), placed.ParameterOp)]
+    return weights if len(weights) == len(concat.inputs) else []
+

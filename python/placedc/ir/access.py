@@ -105,6 +105,15 @@ def view_chain(value: ir.Value, kinds: type | tuple[type, ...] = ir.OpView) -> V
     return ViewChain(value, views[::-1])
 
 
+def views_from_memory(value: ir.Value) -> ViewChain:
+    """As `view_chain`, but it ends at a pin, whose result is stored."""
+    chain = view_chain(value)
+    for number, op in reversed(list(enumerate(chain.views, 1))):
+        if isinstance(op, placed.PinOp):
+            return ViewChain(op.result, chain.views[number:])
+    return chain
+
+
 def any_position(value: ir.Value) -> Position:
     """A new variable for each dimension."""
     return tuple(Index.of(Variable(size)) for size in shape_of(value))

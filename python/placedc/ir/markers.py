@@ -14,6 +14,11 @@ def barrier(x: ir.Value, number: int) -> ir.Value:
     return placed.BarrierOp(x.type, x, number).result if shape_of(x) and size_of(x) else x
 
 
+def pinned(x: ir.Value) -> ir.Value:
+    """`x` in memory of its own, even if it is a view. If it depends only on weights, it is made at load."""
+    return placed.PinOp(x.type, x).result
+
+
 def pin(x: ir.Value) -> None:
     """Has the op behind `x` store its result, and so run where it stands, not in the kernel of a later user."""
     x = view_chain(x, (placed.ReshapeOp, placed.TransposeOp)).source
@@ -22,6 +27,6 @@ def pin(x: ir.Value) -> None:
         return
     readers = users(x)
     with ir.InsertionPoint.after(op), op.location:
-        pinned = placed.PinOp(x.type, x).result
+        stored = pinned(x)
     for reader, position in readers:
-        reader.operands[position] = pinned
+        reader.operands[position] = stored

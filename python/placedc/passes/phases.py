@@ -53,9 +53,13 @@ from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
 from placedc.targets.cuda.fuse_prologues import fuse_prologues
+from placedc.targets.cuda.merge_matmuls import merge_matmuls
 from placedc.targets.cuda.narrow_attention import narrow_attention
+from placedc.targets.cuda.narrow_factors import narrow_factors
+from placedc.targets.cuda.pad_matmuls import pad_matmuls
 from placedc.targets.cuda.save_softmax import save_softmax
 from placedc.targets.cuda.split_keys import split_keys
+from placedc.targets.cuda.split_matmuls import split_matmuls
 
 Pass = Callable[[ir.Module, Options], None]
 
@@ -128,7 +132,11 @@ LOCAL = Phase(
         undo_scatters,
         winograd,
         pack_weights,
+        merge_matmuls,
+        pad_matmuls,
         fold_constants,
+        narrow_factors,
+        split_matmuls,
         split_reductions,
         fuse,
         overlap_exchanges,

@@ -102,6 +102,10 @@ def _program_problems(manifest: Manifest, program: Program) -> Iterator[str]:
     for shards in program.parameters:
         if len(shards) != len(program.workers) or not _are_in(shards, manifest.shards):
             yield "names a shard that the plan lacks"
+    if not _are_in(program.stacks, program.results) or not all(
+        _are_in(x, program.parameters) for x in program.stacks.values()
+    ):
+        yield "stacks weights that it lacks"
     code = getattr(manifest, manifest.device_of(program))
     if not _are_in((step.kernel for step in program.steps if isinstance(step, Run)), code.kernels):
         yield "names a kernel that the plan lacks"

@@ -36,7 +36,8 @@ def footprints(manifest: Manifest) -> dict[Worker, Footprint]:
             footprint.working = max(footprint.working, working)
             footprint.received += received
             footprint.ports += sum(slot.size for slot in program.arguments + program.results if slot.role != "state")
-            folded[worker].update(program.init.results if program.init else ())
+            if init := program.init:
+                folded[worker].update(slot for number, slot in enumerate(init.results) if number not in init.stacks)
             used[worker].update(shards[position] for part in parts for shards in part.parameters)
     for worker, numbers in used.items():
         result[worker].folded = sum(slot.size for slot in folded[worker])

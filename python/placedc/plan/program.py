@@ -71,6 +71,7 @@ class Gemm(Struct, tag=True, array_like=True):
     bias: Matrix | None
     addend: Matrix | None
     has_gelu: bool
+    fallback: Launch | None = None  # runs in its place if the library refuses
 
 
 class Usage(NamedTuple):
@@ -156,6 +157,7 @@ class Program(Struct):
     steps: list[Step]
     init: "Program | None" = None  # runs at load; its results are the `folded` buffers
     sizes: list[str] = []  # the symbols whose values each call puts in the table of sizes, as i64
+    stacks: dict[int, list[int]] = {}  # of an init: the results that are just these parameters, one after another
 
     @property
     def parts(self) -> "list[Program]":

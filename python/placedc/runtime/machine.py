@@ -43,7 +43,8 @@ class Machine:
         # Calls take turns, so all entries share a worker's arena.
         sizes = {worker: max(program.arena for program in own) for worker, own in self._programs.items()}
         self._arenas = {worker: self._memory(worker).allocate(size) for worker, size in sizes.items()}
-        self.weights: dict[tuple[Memory, int], Buffer] = {}  # each shard, in each memory whose workers read it
+        # Each shard or stack of shards, in each memory whose workers read it.
+        self._weights: dict[tuple[Memory, tuple[int, ...]], Buffer] = {}
         self._folded: dict[tuple[int, Slot], Buffer] = {}  # by worker: entries share the equal ones
         self.states = {key: self.io_buffers(state, is_written=True) for key, state in self.manifest.states.items()}
         inits = ([program.init for program in entry.programs if program.init] for entry in self.manifest.entries)
@@ -55,6 +56,12 @@ class Machine:
             self.world.share_failure(init.run(may_cancel=True))
         for worker in self._teams if self._inits else ():  # calls may need far fewer of an arena's pages
             self._arenas[worker].hold(reserve(self._arenas[worker].array.size))
+
+    def use_shards(self, shards: dict[int, np.ndarray]) -> None:
+        self.shards = shards
+        for (_, numbers), buffer in self._weights.items():
+            buffer.hold(self._stacked(numbers))
+        self.fold_constants()
 
     def io_buffers(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool = False) -> IoBuffers:
         return IoBuffers(tensor, is_written, may_borrow, self.world)
@@ -75,7 +82,7 @@ class Machine:
         if self.executor:
             self.executor.close()
         self.executor, self._inits = None, []
-        self.shards, self.weights, self.states, self._arenas, self._folded = {}, {}, {}, {}, {}
+        self.shards, self._weights, self.states, self._arenas, self._folded = {}, {}, {}, {}, {}
 
     def _memory(self, worker: int) -> Memory:
         return HOST
@@ -95,14 +102,22 @@ class Machine:
         for binding in (bindings := [binding for binding in everyone if binding.worker in self._programs]):
             memory, program, position = self._memory(binding.worker), binding.program, binding.position
             binding.buffers["arena"] = [self._arenas[binding.worker]]
-            binding.buffers["parameter"] = [self._weight(memory, shards[position]) for shards in program.parameters]
+            own = [shards[position] for shards in program.parameters]
+            stacks = {slot: tuple(own[number] for number in numbers) for slot, numbers in program.stacks.items()}
+            for slot, stack in stacks.items():
+                self._folded[binding.worker, program.results[slot]] = self._weight(memory, stack)
+            homes = {number: stacks[slot] for slot, numbers in program.stacks.items() for number in numbers}
+            binding.buffers["parameter"] = [self._weight(memory, homes.get(n, (x,))) for n, x in enumerate(own)]
             binding.buffers["table"] = [memory.constant(np.array(x[position], np.int64)) for x in program.tables]
         return bindings
 
-    def _weight(self, memory: Memory, number: int) -> Buffer:
-        if (memory, number) not in self.weights:
-            self.weights[memory, number] = memory.constant(self.shards[number])
-        return self.weights[memory, number]
+    def _weight(self, memory: Memory, numbers: tuple[int, ...]) -> Buffer:
+        if (memory, numbers) not in self._weights:
+            self._weights[memory, numbers] = memory.constant(self._stacked(numbers))
+        return self._weights[memory, numbers]
+
+    def _stacked(self, numbers: tuple[int, ...]) -> np.ndarray:
+        return np.concatenate([self.shards[x] for x in numbers]) if len(numbers) > 1 else self.shards[numbers[0]]
 
     def _folded_by(self, init: Program, worker: int) -> list[Buffer]:
         for slot in init.results:

@@ -24,9 +24,10 @@ class StandIn:
     def __init__(self, gpus=2, architecture=90, memory=4 << 30, edit=lambda llvm_ir: llvm_ir):
         self.driver, self.calls, self.edit = Driver(gpus, architecture, memory), Counter(), edit
         self.arrays, self._problem = Arrays(self.driver), ctypes.create_string_buffer(1024)
+        self.blas = Blas(self.driver)
         self._libraries = {
             "cuda": self._exported(self.driver, DRIVER_FUNCTIONS),
-            "cublasLt": self._exported(Blas(self.driver), BLAS_FUNCTIONS),
+            "cublasLt": self._exported(self.blas, BLAS_FUNCTIONS),
             "nccl": self._exported(Nccl(self.driver), NCCL_FUNCTIONS),
         }
 

@@ -24,6 +24,7 @@ PREFERENCE = {
     **{number: (name, ctypes.c_uint32) for number, name in enumerate("abcd", 5)},
 }
 BIAS, GELU = 4, 32
+NOT_SUPPORTED = 15
 
 
 @dataclass
@@ -56,8 +57,10 @@ class Preference:
 
 
 class Blas:
+    """`refusal` makes it turn down every product: with "no algorithm", or with an error from "heuristic" or "matmul"."""
+
     def __init__(self, driver):
-        self.driver, self.objects = driver, driver.objects
+        self.driver, self.objects, self.refusal = driver, driver.objects, None
         for kind in ("", "MatrixLayout", "MatmulDesc", "MatmulPreference"):
             setattr(self, f"cublasLt{kind}Destroy", driver.destroy)
 
@@ -86,11 +89,16 @@ class Blas:
     def cublasLtMatmulAlgoGetHeuristic(self, handle, operation, a, b, c, d, preference, wanted, results, found):
         """The algorithm takes the preference at its word."""
         require(self.objects[handle] == self.driver.gpu, "the handle belongs to another context")
+        require(self.refusal != "heuristic", "not supported", NOT_SUPPORTED)
+        # The real one may have nothing for a depth of 1 with a bias.
+        op, left = self.objects[operation], self.objects[a]
+        is_outer_product = (left.rows if op.transpose_a else left.columns) == 1 and op.epilogue & BIAS
         put(results, preference)
-        put(found, 1, ctypes.c_int)
+        put(found, int(self.refusal != "no algorithm" and not is_outer_product), ctypes.c_int)
 
     def cublasLtMatmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
         algorithm, workspace, workspace_size, stream = rest
+        require(self.refusal != "matmul", "not supported", NOT_SUPPORTED)
         op, gpu = self.objects[operation], self.objects[handle]
         promised = self.objects[ctypes.c_uint64.from_address(algorithm).value]
         require(gpu == self.driver.gpu and workspace % 256 == 0, "a bad handle or workspace")

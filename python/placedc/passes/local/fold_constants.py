@@ -34,7 +34,8 @@ from placedc.ir.symbols import symbols_named_by
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
 from placedc.sizes import estimate
-from placedc.targets.cuda.gemm import as_matrices, suits_library
+from placedc.targets.cuda.factors import factors_of
+from placedc.targets.cuda.gemm import as_matrices, is_tiled, suits_library
 
 MANY_READS = 32
 
@@ -105,7 +106,8 @@ def _worth_storing(varying_ops: list[ir.OpView], leaves: dict[ir.Value, frozense
             if operand not in leaves or operand in seen or op is None or not op.operands:
                 continue
             seen.add(operand)
-            if is_small(operand) and (_is_needed_in_memory(operand, user) or not is_view(op)):
+            is_wanted = is_small(operand) and (_is_needed_in_memory(operand, user) or not is_view(op))
+            if is_wanted or isinstance(op, placed.PinOp):
                 stored.append(operand)
             else:
                 pending.append(op)
@@ -122,5 +124,7 @@ def _is_needed_in_memory(operand: ir.Value, user: ir.OpView) -> bool:
         is_transposed = isinstance(producer(source), placed.TransposeOp)
         return is_transposed and estimate(bytes_of(user.result)) >= MANY_READS * bytes_of(operand)
     if isinstance(user, placed.MatmulOp):
-        return operand == user.rhs and suits_library(user) and as_matrices(user)[1] is None
+        if suits_library(user):
+            return operand == user.rhs and as_matrices(user)[1] is None
+        return operand == user.rhs and is_tiled(user) and not factors_of(user)[1].is_worth_reading
     return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs

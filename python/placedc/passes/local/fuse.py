@@ -34,7 +34,8 @@ from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
 from placedc.sizes import Size, divides, estimate, upper
 from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
-from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, suits_library
+from placedc.targets.cuda.factors import factors_of
+from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, is_tiled, is_worth_fusing, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
 
 # A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
@@ -168,7 +169,7 @@ def _takes_epilogue(op: ir.OpView, uses: list[Use]) -> bool:
     if isinstance(op, placed.MatmulOp) and suits_library(op):
         inputs = epilogue_inputs(op, group.root.result)
         # The library reads its inputs from memory, so the kernel must not be computing them.
-        return inputs is not None and not any(member.result in inputs for member in group.ops)
+        return is_worth_fusing(op) or (inputs is not None and not any(x.result in inputs for x in group.ops))
     return True
 
 
@@ -283,6 +284,10 @@ class _Fuser:
                     self.stored.add(operand)
                 else:
                     self._read_operand(operand, group)
+        elif is_tiled(op):
+            for factor in factors_of(op):
+                self.opaque.add(factor.source if factor.is_worth_reading else factor.value)
+                self._read_operand(factor.value, group, views_only=factor.narrow == factor.value)
         else:  # with few rows it reads the right operand once, and so can widen a narrow weight on the way
             self._read_operand(op.lhs, group)
             self._read_operand(op.rhs, group, views_only=extents_of(op)[1] > FEW_ROWS)

@@ -88,18 +88,12 @@ class Variables:
     def _replace_shards(self, shards: Shards) -> None:
         before = self._machine.shards
         try:
-            self._use_shards(shards)
+            self._machine.use_shards(shards)
         except BaseException as error:
             # Other processes can only go back with us from a failure that they have seen too.
             if isinstance(error, InputError) or not self._world.job:
-                self._use_shards(before)
+                self._machine.use_shards(before)
             raise
-
-    def _use_shards(self, shards: Shards) -> None:
-        self._machine.shards = shards
-        for (_, number), buffer in self._machine.weights.items():
-            buffer.hold(shards[number])
-        self._machine.fold_constants()
 
     def _whole_value(self, key: str) -> np.ndarray:
         if key in self._states:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import gpu
+from msgspec.structs import replace
 
 from placedc.codegen.kernel_cost import kernel_cost
 from placedc.ir.dialect import placed
@@ -25,16 +26,15 @@ KERNELS_PER_MODULE = 16
 
 
 def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
-    if kernel.kind.value == "gemm":
-        return downcast(library_call(kernel), Gemm)
     if not size_of(kernel.results[0]):
         return Launch(module, symbol, 0, 0)
     frame = generate_kernel(kernel, symbol, alignments_of(kernel))
-    return Launch(module, symbol, frame.blocks, frame.threads, frame.dynamic_bytes, is_persistent=frame.is_persistent)
+    launch = Launch(module, symbol, frame.blocks, frame.threads, frame.dynamic_bytes, is_persistent=frame.is_persistent)
+    return replace(downcast(library_call(kernel), Gemm), fallback=launch) if kernel.kind.value == "gemm" else launch
 
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
-    """The `gpu.module` of this number, with a function for each kernel that has work and is not cuBLASLt's."""
+    """The `gpu.module` of this number, with a function for each kernel that has work."""
     module, records = ir.Module.create(ir.Location.unknown()), list[CudaKernel]()
     module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
     with ir.InsertionPoint(module.body):

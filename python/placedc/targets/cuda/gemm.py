@@ -7,14 +7,22 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import is_view, view_chain
+from placedc.ir.access import is_view, views_from_memory
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import estimate, is_static
+from placedc.targets.cuda.factors import factors_of
+from placedc.targets.cuda.tiling import Problem
 
 # Up to here a matmul only waits for its right operand, and gains more from a fused epilogue than from a library.
 FEW_ROWS = 4
+# The library takes a 16-bit product from this many multiplications on, if its result is this wide both ways.
+LARGE, WIDE = 1 << 31, 256
+MAX_BATCHES = 65535  # the library gives them a dimension of its grid
+MANY_ROWS = 1024  # that make it worth widening a weight in memory
+SHALLOW = 1024  # a depth up to which storing a result and reading it again takes longer than the library saves
 
 
 class Strided(NamedTuple):
@@ -31,18 +39,45 @@ def extents_of(op: placed.MatmulOp) -> tuple[int, int, int, int]:
     return math.prod(batch), math.prod(shape_of(op.lhs)[len(batch) : -1]), depth, columns
 
 
-def suits_library(op: placed.MatmulOp) -> bool:
+def is_tiled(op: placed.MatmulOp) -> bool:
     _, rows, _, columns = extents_of(op)
     return dtypes.is_float(dtype_of(op.result)) and rows > FEW_ROWS and columns > 1
+
+
+def suits_library(op: placed.MatmulOp) -> bool:
+    """Whether cuBLASLt multiplies faster than our own kernel. It has no way to read patches."""
+    if not is_tiled(op) or any(factor.has_windows for factor in factors_of(op)):
+        return False
+    batches, rows, depth, columns, itemsize, widens = problem_of(op)
+    if not is_static(*extents_of(op)) or batches > MAX_BATCHES or (widens and rows < MANY_ROWS):
+        return False
+    return itemsize > 2 or (batches * rows * depth * columns >= LARGE and min(rows, columns) >= WIDE)
+
+
+def problem_of(op: placed.MatmulOp) -> Problem:
+    batches, rows, depth, columns = map(estimate, extents_of(op))
+    return Problem(batches, rows, depth, columns, dtype_of(op.lhs).itemsize, is_widened(op))
+
+
+def is_widened(op: placed.MatmulOp) -> bool:
+    return any(factor.narrow != factor.value for factor in factors_of(op))
+
+
+def is_worth_fusing(op: placed.MatmulOp) -> bool:
+    """Whether our own kernel with an epilogue beats the library's with a kernel after it."""
+    return dtype_of(op.lhs).itemsize == 2 and extents_of(op)[2] <= SHALLOW
 
 
 def strided(value: ir.Value, shape: Sequence[int]) -> Strided | None:
     """`value`, seen in this shape, in terms of the stored value at the end of its chain of views."""
     variables = [Variable(size) for size in shape]
     position = unflatten(flatten([Index.of(variable) for variable in variables], shape), shape_of(value))
-    chain = view_chain(value)
+    chain = views_from_memory(value)
     op, offset = producer(chain.source), chain.offset(position)
-    if is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp) or not set(offset.terms) <= set(variables):
+    is_computed = (is_view(op) and not isinstance(op, placed.PinOp)) or isinstance(
+        op, placed.ConstantOp | placed.IotaOp
+    )
+    if is_computed or not set(offset.terms) <= set(variables):
         return None
     return Strided(chain.source, offset.constant, tuple(offset.terms.get(variable, 0) for variable in variables))
 

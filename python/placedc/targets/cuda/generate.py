@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from placedc.ir.dialect import placed
-from placedc.ir.kernels import body_of
+from placedc.ir.kernels import body_of, find_op
 from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import bytes_of, dtype_of, integer, size_of
 from placedc.sizes import Size, is_static, upper
@@ -18,12 +18,14 @@ from placedc.targets.cuda.attention_grid import generate_tiled
 from placedc.targets.cuda.buffer import memory_type
 from placedc.targets.cuda.combo import generate_combo
 from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.gemm import is_tiled
 from placedc.targets.cuda.matmul import generate_matmul
 from placedc.targets.cuda.ordered import generate_scan, generate_scatter, generate_sort
 from placedc.targets.cuda.overlap import let_next_start
 from placedc.targets.cuda.rows import generate_rows
 from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.tiled_attention import TiledAttention, suits_tiles
+from placedc.targets.cuda.tiled_matmul import generate_tiled_matmul
 
 
 def _generate_attention(frame: Frame) -> None:
@@ -33,9 +35,14 @@ def _generate_attention(frame: Frame) -> None:
         ScalarAttention(frame).generate()
 
 
+def _generate_matmul(frame: Frame) -> None:
+    (generate_tiled_matmul if is_tiled(find_op(frame.kernel, placed.MatmulOp)) else generate_matmul)(frame)
+
+
 _GENERATORS: dict[str, Callable[[Frame], None]] = {
     "rows": generate_rows,
-    "matmul": generate_matmul,
+    "matmul": _generate_matmul,
+    "gemm": generate_tiled_matmul,
     "attention": _generate_attention,
     "attention_gradient": functools.partial(generate_tiled, AttentionGradient),
     "combo": generate_combo,

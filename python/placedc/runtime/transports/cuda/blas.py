@@ -1,14 +1,14 @@
 """Matmuls by cuBLASLt. It thinks in columns, so it computes the transposed product: rhs' x lhs'."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from placedc.errors import PlanError
 from placedc.plan.program import GEMM_WORKSPACE, Gemm, Matrix
 from placedc.runtime.transports.cuda.gpu import Gpu
-from placedc.runtime.transports.cuda.library import Declarations, Library
+from placedc.runtime.transports.cuda.library import CudaError, Declarations, Library
 
 CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
 CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F = 68, 70  # the first never uses TF32
@@ -21,7 +21,10 @@ CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_
 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 5, 6
 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES = 7, 8
 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2
+CUBLAS_STATUS_INVALID_VALUE, CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_NOT_SUPPORTED = 7, 8, 15
 
+Kernel = Callable[[Sequence[int]], None]  # issues itself on the addresses of its inputs and its results
+_REFUSALS = (CUBLAS_STATUS_INVALID_VALUE, CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_NOT_SUPPORTED)
 _TYPES = {"float32": CUDA_R_32F, "float64": CUDA_R_64F, "float16": CUDA_R_16F, "bfloat16": CUDA_R_16BF}
 _ALIGNMENTS = (
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
@@ -142,5 +145,28 @@ class Product:
             blas.handle, self._operation, *self._layouts, preference, 1, ctypes.byref(choice), ctypes.byref(found)
         )
         if not found.value:
-            raise PlanError(f"cuBLASLt has no algorithm on GPU {blas.gpu.ordinal} for {self._gemm}")
+            raise CudaError("it has no algorithm", CUBLAS_STATUS_NOT_SUPPORTED)
         return choice
+
+
+def product_or_fallback(blas: Blas, gemm: Gemm, fallback: Kernel | None) -> Kernel:
+    """The library may refuse a product when it is asked for an algorithm, or only when it is to run it."""
+    try:
+        chosen: Kernel = Product(blas, gemm)
+    except CudaError as error:
+        if error.status not in _REFUSALS:
+            raise
+        if fallback is None:
+            raise PlanError(f"cuBLASLt refuses {gemm} on GPU {blas.gpu.ordinal}: compile the plan again") from None
+        return fallback
+
+    def issue(addresses: Sequence[int]) -> None:
+        nonlocal chosen
+        try:
+            chosen(addresses)
+        except CudaError as error:
+            if error.status not in _REFUSALS or fallback is None or chosen is fallback:
+                raise
+            (chosen := fallback)(addresses)
+
+    return issue

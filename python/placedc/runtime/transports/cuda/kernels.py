@@ -1,17 +1,15 @@
 """A plan's CUDA kernels, loaded on one GPU."""
 
 import functools
-from collections.abc import Callable, Sequence
 
 from placedc.compiled import Plan
 from placedc.errors import PlanError
 from placedc.plan.program import OVERLAP_ARCHITECTURE, Gemm, Launch
-from placedc.runtime.transports.cuda.blas import Blas, Product
+from placedc.runtime.transports.cuda.blas import Blas, Kernel, product_or_fallback
 from placedc.runtime.transports.cuda.driver import CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 from placedc.runtime.transports.cuda.gpu import Gpu
 from placedc.runtime.transports.cuda.library import CudaError
 
-Kernel = Callable[[Sequence[int]], None]  # issues itself on the addresses of its inputs and its results
 PTX_ARCHITECTURE = 80
 OVERLAP_DRIVER = 12030  # the first that captures overlapping launches in a graph
 
@@ -25,7 +23,8 @@ class Kernels:
         own = plan.images[image :: len(code.architectures) + 1]
         architecture = [*code.architectures, PTX_ARCHITECTURE][image]
         self._may_overlap = architecture >= OVERLAP_ARCHITECTURE and gpu.driver.version >= OVERLAP_DRIVER
-        used = {kernel.module for kernel in code.kernels if isinstance(kernel, Launch) and kernel.blocks}
+        launches = (kernel.fallback if isinstance(kernel, Gemm) else kernel for kernel in code.kernels)
+        used = {launch.module for launch in launches if launch and launch.blocks}
         try:
             self._modules = {number: gpu.load_module(own[number]) for number in used}
         except CudaError as error:
@@ -43,9 +42,13 @@ class Kernels:
         return Blas(self._gpu)
 
     def _prepare(self, number: int) -> Kernel:
-        kernel, gpu = self._code.kernels[number], self._gpu
-        if isinstance(kernel, Gemm):
-            return Product(self._blas, kernel)
+        kernel = self._code.kernels[number]
+        if isinstance(kernel, Launch):
+            return self._launcher(kernel)
+        return product_or_fallback(self._blas, kernel, kernel.fallback and self._launcher(kernel.fallback))
+
+    def _launcher(self, kernel: Launch) -> Kernel:
+        gpu = self._gpu
         if not kernel.blocks:  # its result is empty
             return lambda addresses: None
         function = gpu.driver.new("cuModuleGetFunction", self._modules[kernel.module], kernel.symbol.encode())

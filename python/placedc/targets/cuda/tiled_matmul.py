@@ -1,0 +1,124 @@
+"""The matmul for many rows, and so the convolution.
+
+A block makes one tile of the result. It walks along the depth with the copies for several steps in flight. Then it
+passes its sums through shared memory, so that the epilogue reads and writes whole vectors, whoever summed them.
+"""
+
+import math
+from functools import partial
+
+from mlir.dialects import gpu
+
+from placedc.arrays import ceil_div
+from placedc.codegen.nest import Registers
+from placedc.ir.dialect import placed
+from placedc.ir.index import Index, unflatten
+from placedc.ir.kernels import find_op, stored_value
+from placedc.ir.types import dtype_of, shape_of
+from placedc.targets.cuda.emitter import DeviceEmitter
+from placedc.targets.cuda.factors import factors_of
+from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.gemm import extents_of, problem_of
+from placedc.targets.cuda.shared_tiles import Ring
+from placedc.targets.cuda.tensor_cores import commit_copies, wait_for_copies
+from placedc.targets.cuda.tile_products import GroupProduct, ThreadProduct, TileProduct, WarpProduct
+from placedc.targets.cuda.tiling import SUMS_PADDING, Tiling, choose_tiling
+from placedc.targets.cuda.warp_groups import has_warp_groups
+
+EPILOGUE_VECTORS = 4  # that a thread reads the operands for before it stores any
+
+
+def generate_tiled_matmul(frame: Frame) -> None:
+    op = find_op(frame.kernel, placed.MatmulOp)
+    TiledMatmul(frame, choose_tiling(problem_of(op), is_fallback=frame.kernel.kind.value == "gemm")).generate()
+
+
+class TiledMatmul:
+    def __init__(self, frame: Frame, tiling: Tiling) -> None:
+        self.frame, self.nest, self.tiling = frame, frame.nest, tiling
+        self.op = find_op(frame.kernel, placed.MatmulOp)
+        batches, self.rows, depth, self.columns = extents_of(self.op)
+        self.steps = ceil_div(depth, tiling.depth)
+        down, across = ceil_div(self.rows, tiling.rows), ceil_div(self.columns, tiling.columns)
+        block, self.thread = frame.launch(batches * down * across, tiling.threads)
+        frame.resident_blocks = tiling.resident_blocks
+        # Blocks that run together share a part of the larger operand, which then leaves memory only once.
+        if self.rows >= self.columns:
+            self.batch, row, column = unflatten(block, (batches, down, across))
+        else:
+            self.batch, column, row = unflatten(block, (batches, across, down))
+        self.first_row, self.first_column = row * tiling.rows, column * tiling.columns
+        lhs, rhs = factors_of(self.op)
+        self.left = Ring(frame, lhs, tiling, 0, self.thread, self.batch, self.first_row)
+        self.right = Ring(frame, rhs, tiling, self.left.end, self.thread, self.batch, self.first_column)
+        self.stride = tiling.columns + SUMS_PADDING
+        self.sums = frame.overlay(0, tiling.rows * self.stride, dtype_of(self.op.result))
+        # With a slot for every step nothing is overwritten. Otherwise one slot is being read while the others fill.
+        self.ahead = self.steps if self.steps <= tiling.slots else tiling.slots - 1 - tiling.lag
+
+    def generate(self) -> None:
+        # Weights are on their way while the kernel before this one is still running.
+        rings = self.left, self.right
+        with self.nest.loop(self.ahead) as step:
+            for ring in (x for x in rings if x.is_weight):
+                ring.fetch(step)
+        self.frame.wait()
+        with self.nest.loop(self.ahead) as step:
+            for ring in (x for x in rings if not x.is_weight):
+                ring.fetch(step)
+            commit_copies()
+        if self.tiling.suits_warp_groups:
+            with self.nest.only_if(is_hopper := has_warp_groups()):
+                self._multiply(GroupProduct)
+            with self.nest.only_if(~is_hopper):
+                self._multiply(WarpProduct)
+        else:
+            self._multiply(WarpProduct if self.tiling.uses_tensor_cores else ThreadProduct)
+        gpu.barrier()
+        self._finish()
+
+    def _fetch_ahead(self, step: Index) -> None:
+        if self.ahead < self.steps:
+            later = self.nest.compute(step + self.ahead)
+            with self.nest.only_if(later < self.steps):
+                step = self.nest.bind(later, self.steps)
+                self.left.fetch(step)
+                self.right.fetch(step)
+        commit_copies()
+
+    def _multiply(self, kind: type[TileProduct]) -> None:
+        product = kind(self.tiling, self.left.tiles, self.right.tiles, self.thread)
+
+        def add(step: Index, sums: Registers) -> Registers:
+            wait_for_copies(self.ahead - 1)
+            slots = self.left.arrive(step), self.right.arrive(step)
+            product.meet()
+            return product.add(slots, sums, lambda: self._fetch_ahead(step))
+
+        sums = product.finish(self.nest.fold(self.steps, product.zeros(), add))
+        gpu.barrier()  # the sums take the place of the tiles
+        for (row, columns), total in zip(product.places(), sums, strict=True):
+            self.sums[row * self.stride + columns] = total
+
+    def _finish(self) -> None:
+        """The epilogue. Past the edges of the result, threads repeat its last row or vector, and store nothing."""
+        frame, tiling, value = self.frame, self.tiling, stored_value(self.frame.kernel)
+        width = math.gcd(self.columns, tiling.columns, frame.width)
+        count, lanes = tiling.rows * tiling.columns // width, self.nest.lanes(width)
+        turns = ceil_div(count, frame.threads)
+        together = max(n for n in range(1, EPILOGUE_VECTORS + 1) if turns % n == 0)
+        emitter, computed = DeviceEmitter(frame), []
+        with self.nest.loop(turns // together) as turn:
+            for number in range(together):
+                item, is_real = frame.clamped((turn * together + number) * frame.threads + self.thread, count)
+                line, vector = divmod(item, tiling.columns // width)
+                row, has_row = frame.clamped(self.first_row + line, self.rows)
+                column, has_column = frame.clamped(self.first_column // width + vector, self.columns // width)
+                offset = (self.batch * self.rows + row) * self.columns + column * width + lanes
+                place = line * self.stride + vector * width + lanes
+                emitter.supplied[self.op.result] = partial(self.sums.__getitem__, place)
+                result = emitter.at(value, unflatten(offset, shape_of(value)))
+                computed.append((offset, result, is_real & has_row & has_column))
+            for offset, result, is_wanted in computed:
+                with self.nest.only_if(is_wanted):
+                    frame.result[offset] = result

@@ -1,0 +1,108 @@
+"""Chooses a matmul's tile, and into how many parts its depth is split, by an estimate of its time on an H100."""
+
+from typing import NamedTuple
+
+from placedc.sizes import ceil_div
+from placedc.targets.cuda.target import MAX_SHARED_BYTES, MULTIPROCESSORS, WARP
+
+SUMS_PADDING = 8  # elements after each row of sums in shared memory, which put the next row into other banks
+STEP_BYTES = 128  # of each line, in one step along the depth
+MAX_SLOTS = 8
+MAX_PARTS = 256
+MIN_BLOCKS = 128  # for a product that is large enough to notice idle multiprocessors
+LARGE_BYTES = 1 << 20
+
+# What one multiprocessor does in a nanosecond.
+LOAD_BYTES, SHARED_BYTES, STORE_BYTES = 55, 200, 25
+PRODUCTS = {2: 1700, 4: 170, 8: 85}  # by the bytes in an element
+STEP_TIME, BLOCK_TIME, LAUNCH_TIME = 60, 300, 2000  # the least, in nanoseconds
+
+# Rows and columns of a block, and then of a warp.
+_FOR_TENSOR_CORES = (
+    (128, 128, 64, 64),
+    (128, 64, 64, 32),
+    (64, 128, 32, 64),
+    (64, 64, 32, 32),
+    (64, 48, 16, 48),
+    (64, 32, 16, 32),
+    (32, 64, 32, 16),
+    (32, 32, 16, 16),
+    (16, 64, 16, 16),
+    (32, 16, 16, 16),
+    (16, 32, 16, 16),
+    (16, 16, 16, 16),
+)
+# Rows and columns of a block, and then of a thread.
+_FOR_THREADS = ((128, 64, 8, 8), (64, 64, 8, 4), (32, 64, 4, 4), (32, 32, 4, 2), (16, 32, 2, 2), (16, 16, 2, 2))
+
+
+class Problem(NamedTuple):
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    itemsize: int  # of the operands, in bytes
+    is_widened: bool = False
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # of one step
+    share: tuple[int, int]  # the rows and columns of a warp, or without tensor cores of a thread
+    slots: int  # for steps, in shared memory
+    uses_tensor_cores: bool
+    suits_warp_groups: bool = False
+    lag: int = 0
+    resident_blocks: int = 2
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.share[0] * self.share[1]) * (WARP if self.uses_tensor_cores else 1)
+
+
+def choose_tiling(problem: Problem, is_fallback: bool = False) -> Tiling:
+    """A fallback will seldom run, so it takes a small tile, which compiles quickly."""
+    shapes = _FOR_TENSOR_CORES if problem.itemsize == 2 else _FOR_THREADS[problem.itemsize // 8 :]
+    largest = (1024 if problem.itemsize == 2 else 16) if is_fallback else 1 << 20
+    tilings = (_tiling(problem, rows, columns, (h, w)) for rows, columns, h, w in shapes if h * w <= largest)
+    return min(tilings, key=lambda tiling: _cost(problem, tiling))
+
+
+def choose_parts(problem: Problem, free_parts: int) -> int:
+    """Up to `free_parts`, adding up the parts takes no launch of its own."""
+
+    def cost(parts: int) -> tuple[int, float]:
+        split = problem._replace(batches=problem.batches * parts, depth=problem.depth // parts)
+        idle, time = _cost(split, choose_tiling(split))
+        traffic = 8 * split.batches * split.rows * split.columns / (LOAD_BYTES * MULTIPROCESSORS)
+        return idle, time + (parts > 1) * traffic + (parts > free_parts) * LAUNCH_TIME
+
+    most = min(MAX_PARTS, problem.depth * problem.itemsize // STEP_BYTES)
+    return min((n for n in range(1, most + 1) if n == 1 or problem.depth % (16 * n) == 0), key=cost, default=1)
+
+
+def _tiling(problem: Problem, rows: int, columns: int, share: tuple[int, int]) -> Tiling:
+    depth, room = STEP_BYTES // problem.itemsize, MAX_SHARED_BYTES // STEP_BYTES
+    slots = (room - problem.is_widened * max(rows, columns)) // (rows + columns)
+    slots = min(slots, MAX_SLOTS, ceil_div(problem.depth, depth))
+    return Tiling(rows, columns, depth, share, slots, problem.itemsize == 2)
+
+
+def _cost(problem: Problem, tiling: Tiling) -> tuple[int, float]:
+    """The blocks that it lacks, and nanoseconds."""
+    batches, rows, depth, columns, itemsize, _ = problem
+    blocks, area = (
+        batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns),
+        tiling.rows * tiling.columns,
+    )
+    readers = area // (tiling.share[0] * tiling.share[1]) / (1 if tiling.uses_tensor_cores else 4)
+    step = max(
+        (tiling.rows + tiling.columns) * STEP_BYTES / LOAD_BYTES,
+        readers * sum(tiling.share) * STEP_BYTES / SHARED_BYTES,
+        area * tiling.depth / PRODUCTS[itemsize],
+        STEP_TIME,
+    )
+    time = ceil_div(depth, tiling.depth) * step + area * itemsize / STORE_BYTES + BLOCK_TIME
+    is_large = batches * (rows * depth + depth * columns + rows * columns) * itemsize > LARGE_BYTES // 2
+    return max(0, MIN_BLOCKS - blocks) * is_large, ceil_div(blocks, MULTIPROCESSORS) * time
