@@ -49,6 +49,18 @@ def matmuls():
     return Function(run, linear=nn.Linear(64, 64), odd=nn.Linear(64, 31)), inputs
 
 
+def tiled_matmuls():
+    """Deep enough to go round the ring of tiles and to be split, with each operand lying either way."""
+
+    def run(x, across, wide, image, query, key, norm, strided):
+        merged = query(x).relu(), key(x).tanh()
+        return *merged, norm(x @ wide), across.T @ wide, across.T @ key.weight.T, strided(image).relu()
+
+    inputs = torch.randn(21, 1040), torch.randn(1040, 24), torch.randn(1040, 40), torch.randn(2, 16, 7, 9)
+    layers = {"query": nn.Linear(1040, 24), "key": nn.Linear(1040, 16), "strided": nn.Conv2d(16, 24, 3, 2, (2, 1), 2)}
+    return Function(run, norm=nn.LayerNorm(40), **layers), inputs
+
+
 def attention():
     def run(q, k, v, bias, wide, odd):
         attend, is_open = partial(F.scaled_dot_product_attention, enable_gqa=True), bias > 0
@@ -206,6 +218,9 @@ KERNELS = {
     "few-rows-bf16": Case(few_rows, torch.bfloat16),
     "few-queries-fp32": Case(few_queries),
     "few-queries-bf16": Case(few_queries, torch.bfloat16),
+    "tiled-matmuls-fp32": Case(tiled_matmuls),
+    "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
+    "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),
     "state": Case(state),
     "training": Training(classifier, slack=10),
     "attention-training": Training(attention_training, slack=10),

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import placedc as pc
 from compare import Function, assert_matches, check
 from placedc.plan.program import Gemm, Run
+from placedc.targets.cuda import gemm
 
 
 def kernels_of(plan):
@@ -80,7 +81,9 @@ def gpt2_gelu(x, cubic=0.044715):
         (F.relu, torch.bfloat16, False),
     ],
 )
-def test_the_library_only_takes_epilogues_that_are_the_same_function(standin, activation, dtype, is_taken):
+def test_the_library_only_takes_epilogues_that_are_the_same_function(standin, monkeypatch, activation, dtype, is_taken):
+    for threshold in ("LARGE", "WIDE", "SHALLOW"):
+        monkeypatch.setattr(gemm, threshold, 0)
     model = gpu_cases.Function(lambda x, linear: activation(linear(x)), linear=nn.Linear(32, 48)).to(dtype)
     plan = check(model, [torch.randn(2, 5, 32).to(dtype)], gpu_cases.TOLERANCES[dtype], placement="cuda:0")
     assert kinds_of(plan) == ["gemm"] + ["rows"] * (not is_taken)
@@ -113,7 +116,7 @@ def test_attention_of_unusual_depths(standin, depth, dtype):
 def test_a_convolution_reorders_its_weight_once_at_load(standin):
     plan = check(nn.Conv2d(4, 8, 3), [torch.randn(1, 4, 6, 6)], placement="cuda:0")
     assert len(plan.manifest.entries[0].programs[0].init.results) == 1
-    assert kinds_of(plan).count("gemm") == 1
+    assert kinds_of(plan).count("matmul") == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

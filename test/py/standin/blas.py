@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from placedc import dtypes
-from standin.driver import put, require
+from standin.driver import Failure, put, require
 
 TYPES = {0: dtypes.FLOAT32, 1: dtypes.FLOAT64, 2: dtypes.FLOAT16, 14: dtypes.BFLOAT16}
 COMPUTE_TYPES = {68: dtypes.FLOAT32, 70: dtypes.FLOAT64}
@@ -57,7 +57,7 @@ class Preference:
 
 
 class Blas:
-    """`refusal` makes it turn down every product: with "no algorithm", or with an error from "heuristic" or "matmul"."""
+    """`refusal` turns down every product: with "no algorithm", or with an error from "heuristic" or "matmul"."""
 
     def __init__(self, driver):
         self.driver, self.objects, self.refusal = driver, driver.objects, None
@@ -89,7 +89,7 @@ class Blas:
     def cublasLtMatmulAlgoGetHeuristic(self, handle, operation, a, b, c, d, preference, wanted, results, found):
         """The algorithm takes the preference at its word."""
         require(self.objects[handle] == self.driver.gpu, "the handle belongs to another context")
-        require(self.refusal != "heuristic", "not supported", NOT_SUPPORTED)
+        self._refuse_at("heuristic")
         # The real one may have nothing for a depth of 1 with a bias.
         op, left = self.objects[operation], self.objects[a]
         is_outer_product = (left.rows if op.transpose_a else left.columns) == 1 and op.epilogue & BIAS
@@ -98,7 +98,7 @@ class Blas:
 
     def cublasLtMatmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
         algorithm, workspace, workspace_size, stream = rest
-        require(self.refusal != "matmul", "not supported", NOT_SUPPORTED)
+        self._refuse_at("matmul")
         op, gpu = self.objects[operation], self.objects[handle]
         promised = self.objects[ctypes.c_uint64.from_address(algorithm).value]
         require(gpu == self.driver.gpu and workspace % 256 == 0, "a bad handle or workspace")
@@ -125,6 +125,10 @@ class Blas:
                 result[...] = x
 
         self.driver.stream(stream).add(work)
+
+    def _refuse_at(self, moment):
+        if self.refusal == moment:
+            raise Failure("not supported", NOT_SUPPORTED)
 
     def _view(self, gpu, address, layout):
         shape, steps = (layout.batches, layout.rows, layout.columns), (layout.batch_stride, 1, layout.stride)
