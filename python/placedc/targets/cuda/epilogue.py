@@ -11,6 +11,7 @@ from placedc.ir.access import is_static_view, view_chain
 from placedc.ir.build import constant_value, producer
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of
+from placedc.sizes import is_static, static_shape
 from placedc.targets.cuda.gemm import Strided, extents_of, strided
 
 # A polynomial in x and in t = tanh(_INNER): the coefficient of each pair of powers.
@@ -31,7 +32,7 @@ class Epilogue(NamedTuple):
 
 def match_epilogue(matmul: placed.MatmulOp, result: ir.Value) -> Epilogue | None:
     """What leads from the product to `result`, which has its elements in the same order."""
-    batches, rows, _, columns = extents_of(matmul)
+    batches, rows, _, columns = static_shape(extents_of(matmul))
     dtype, found = dtype_of(matmul.result), Epilogue()
     value: ir.Value = matmul.result
     result = _unshaped(result)
@@ -42,7 +43,7 @@ def match_epilogue(matmul: placed.MatmulOp, result: ir.Value) -> Epilogue | None
         return None
     while (step := _added_to(value)) is not None:
         value, term = step[0], strided(step[1], (1, rows, columns))
-        if term is None or term.start * dtype.itemsize % ALIGNMENT:
+        if term is None or not is_static(term.start) or term.start * dtype.itemsize % ALIGNMENT:
             return None
         if term.strides == (0, 0, 1) and found.bias is None:
             found = found._replace(bias=term)

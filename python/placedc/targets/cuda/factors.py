@@ -3,7 +3,6 @@
 That is all that an implicit GEMM needs: a convolution's patches are windows of a padded image.
 """
 
-import math
 from typing import Literal, NamedTuple
 
 from mlir import ir
@@ -15,6 +14,7 @@ from placedc.ir.build import constant_value, is_cast, producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import Size, length, product
 from placedc.targets.cuda.target import VECTOR_BYTES
 
 Direction = Literal["depth", "lines"]
@@ -25,7 +25,7 @@ class Address(NamedTuple):
 
     source: ir.Value
     offset: Index
-    limits: list[tuple[Index, int]]
+    limits: list[tuple[Index, Size]]
 
 
 class Factor(NamedTuple):
@@ -36,15 +36,15 @@ class Factor(NamedTuple):
     is_left: bool
 
     @property
-    def depth(self) -> int:
+    def depth(self) -> Size:
         return shape_of(self.value)[-1 if self.is_left else -2]
 
     @property
-    def lines(self) -> int:
-        return math.prod(self._line_shape)
+    def lines(self) -> Size:
+        return product(self._line_shape)
 
     @property
-    def _line_shape(self) -> tuple[int, ...]:
+    def _line_shape(self) -> tuple[Size, ...]:
         return shape_of(self.value)[self.batch_dims : -1] if self.is_left else shape_of(self.value)[-1:]
 
     @property
@@ -92,11 +92,11 @@ class Factor(NamedTuple):
                 return Address(value, flatten(position, shape_of(value)), limits)
             (value, span), dim = parts[0], op.dim.value
             position = moved(position, dim, position[dim] - span.start)
-            limits.append((position[dim], len(span)))
+            limits.append((position[dim], length(span)))
 
     def vector_direction(self) -> Direction | None:
         """If the operand is made of whole, aligned vectors of its source: the direction in which they lie."""
-        batch, lanes = Index.of(Variable(math.prod(shape_of(self.value)[: self.batch_dims]))), self.lanes
+        batch, lanes = Index.of(Variable(product(shape_of(self.value)[: self.batch_dims]))), self.lanes
         lane = Index.of(Variable(lanes, lanes))
         for along_depth, along, across in ((True, self.depth, self.lines), (False, self.lines, self.depth)):
             if along % lanes:

@@ -1,6 +1,5 @@
 """Which matmuls a BLAS library should run, and which of their operands it can read where they lie."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import estimate, is_static
+from placedc.sizes import Size, estimate, is_static, product, static, static_shape, upper
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.tiling import Problem
 
@@ -29,19 +28,19 @@ class Strided(NamedTuple):
     """A value as evenly spaced elements of `source`. A dimension of size 1 has the stride 0."""
 
     source: ir.Value
-    start: int
-    strides: tuple[int, ...]
+    start: Size
+    strides: tuple[Size, ...]
 
 
-def extents_of(op: placed.MatmulOp) -> tuple[int, int, int, int]:
+def extents_of(op: placed.MatmulOp) -> tuple[Size, Size, Size, Size]:
     """Batches, rows, depth and columns."""
     *batch, depth, columns = shape_of(op.rhs)
-    return math.prod(batch), math.prod(shape_of(op.lhs)[len(batch) : -1]), depth, columns
+    return product(batch), product(shape_of(op.lhs)[len(batch) : -1]), depth, columns
 
 
 def is_tiled(op: placed.MatmulOp) -> bool:
     _, rows, _, columns = extents_of(op)
-    return dtypes.is_float(dtype_of(op.result)) and rows > FEW_ROWS and columns > 1
+    return dtypes.is_float(dtype_of(op.result)) and upper(rows) > FEW_ROWS and upper(columns) > 1
 
 
 def suits_library(op: placed.MatmulOp) -> bool:
@@ -65,34 +64,32 @@ def is_widened(op: placed.MatmulOp) -> bool:
 
 def is_worth_fusing(op: placed.MatmulOp) -> bool:
     """Whether our own kernel with an epilogue beats the library's with a kernel after it."""
-    return dtype_of(op.lhs).itemsize == 2 and extents_of(op)[2] <= SHALLOW
+    return dtype_of(op.lhs).itemsize == 2 and problem_of(op).depth <= SHALLOW
 
 
-def strided(value: ir.Value, shape: Sequence[int]) -> Strided | None:
+def strided(value: ir.Value, shape: Sequence[Size]) -> Strided | None:
     """`value`, seen in this shape, in terms of the stored value at the end of its chain of views."""
     variables = [Variable(size) for size in shape]
     position = unflatten(flatten([Index.of(variable) for variable in variables], shape), shape_of(value))
     chain = views_from_memory(value)
     op, offset = producer(chain.source), chain.offset(position)
-    is_computed = (is_view(op) and not isinstance(op, placed.PinOp)) or isinstance(
-        op, placed.ConstantOp | placed.IotaOp
-    )
-    if is_computed or not set(offset.terms) <= set(variables):
+    is_free = is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp)
+    if (is_free and not isinstance(op, placed.PinOp)) or not set(offset.terms) <= set(variables):
         return None
     return Strided(chain.source, offset.constant, tuple(offset.terms.get(variable, 0) for variable in variables))
 
 
 def as_matrices(op: placed.MatmulOp) -> tuple[Strided | None, Strided | None]:
     """Each operand, if its rows or else its columns are dense and do not overlap."""
-    batches, rows, depth, columns = extents_of(op)
+    batches, rows, depth, columns = static_shape(extents_of(op))
     return _as_matrix(op.lhs, batches, rows, depth), _as_matrix(op.rhs, batches, depth, columns)
 
 
 def _as_matrix(value: ir.Value, batches: int, rows: int, columns: int) -> Strided | None:
     found = strided(value, (batches, rows, columns))
-    if found is None or found.strides[0] < 0:
+    if found is None or not is_static(found.start, *found.strides) or static(found.strides[0]) < 0:
         return None
-    batch, row, column = found.strides
+    batch, row, column = static_shape(found.strides)
     row, column = columns if rows == 1 else row, 1 if columns == 1 else column
     is_dense = (column == 1 and row >= columns) or (row == 1 and column >= rows)
     return found._replace(strides=(batch, row, column)) if is_dense else None

@@ -7,7 +7,6 @@ The padding goes below an operand's transposes and windows. So the products that
 and a convolution pads the channels of its image, not its patches. A weight's copy is made at load.
 """
 
-import math
 from typing import TYPE_CHECKING
 
 from mlir import ir
@@ -19,7 +18,7 @@ from placedc.ir.functions import body_ops, device_of, functions
 from placedc.ir.markers import pinned
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.types import dtype_of, shape_of, tensor_type
-from placedc.sizes import Size, estimate, is_static, span, static
+from placedc.sizes import Size, estimate, is_static, product, span, static
 from placedc.targets.cuda.factors import Factor, factors_of, has_windows
 from placedc.targets.cuda.gemm import extents_of, is_tiled, is_widened, suits_library
 from placedc.targets.cuda.target import VECTOR_BYTES
@@ -41,7 +40,7 @@ def pad_matmuls(module: ir.Module, options: "Options") -> None:
 
 
 def _is_worth_padding(op: placed.MatmulOp) -> bool:
-    return is_tiled(op) and not is_widened(op) and estimate(math.prod(extents_of(op))) >= WORTH_COPIES
+    return is_tiled(op) and not is_widened(op) and estimate(product(extents_of(op))) >= WORTH_COPIES
 
 
 def _lacking(size: Size, like: ir.Value) -> int:
@@ -82,8 +81,8 @@ def _pad_matrices(op: placed.MatmulOp) -> None:
         return
     lhs = _padded(_padded(op.lhs, last, depth), last - 1, rows)
     rhs = _padded(_padded(op.rhs, last_right - 1, depth), last_right, columns)
-    product = copy_op(op, [lhs, rhs], [tensor_type((*shape_of(lhs)[:-1], shape_of(rhs)[-1]), dtype_of(op.result))])
-    result = product.result
+    shape = (*shape_of(lhs)[:-1], shape_of(rhs)[-1])
+    result = copy_op(op, [lhs, rhs], [tensor_type(shape, dtype_of(op.result))]).result
     for dim in (last - 1, last):
         result = build.slice_(result, dim, span(0, shape_of(op.result)[dim]))
     replace(op, result)

@@ -12,6 +12,7 @@ from placedc.codegen.buffer import Buffer
 from placedc.codegen.register import Register, integer_type
 from placedc.ir.index import Index
 from placedc.ir.types import dtype_of
+from placedc.sizes import gcd, static, upper
 from placedc.targets.cuda.buffer import DeviceBuffer
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import Factor
@@ -136,15 +137,16 @@ class Ring:
             line, k, exists = self._inside(step, *place, lanes)
             source, offset, limits = self._factor.address(self._batch, line, k)
             for index, size in limits:
-                value = nest.compute(index).resize(integer_type(32 if index.bounds[1] < 2**31 else 64))
-                exists &= Register(arith.cmpi(arith.CmpIPredicate.ult, value.value, value.like(size).value))
+                word = integer_type(32 if max(index.bounds[1], upper(size)) < 2**31 else 64)
+                value, end = (nest.compute(x).resize(word).value for x in (index, size))
+                exists &= Register(arith.cmpi(arith.CmpIPredicate.ult, value, end))
             to = self._landing.offset(slot, *place)
             copy_async(self._landing.buffer, to, self._frame.buffers[source], offset, exists)
 
     def _load(self, step: Index, slot: Index) -> None:
         frame, factor, tiles = self._frame, self._factor, self.tiles
         size = factor.depth if tiles.along_depth else factor.lines
-        lanes = math.gcd(size, VECTOR_BYTES // tiles.buffer.dtype.itemsize)
+        lanes = static(gcd(size, VECTOR_BYTES // tiles.buffer.dtype.itemsize))
         count = tiles.lines * tiles.depth // lanes
         with frame.nest.loop(ceil_div(count, frame.threads)) as turn:
             item, is_real = frame.clamped(turn * frame.threads + self._thread, count)

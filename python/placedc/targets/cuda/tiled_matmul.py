@@ -4,7 +4,7 @@ A block makes one tile of the result. It walks along the depth with the copies f
 passes its sums through shared memory, so that the epilogue reads and writes whole vectors, whoever summed them.
 """
 
-import math
+from collections.abc import Sequence
 from functools import partial
 
 from mlir.dialects import gpu
@@ -15,6 +15,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
+from placedc.sizes import estimate, gcd, static, upper
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.frame import Frame
@@ -43,7 +44,7 @@ class TiledMatmul:
         block, self.thread = frame.launch(batches * down * across, tiling.threads)
         frame.resident_blocks = tiling.resident_blocks
         # Blocks that run together share a part of the larger operand, which then leaves memory only once.
-        if self.rows >= self.columns:
+        if estimate(self.rows) >= estimate(self.columns):
             self.batch, row, column = unflatten(block, (batches, down, across))
         else:
             self.batch, column, row = unflatten(block, (batches, across, down))
@@ -54,18 +55,16 @@ class TiledMatmul:
         self.stride = tiling.columns + SUMS_PADDING
         self.sums = frame.overlay(0, tiling.rows * self.stride, dtype_of(self.op.result))
         # With a slot for every step nothing is overwritten. Otherwise one slot is being read while the others fill.
-        self.ahead = self.steps if self.steps <= tiling.slots else tiling.slots - 1 - tiling.lag
+        self.ahead = upper(self.steps) if upper(self.steps) <= tiling.slots else tiling.slots - 1 - tiling.lag
 
     def generate(self) -> None:
         # Weights are on their way while the kernel before this one is still running.
         rings = self.left, self.right
         with self.nest.loop(self.ahead) as step:
-            for ring in (x for x in rings if x.is_weight):
-                ring.fetch(step)
+            self._fetch(step, [ring for ring in rings if ring.is_weight])
         self.frame.wait()
         with self.nest.loop(self.ahead) as step:
-            for ring in (x for x in rings if not x.is_weight):
-                ring.fetch(step)
+            self._fetch(step, [ring for ring in rings if not ring.is_weight])
             commit_copies()
         if self.tiling.suits_warp_groups:
             with self.nest.only_if(is_hopper := has_warp_groups()):
@@ -77,13 +76,15 @@ class TiledMatmul:
         gpu.barrier()
         self._finish()
 
+    def _fetch(self, step: Index, rings: Sequence[Ring]) -> None:
+        step, exists = self.frame.clamped(step, self.steps)
+        with self.nest.only_if(exists):
+            for ring in rings:
+                ring.fetch(step)
+
     def _fetch_ahead(self, step: Index) -> None:
-        if self.ahead < self.steps:
-            later = self.nest.compute(step + self.ahead)
-            with self.nest.only_if(later < self.steps):
-                step = self.nest.bind(later, self.steps)
-                self.left.fetch(step)
-                self.right.fetch(step)
+        if self.ahead < upper(self.steps):
+            self._fetch(step + self.ahead, [self.left, self.right])
         commit_copies()
 
     def _multiply(self, kind: type[TileProduct]) -> None:
@@ -103,7 +104,7 @@ class TiledMatmul:
     def _finish(self) -> None:
         """The epilogue. Past the edges of the result, threads repeat its last row or vector, and store nothing."""
         frame, tiling, value = self.frame, self.tiling, stored_value(self.frame.kernel)
-        width = math.gcd(self.columns, tiling.columns, frame.width)
+        width = static(gcd(self.columns, tiling.columns, frame.width))
         count, lanes = tiling.rows * tiling.columns // width, self.nest.lanes(width)
         turns = ceil_div(count, frame.threads)
         together = max(n for n in range(1, EPILOGUE_VECTORS + 1) if turns % n == 0)
