@@ -165,4 +165,3 @@ def _stacked_weights(op: ir.OpView) -> list[placed.ParameterOp]:
     sources = dict[ir.Value, ir.OpView | None](zip(body_of(op).arguments, map(producer, op.inputs), strict=True))
     weights = [weight for part in concat.inputs if isinstance(weight := sources.get(part), placed.ParameterOp)]
     return weights if len(weights) == len(concat.inputs) else []
-
