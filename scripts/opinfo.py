@@ -38,6 +38,7 @@ def main() -> int:
     logging.disable(logging.CRITICAL)
     # A pool of threads would not survive the forks.
     torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)
     settings = Settings(options.samples, options.splits, options.dtype, options.rounded, options.interpret)
     verdicts = []
     for verdict in sweep(chosen, settings, options.record):

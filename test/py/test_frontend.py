@@ -339,7 +339,7 @@ def test_a_move_to_cuda_changes_the_device_alone():
         (lambda x: x if x.sum() > 0 else -x, "depends on the data"),
         (lambda x: x @ x, "same reduction dim"),
         (lambda x: x @ x.T.double(), r"float32\[5, 2\], float64\[2, 5\].*one dtype"),
-        (lambda x: x.index_put((torch.arange(2),), x), "cannot be broadcast"),
+        (lambda x: x.index_put((torch.arange(2),), x), "do not broadcast"),
     ],
 )
 def test_errors_name_the_users_line(fn, message):

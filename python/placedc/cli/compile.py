@@ -13,6 +13,14 @@ from placedc.layout import as_sbp
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .pt2 file from torch.export.save, or hf:MODEL with a hub id or a folder")
     parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the file to write")
+    parser.add_argument(
+        "--max",
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="the bound of a dynamic size, such as x_0=64 for dimension 0 of x (default: its max, or the example's)",
+    )
+    parser.add_argument("--static", action="store_true", help="fix every dynamic size at the example's")
     parser.add_argument("--placement", help="such as cpu:0,1 or cpu:0,1/2,3 (default: cpu:0)")
     parser.add_argument(
         "--sbp",
@@ -64,11 +72,23 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
     if (name := arguments.model.removeprefix("hf:")) != arguments.model:
+        if arguments.max or arguments.static:
+            raise CompileError("--max and --static are only for a .pt2 file")
         options = {"cache_length": arguments.cache_length, "text_only": arguments.text_only}
         return functools.partial(placedc.compile_generator, name, **options)
     if arguments.cache_length is not None or arguments.text_only:
         raise CompileError("--cache-length and --text-only are only for hf:MODEL")
-    return functools.partial(placedc.compile, arguments.model)
+    if arguments.max and arguments.static:
+        raise CompileError("give either --max or --static, not both")
+    bounds, dynamic_shapes = dict(map(_bound, arguments.max)), dict[str, object]() if arguments.static else None
+    return functools.partial(placedc.compile, arguments.model, dynamic_shapes=dynamic_shapes, max_sizes=bounds)
+
+
+def _bound(option: str) -> tuple[str, int]:
+    name, _, number = (part.strip() for part in option.partition("="))
+    if not (name and number.isdecimal()):
+        raise CompileError(f"--max takes NAME=N, such as x_0=64, not {option!r}")
+    return name, int(number)
 
 
 def _globs(options: list[str]) -> dict[str, object]:

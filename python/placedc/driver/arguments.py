@@ -7,11 +7,11 @@ from typing import Any
 
 from placedc import layout
 from placedc.errors import CompileError
+from placedc.frontend.capture.models import Example
 from placedc.passes.options import Options
 from placedc.plan.encoding import Precision
 from placedc.targets.cpu.target import CpuTarget
 
-Example = tuple[tuple[Any, ...], dict[str, Any]]
 Where = layout.Placement | str
 
 # Each one is unrolled, so compile time grows with their number.
@@ -49,21 +49,32 @@ def _bytes(size: float | str) -> int:
 
 
 def entry_examples(
-    args: Any, kwargs: Mapping[str, Any] | None, entries: Mapping[str, Any] | None
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    entries: Mapping[str, Any] | None,
+    dynamic_shapes: object = None,
+    max_sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Example]:
+    if not isinstance(max_sizes, Mapping | None):
+        raise CompileError(f"`max_sizes` must map the names of sizes to their bounds, not be {max_sizes!r}")
     if entries is None:
-        return {"main": _example(args, kwargs)}
+        return {"main": _example(args, kwargs, dynamic_shapes)._replace(max_sizes=max_sizes)}
     if not isinstance(args, tuple) or args or kwargs:
         raise CompileError("give either `entries` or `args` and `kwargs`, not both")
+    if dynamic_shapes is not None or max_sizes:
+        raise CompileError("with `entries`, each entry has its own dynamic shapes: (args, kwargs, dynamic_shapes)")
     if not isinstance(entries, Mapping) or not entries:
         raise CompileError("`entries` must map one or more names to (args, kwargs)")
-    for name, pair in entries.items():
-        if not (name and isinstance(name, str) and isinstance(pair, tuple | list) and len(pair) == 2):
-            raise CompileError(f"the entry {name!r} must have text for a name, and be a pair (args, kwargs)")
-    return {name: _example(*pair) for name, pair in entries.items()}
+    for name, given in entries.items():
+        if not (name and isinstance(name, str) and isinstance(given, tuple | list) and len(given) in (2, 3)):
+            raise CompileError(
+                f"the entry {name!r} must have text for a name, and be a pair (args, kwargs) or have dynamic shapes too"
+            )
+    # An entry of an exported program has the example's sizes, unless it says otherwise.
+    return {name: _example(*(*given, {})[:3]) for name, given in entries.items()}
 
 
-def _example(args: Any, kwargs: Mapping[str, Any] | None) -> Example:
+def _example(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: object) -> Example:
     if not isinstance(kwargs, Mapping | None):
         raise CompileError(f"`kwargs` must be a dict of keyword arguments, not a {type(kwargs).__name__}")
-    return tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    return Example(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}), dynamic_shapes)

@@ -40,6 +40,8 @@ def compile(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    dynamic_shapes: object = None,
+    max_sizes: Mapping[str, int] | None = None,
     placement: Where | None = None,
     sbp: Mapping[str, object] | str | None = None,
     auto: bool = False,
@@ -53,12 +55,15 @@ def compile(
     precision: str | None = None,
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
-    entries: Mapping[str, tuple[Any, Mapping[str, Any] | None]] | None = None,
+    entries: Mapping[str, tuple[Any, ...]] | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Plan:
     """Compiles an nn.Module, an ExportedProgram or a .pt2 file for the shapes of `args` and `kwargs`.
 
+    `dynamic_shapes` says which sizes vary, as in torch.export. Each needs a bound, as in `Dim("batch", max=64)`.
+    An exported program keeps its own, unless `dynamic_shapes={}`. Where one has no bound, the example's size is the
+    bound, or its number in `max_sizes`.
     `placement` is where whatever has no other placement lives: by default the first stage, or cpu:0.
     `sbp` maps globs over the names of parameters, buffers and inputs to their SBPs, and the rest are inferred.
     With `auto=True` the rest are searched for, and with `sbp="auto"` all of them.
@@ -70,14 +75,15 @@ def compile(
     `precision` is "bf16" or "int8", for the matmuls with weights; by default everything keeps the model's own dtypes.
     `cpu` is "native" or an LLVM name such as "x86-64-v3".
     `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
-    `entries` maps names to (args, kwargs), for several shapes over one set of weights. `dump_ir` is a folder for the IR
-    after every pass. `progress` shows a bar on long compiles; by default, only on a terminal.
+    `entries` maps names to (args, kwargs) or (args, kwargs, dynamic_shapes), for several calls over one set of weights.
+    `dump_ir` is a folder for the IR after every pass.
+    `progress` shows a bar on long compiles; by default, only on a terminal.
     """
     request = layout_request(
         placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, precision
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
-    examples = entry_examples(args, kwargs, entries)
+    examples = entry_examples(args, kwargs, entries, dynamic_shapes, max_sizes)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
     return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
 

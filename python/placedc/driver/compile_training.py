@@ -32,6 +32,7 @@ def compile_training(
     schedule: str = "1f1b",
     zero: int = 0,
     clip_grad_norm: float | None = None,
+    dynamic_shapes: object = None,
     placement: Where | None = None,
     sbp: Mapping[str, object] | str | None = None,
     auto: bool = False,
@@ -45,7 +46,7 @@ def compile_training(
     precision: str | None = None,
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
-    entries: Mapping[str, tuple[Any, Mapping[str, Any] | None]] | None = None,
+    entries: Mapping[str, tuple[Any, ...]] | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Plan:
@@ -71,7 +72,7 @@ def compile_training(
     )
     for options in request.candidates:
         _require_schedule(schedule, options)
-    examples = entry_examples(args, kwargs, entries)
+    examples = entry_examples(args, kwargs, entries, dynamic_shapes)
     recipe = Recipe(optimizer, Settings(schedule, precision), zero, clip_grad_norm)
 
     captured = functools.cache(lambda: capture(model, examples, parameters_of(optimizer)))

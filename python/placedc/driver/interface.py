@@ -6,13 +6,14 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.formatting import tensor_text
+from placedc.frontend.conditions import conditions_of
 from placedc.ir.access import is_view
-from placedc.ir.attributes import CONDITIONS, MICROBATCHES
+from placedc.ir.attributes import MICROBATCHES
 from placedc.ir.dialect import placed
 from placedc.ir.functions import Port, argument_ports, arguments_of, body_ops, functions, result_ports, terminator
 from placedc.ir.rewrite import users
 from placedc.ir.source import module_of, portable_source
-from placedc.ir.types import dtype_of, integer_from, items_from, layout_of, shape_of, string_from
+from placedc.ir.types import dtype_of, integer_from, layout_of, shape_of
 from placedc.layout import Placement, sbp_text
 from placedc.layout.routes import boxing_kind, moved_elements
 from placedc.plan.hardware import Hardware
@@ -35,7 +36,7 @@ def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], har
             stages=_stages(function),
             microbatches=integer_from(function.attributes[MICROBATCHES]) if MICROBATCHES in function.attributes else 1,
             overview=simulate(function, hardware),
-            conditions=_conditions(function),
+            conditions=conditions_of(function),
         )
         for function in functions(module)
     ]
@@ -49,12 +50,6 @@ def describe_boxings(module: ir.Module) -> list[Boxing]:
             first = min((user for user, _ in users(op.result)), key=order.__getitem__, default=op)
             records.append(_boxing(op, function.name.value, boxing_reason(op, first)))
     return [record for record in records if record.bytes]
-
-
-def _conditions(function: func.FuncOp) -> list[str]:
-    return (
-        list(map(string_from, items_from(function.attributes[CONDITIONS]))) if CONDITIONS in function.attributes else []
-    )
 
 
 def _tensors(ports: Iterable[Port], values: Iterable[ir.Value]) -> list[tuple[Role, PlacedTensor]]:

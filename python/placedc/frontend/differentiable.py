@@ -154,7 +154,9 @@ def _linear_resizing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     def resize(image: Tensor, sizes: list[int] | None, align_corners: bool, scales: list[float] | None) -> Tensor:
         if scales:
-            scales = [1.0 if int(old * x) == old else x for old, x in zip(image.shape[2:], scales, strict=True)]
+            scales = [
+                1.0 if torch.sym_int(old * x) == old else x for old, x in zip(image.shape[2:], scales, strict=True)
+            ]
         return op(image, sizes, align_corners, scales)
 
     return resize

@@ -19,8 +19,11 @@ _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 
 
 def node_location(node: torch.fx.Node) -> ir.Location:
-    frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    return _innermost(module_path(node), frames)
+    return trace_location(node.meta.get("stack_trace") or "", module_path(node))
+
+
+def trace_location(stack_trace: str, module: str = "forward") -> ir.Location:
+    return _innermost(module, [(file, int(line)) for file, line in _FRAME.findall(stack_trace)])
 
 
 def module_path(node: torch.fx.Node) -> str:

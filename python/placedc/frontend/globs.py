@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from placedc.errors import CompileError, LayoutError
 from placedc.layout import Sbp, sbp_text
 from placedc.layout.layout import fit_sbp
+from placedc.sizes import Size
 
 
 class SbpGlobs:
@@ -15,7 +16,7 @@ class SbpGlobs:
         for glob in globs:
             require_match(glob, names, "sbp", "parameter, buffer or input")
 
-    def sbp_of(self, names: Sequence[str], shape: Sequence[int]) -> tuple[Sbp, ...] | None:
+    def sbp_of(self, names: Sequence[str], shape: Sequence[Size]) -> tuple[Sbp, ...] | None:
         """What the globs ask for the one tensor that has these names."""
         asked = [
             (self._fit(glob, name, shape), glob, name)
@@ -35,7 +36,7 @@ class SbpGlobs:
                 )
         return sbp
 
-    def _fit(self, glob: str, name: str, shape: Sequence[int]) -> tuple[Sbp, ...]:
+    def _fit(self, glob: str, name: str, shape: Sequence[Size]) -> tuple[Sbp, ...]:
         try:
             return fit_sbp(self._globs[glob], shape)
         except LayoutError as error:

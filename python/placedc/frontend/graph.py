@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ from placedc.errors import CompileError, LayoutError
 from placedc.frontend.aten import lowering_of
 from placedc.frontend.aten.table import Call, Lowering, RandomStream, Unsupported
 from placedc.frontend.capture.dataflow import DRAW
+from placedc.frontend.capture.symbols import NO_BOUND, traced_shape, traced_size
+from placedc.frontend.data_sizes import DataSizes
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import dtype_from
-from placedc.frontend.value import Value
+from placedc.frontend.value import Value, as_value
 from placedc.ir import build, source
+from placedc.layout import Shape
 from placedc.layout.limits import shape_problem
+from placedc.sizes import Size, SizeError, is_static, upper
 
 Marks = Callable[[Node], Mapping[str, ir.Attribute]]  # the attributes for the ops that a node gives
 
@@ -30,6 +34,7 @@ _IGNORED = frozenset(
 # A number that comes from a tensor's data is a tensor without dimensions.
 _NUMBERS = {torch.SymInt: dtypes.INT64, torch.SymFloat: dtypes.FLOAT64, torch.SymBool: dtypes.BOOL}
 _NUMBERS |= {int: dtypes.INT64, float: dtypes.FLOAT64, bool: dtypes.BOOL}
+_QUERIES = tuple(getattr(torch.ops.aten, f"sym_{name}") for name in ("size", "numel", "stride", "storage_offset"))
 _REFUSED = object()
 
 
@@ -59,16 +64,16 @@ def lower_graph(
     skipped: Container[Node] = (),
 ) -> list[Any]:
     """The graph's outputs, given a value for each placeholder. They mean nothing if something was refused."""
-    values = dict(bound)
+    values, sizes = dict(bound), DataSizes()
     for node in graph.nodes:
         if node.op == "call_function" and node not in skipped:
             try:
                 with marked(marks(node)), random.at(node.meta.get(DRAW)):
-                    values[node.name] = _lower(node, values, random)
-            except Unsupported as reason:
+                    values[node.name] = _lower(node, values, random, sizes)
+            except (Unsupported, SizeError) as reason:
                 refusals.add(node, str(reason))
                 values[node.name] = _REFUSED
-    return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: values.get(node.name)))
+    return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: _as_operand(node, values.get(node.name))))
 
 
 @contextmanager
@@ -88,7 +93,7 @@ def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
     bookmark.erase()
 
 
-def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
+def _lower(node: Node, values: dict[str, Any], random: RandomStream, sizes: DataSizes) -> Any:
     if node.target is operator.getitem:
         results = values[node.args[0].name]
         result = results if results is _REFUSED else results[node.args[1]]
@@ -100,16 +105,22 @@ def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
     after_refusal = any(values.get(operand.name) is _REFUSED for operand in node.all_input_nodes)
     if after_refusal and (lowering is not None or type(example) in _NUMBERS):
         return _REFUSED
+    is_read = node.target is torch.ops.aten._local_scalar_dense.default
+    if not is_read and (known := _from_sizes(node, sizes)) is not None:
+        return known
     types = [_type_of(result) for result in pytree.tree_leaves(example)]
     if lowering is None:
         is_control_flow = isinstance(_op_of(node), torch._ops.HigherOrderOperator)
         raise Unsupported("control flow is not supported" if is_control_flow else "this op has no lowering")
     with node_location(node) as location:
-        args, kwargs = torch.fx.map_arg(_arguments(node, lowering), lambda operand: values[operand.name])
+        args, kwargs = _arguments(node, lowering, values)
         try:
-            results = lowering.function(Call(node, types, random), *args, **kwargs)
+            results = lowering.function(Call(node, types, random, sizes), *args, **kwargs)
             if isinstance(example, tuple | list):
                 return [_fitted(result, type_) for result, type_ in zip(results, types, strict=True)]
+            if is_read and type(example) in (int, torch.SymInt) and (size := _size_or_none(example)) is not None:
+                sizes.settle(size, results)
+                return size
             return _fitted(results, types[0])
         except LayoutError as error:
             raise source.SourceError(location, str(error)) from None
@@ -121,7 +132,32 @@ def _lower(node: Node, values: dict[str, Any], random: RandomStream) -> Any:
             raise source.SourceError(location, message, "Does the model run eagerly on these inputs?") from error
 
 
-def _type_of(example: object) -> tuple[tuple[int, ...], dtypes.DType] | None:
+def _from_sizes(node: Node, sizes: DataSizes) -> Size | None:
+    """A whole number that follows from sizes, or True for a claim that their bounds prove. Neither needs an op."""
+    example = node.meta.get("val")
+    if isinstance(example, torch.SymBool) and example.node.expr.free_symbols:
+        with suppress(SizeError):
+            return example.node.shape_env.proves(example.node.expr) or None
+    is_query = getattr(node.target, "overloadpacket", None) in _QUERIES
+    if isinstance(example, torch.SymInt) or (is_query and type(example) is int):
+        size = traced_size(example) if is_query else _size_or_none(example)
+        return None if size is None or sizes.unknown(size) else size
+    return None
+
+
+def _size_or_none(number: int | torch.SymInt) -> Size | None:
+    with suppress(SizeError):
+        return traced_size(number)
+    return None
+
+
+def _as_operand(node: Node, value: Any) -> Any:
+    """A size as a tensor without dimensions, like every other number that is no constant."""
+    is_size = not isinstance(value, Value) and value not in (None, _REFUSED) and type(node.meta.get("val")) in _NUMBERS
+    return as_value(value, _NUMBERS[type(node.meta["val"])]) if is_size else value
+
+
+def _type_of(example: object) -> tuple[Shape, dtypes.DType] | None:
     if not isinstance(example, torch.Tensor):
         return ((), _NUMBERS[type(example)]) if type(example) in _NUMBERS else None
     dtype = dtype_from(example.dtype)
@@ -129,20 +165,34 @@ def _type_of(example: object) -> tuple[tuple[int, ...], dtypes.DType] | None:
         raise Unsupported(f"the dtype {example.dtype}")
     if example.layout != torch.strided:
         raise Unsupported("sparse tensors")
-    if any(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in example.shape):
-        raise Unsupported("the shape of its result depends on the data")
-    if problem := shape_problem(shape := tuple(map(int, example.shape))):
+    shape = traced_shape(example)
+    if not is_static(*shape) and max(map(upper, shape)) > NO_BOUND // 2**8:
+        raise Unsupported(
+            "the shape of its result depends on the data, and has no bound. State one, as in torch._check(n <= 100)"
+        )
+    if problem := shape_problem(list(map(upper, shape))):
         raise Unsupported(f"its result {problem}")
     return shape, dtype
 
 
-def _arguments(node: Node, lowering: Lowering) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Every argument of the op's schema, with defaults filled in."""
-    for operand in node.all_input_nodes:
-        if not lowering.takes_numbers and type(operand.meta.get("val")) in _NUMBERS:
-            raise Unsupported("an argument that must be a constant depends on the data")
+def _arguments(node: Node, lowering: Lowering, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Every argument of the op's schema, with defaults filled in. One that the schema calls an integer is a Size."""
+
+    def lowered(given: Any, takes_sizes: bool = False) -> Any:
+        def value_of(operand: Node) -> Any:
+            value = values[operand.name]
+            if type(operand.meta.get("val")) not in _NUMBERS or (takes_sizes and not isinstance(value, Value)):
+                return value
+            if value is True and node.target is torch.ops.aten._assert_scalar.default:
+                return value
+            if not lowering.takes_numbers:
+                raise Unsupported("an argument that must be a constant depends on the data, or on a size that varies")
+            return _as_operand(operand, value)
+
+        return torch.fx.map_arg(given, value_of)
+
     if not isinstance(node.target, torch._ops.OpOverload):
-        return node.args, node.kwargs
+        return lowered(node.args), lowered(node.kwargs)
     args, kwargs = [], {}
     for position, formal in enumerate(node.target._schema.arguments):
         given = node.args[position] if position < len(node.args) else node.kwargs.get(formal.name, formal.default_value)
@@ -154,18 +204,22 @@ def _arguments(node: Node, lowering: Lowering) -> tuple[tuple[Any, ...], dict[st
         elif formal.name in _IGNORED:
             continue
         elif formal.kwarg_only:
-            kwargs[formal.name] = given
+            kwargs[formal.name] = lowered(given, "int" in str(formal.type))
         else:
-            args.append(given)
+            args.append(lowered(given, "int" in str(formal.type)))
     return tuple(args), kwargs
 
 
-def _fitted(result: Value | None, type_: tuple[tuple[int, ...], dtypes.DType] | None) -> Value | None:
-    """Lowerings may leave the last rounding, and dimensions of size 1, to this."""
+def _fitted(result: Value | None, type_: tuple[Shape, dtypes.DType] | None) -> Value | None:
+    """Lowerings may leave to this the last rounding, dimensions of size 1, and how a size that varies is spelt."""
     if result is None or type_ is None:
         return None
     shape, dtype = type_
-    if [size for size in result.shape if size != 1] != [size for size in shape if size != 1]:
+    own, wanted = ([size for size in sizes if size != 1] for sizes in (result.shape, shape))
+    if own != wanted and len(own) == len(wanted):
+        result = result.reshape(own).spelt(wanted)
+        own = [size for size in result.shape if size != 1]
+    if own != wanted and (len(own) == len(wanted) or is_static(*own, *wanted)):
         raise ValueError(f"the result has the shape {list(result.shape)}, not {list(shape)}")
     return result.cast(dtype).reshape(shape)
 

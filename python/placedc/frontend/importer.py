@@ -11,11 +11,13 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.frontend.aten.table import RandomStream
 from placedc.frontend.capture.models import Captured, Entry, capture
+from placedc.frontend.capture.symbols import traced_shape
+from placedc.frontend.conditions import add_conditions, is_from_data, require_of_example
 from placedc.frontend.globs import SbpGlobs
 from placedc.frontend.graph import Refusals, lower_graph
 from placedc.frontend.stages import StageClaims
 from placedc.frontend.tensors import element_of
-from placedc.frontend.value import Value
+from placedc.frontend.value import Value, as_value
 from placedc.frontend.weights import Weight
 from placedc.ir import source
 from placedc.ir.dialect import placed
@@ -24,7 +26,8 @@ from placedc.ir.rewrite import drop_dead_ops
 from placedc.ir.stages import stage_attributes
 from placedc.ir.types import tensor_type, to_attribute
 from placedc.layout import Sbp
-from placedc.plan.signature import RANDOM_STATE, Signature
+from placedc.plan.signature import RANDOM_STATE, SIZE_OUTPUT, Signature
+from placedc.sizes import Extent, symbols_in
 
 __all__ = ["Entry", "Imported", "Importer", "Results", "Scope", "Weight", "import_model"]
 
@@ -41,11 +44,11 @@ class Imported:
 
 def import_model(
     model: object,
-    entries: Mapping[str, tuple[tuple[Any, ...], dict[str, Any]]],
+    entries: Mapping[str, tuple[Any, ...]],
     sbp: Mapping[str, object],
     claims: StageClaims | None = None,
 ) -> Imported:
-    """Needs an MLIR context. `entries` has example arguments by name, and `sbp` an SBP by glob."""
+    """Needs an MLIR context. `entries` has an `Example` for each name, and `sbp` an SBP by glob."""
     captured, chosen = capture(model, entries), claims or StageClaims()
     chosen.match_globs(captured)
 
@@ -81,6 +84,9 @@ class Scope:
         for name, value in writes.items():
             old, port = self.bound[name], self.ports[name]
             updates[Port(port.role, port.name)] = value.cast(old.dtype).expand(old.shape).ir
+        for each in symbols_in(size for x in outputs for size in x.shape):
+            if is_from_data(size := Extent.of(each)):
+                updates[Port("output", SIZE_OUTPUT + each.name)] = as_value(size, dtypes.INT64).ir
         return list(updates.items())
 
 
@@ -116,10 +122,12 @@ class Importer:
 
         with ir.InsertionPoint(function.entry_block):
             bound, ports = self._bind(entry, add_argument)
+            add_conditions(entry.symbols.conditions)
             random = RandomStream(add_argument(Port("state", RANDOM_STATE), tensor_type((), dtypes.INT64)))
             results = body(entry, Scope(bound, ports, random, self.refusals, self.weights, add_argument))
             if self.refusals:
                 return
+            require_of_example(function, entry.symbols.example)
             if random.draws:
                 self.weights[RANDOM_STATE] = Weight((), dtypes.INT64, np.zeros((), dtypes.INT64), ())
                 results.append((Port("state", RANDOM_STATE), (random.state + 1).ir))
@@ -132,9 +140,9 @@ class Importer:
         bound: dict[str, Any] = {}
         ports = {}
         for placeholder, name in zip(entry.inputs, entry.signature.input_names, strict=True):
-            example = examples[placeholder]
-            ports[placeholder] = port = Port("input", name, self.globs.sbp_of([name], example.shape))
-            bound[placeholder] = add_argument(port, tensor_type(example.shape, element_of(example, name)))
+            shape = traced_shape(examples[placeholder])
+            ports[placeholder] = port = Port("input", name, self.globs.sbp_of([name], shape))
+            bound[placeholder] = add_argument(port, tensor_type(shape, element_of(examples[placeholder], name, shape)))
         by_key: dict[str, Value] = {}
         for placeholder, key in entry.keys.items():
             ports[placeholder] = port = Port("state", key, self.asked[key])

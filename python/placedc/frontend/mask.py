@@ -6,22 +6,22 @@ leaves a tree of elementwise ops, which becomes the attention op's mask region.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from mlir import ir
 
 from placedc.dtypes import DType
+from placedc.frontend.shapes import broadcast_shapes
 from placedc.frontend.value import Value, iota
 from placedc.ir import build
 from placedc.ir.access import concat_parts
 from placedc.ir.dialect import placed
 from placedc.ir.masks import Masked
-from placedc.ir.types import dtype_of, shape_of, tensor_type
+from placedc.ir.types import dtype_of, shape_of, size_from, tensor_type
 from placedc.layout import Shape
+from placedc.sizes import Positions, lower, product
 
 # A mask that is built by a long loop is stored: its formula would be computed for every score.
 MAX_STEPS = 64
@@ -91,7 +91,8 @@ class _Reader:
         if isinstance(op, placed.ElementwiseOp):
             return None if op.fn.value == "random" else _step(op.fn.value, dtype_of(op.result), operands)
         if isinstance(op, placed.ConcatOp):
-            return _concatenated(op, operands)
+            has_ends = all(lower(shape_of(part)[op.dim.value]) > 0 for part in op.inputs)
+            return _concatenated(op, operands) if has_ends else None
         return _with_terms(operands[0], functools.partial(_VIEWS[type(op)], op))
 
 
@@ -101,7 +102,7 @@ def _elementwise(fn: str, dtype: DType, operands: Sequence[ir.Value]) -> ir.Valu
 
 def _step(fn: str, dtype: DType, operands: Sequence[Formula]) -> Formula:
     """Computed on the spot, if that gives no larger term than there is already."""
-    step = Step(fn, dtype, tuple(operands), np.broadcast_shapes(*(x.shape for x in operands)))
+    step = Step(fn, dtype, tuple(operands), broadcast_shapes(*(x.shape for x in operands)))
     is_small = all(isinstance(x, Value) for x in operands) and any(x.shape == step.shape for x in operands)
     return _computed(step, operands) if is_small else step
 
@@ -164,7 +165,7 @@ def _concatenated(op: placed.ConcatOp, parts: list[Formula]) -> Formula:
     dim, shape = op.dim.value, shape_of(op.result)
     position = iota(shape[dim]).reshape(build.resized([1] * len(shape), dim, shape[dim]))
 
-    def in_place(span: range, term: Value) -> Value:
+    def in_place(span: Positions, term: Value) -> Value:
         """Padded with its own ends, which are never chosen, and which widen no bound on it."""
         if term.shape[dim] == 1:
             return term
@@ -189,9 +190,7 @@ def _slice(op: placed.SliceOp, term: Value) -> Value:
     dim = op.dim.value
     if term.shape[dim] == 1:
         return term
-    shape = build.resized(term.shape, dim, shape_of(op.result)[dim])
-    start, step = op.start.value, op.step.value
-    return Value(build.slice_(term.ir, dim, range(start, start + step * shape[dim], step)))
+    return term.narrow(dim, size_from(op.start), shape_of(op.result)[dim], op.step.value)
 
 
 def _reshape(op: placed.ReshapeOp, term: Value) -> Value:
@@ -199,16 +198,16 @@ def _reshape(op: placed.ReshapeOp, term: Value) -> Value:
     before, after = shape_of(op.input), shape_of(op.result)
     repeated, reshaped = list(term.shape), [1] * len(after)
     for old, new in _matching_runs(before, after):
-        if math.prod(term.shape[old]) > 1:
+        if product(term.shape[old]) != 1:
             repeated[old], reshaped[new] = before[old], after[new]
     return term.expand(repeated).reshape(reshaped)
 
 
 def _matching_runs(before: Shape, after: Shape) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of dimensions that hold the same elements in both shapes."""
-    old_ends, new_ends = ({math.prod(x[:end]): end for end in range(len(x) + 1)} for x in (before, after))
+    old_ends, new_ends = ({product(x[:end]): end for end in range(len(x) + 1)} for x in (before, after))
     old_start = new_start = 0
-    for size in sorted(old_ends.keys() & new_ends.keys()):
+    for size in (size for size in old_ends if size in new_ends):
         yield slice(old_start, old_ends[size]), slice(new_start, new_ends[size])
         old_start, new_start = old_ends[size], new_ends[size]
 

@@ -9,7 +9,9 @@ from placedc import dtypes
 from placedc.arrays import numpy_to_torch, torch_to_numpy
 from placedc.dtypes import DType
 from placedc.errors import CompileError
+from placedc.layout import Shape
 from placedc.layout.limits import shape_problem
+from placedc.sizes import upper
 
 
 def dtype_from(dtype: torch.dtype) -> DType | None:
@@ -18,14 +20,14 @@ def dtype_from(dtype: torch.dtype) -> DType | None:
     return dtypes.named(name) if name in dtypes.NAMES else None
 
 
-def element_of(tensor: torch.Tensor, name: str) -> DType:
-    """The dtype of a weight or an input."""
+def element_of(tensor: torch.Tensor, name: str, shape: Shape | None = None) -> DType:
+    """The dtype of a weight or an input. `shape` is for one whose sizes vary."""
     dtype = dtype_from(tensor.dtype)
     if dtype is None:
         raise CompileError(f"`{name}` has the dtype {tensor.dtype}; supported are {', '.join(dtypes.NAMES)}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise CompileError(f"`{name}` is a sparse or nested tensor; only dense ones are supported")
-    if problem := shape_problem(tensor.shape):
+    if problem := shape_problem(tensor.shape if shape is None else list(map(upper, shape))):
         raise CompileError(f"`{name}` {problem}")
     return dtype
 

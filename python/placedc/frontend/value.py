@@ -1,6 +1,5 @@
 """An IR value with the operators of an array, so that a lowering reads like its mathematics."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -8,10 +7,14 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.dtypes import DType
+from placedc.frontend.conditions import is_from_data, require
+from placedc.frontend.shapes import broadcast_shapes, shared_length, sliced
 from placedc.ir import build
 from placedc.ir.access import counts_along
 from placedc.ir.dialect import placed
 from placedc.ir.types import dtype_of, shape_of
+from placedc.layout import Shape
+from placedc.sizes import Extent, Size, is_static, lower, maximum, product, span, upper
 
 
 def _operator(fn: str, reflected: bool = False) -> Callable[["Value", "Operand"], "Value"]:
@@ -26,7 +29,7 @@ class Value:
         if (op := build.producer(value)) is not None:
             op.verify()
         self.ir, self.shape, self.dtype = value, shape_of(value), dtype_of(value)
-        self.ndim, self.size, self.is_float = len(self.shape), math.prod(self.shape), dtypes.is_float(self.dtype)
+        self.ndim, self.size, self.is_float = len(self.shape), product(self.shape), dtypes.is_float(self.dtype)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -69,8 +72,8 @@ class Value:
     def others(self, dims: Iterable[int]) -> list[int]:
         return sorted(set(range(self.ndim)) - set(self.dims(dims)))
 
-    def count(self, dims: Iterable[int]) -> int:
-        return math.prod(self.shape[dim] for dim in dims)
+    def count(self, dims: Iterable[int]) -> Size:
+        return product(self.shape[dim] for dim in dims)
 
     def reduce(self, combiner: str, dims: Iterable[int]) -> "Value":
         return Value(build.reduce(combiner, self.ir, self.dims(dims)))
@@ -83,8 +86,23 @@ class Value:
         """Along the last dimension."""
         return Value(build.sort(self.ir, descending))
 
-    def reshape(self, shape: Sequence[int]) -> "Value":
-        return Value(build.reshape(self.ir, shape))
+    def reshape(self, shape: Sequence[Size]) -> "Value":
+        if self.size == (size := product(shape)) or is_static(self.size, size):
+            return Value(build.reshape(self.ir, shape))
+        # A guard makes them equal, as it does n and 4 * (n // 4). The dimensions that both have stay apart.
+        first = shared_length(self.shape, shape)
+        last = shared_length(self.shape[first:][::-1], shape[first:][::-1])
+        old, new = ((*x[:first], product(x[first : len(x) - last]), *x[len(x) - last :]) for x in (self.shape, shape))
+        return Value(build.reshape(self.reshape(old).spelt(new).ir, shape))
+
+    def spelt(self, shape: Sequence[Size]) -> "Value":
+        """With these for its first sizes, which equal its own in every call that is accepted."""
+        x = self
+        for dim, (own, size) in enumerate(zip(self.shape, shape, strict=False)):
+            if not (own == size or is_static(own, size)):
+                require(own - size, "==", f"sizes of {own} and {size} must be equal")
+                x = x.narrow(dim, 0, size)
+        return x
 
     def flatten(self) -> "Value":
         return self.reshape([self.size])
@@ -92,7 +110,7 @@ class Value:
     def at_least_1d(self) -> "Value":
         return self.reshape(self.shape or [1])
 
-    def reshape_dim(self, dim: int, *sizes: int) -> "Value":
+    def reshape_dim(self, dim: int, *sizes: Size) -> "Value":
         """With `sizes` in the place of one dimension."""
         return self.reshape(build.resized(self.shape, self.dim(dim), *sizes))
 
@@ -108,35 +126,56 @@ class Value:
         order.insert(self.dim(target), source)
         return self.transpose(order)
 
-    def expand(self, shape: Sequence[int]) -> "Value":
-        if np.broadcast_shapes(self.shape, shape) != tuple(shape):
+    def expand(self, shape: Sequence[Size]) -> "Value":
+        if self.shape == tuple(shape):
+            return self
+        pairs = zip(self.shape[::-1], shape[::-1], strict=False)
+        x = self.spelt([own if own == 1 else size for own, size in pairs][::-1])
+        if broadcast_shapes(x.shape, shape) != tuple(shape):
             raise ValueError(f"the shape {list(self.shape)} does not broadcast to {list(shape)}")
-        return self if self.shape == tuple(shape) else Value(build.expand(self.ir, shape))
+        return Value(build.expand(x.ir, shape))
 
-    def broadcast(self, shape: Sequence[int], dims: Sequence[int]) -> "Value":
+    def broadcast(self, shape: Sequence[Size], dims: Sequence[int]) -> "Value":
         """Repeated to `shape`, of which its own dimensions become `dims`."""
-        return Value(build.broadcast(self.ir, shape, [dim % len(shape) for dim in dims]))
+        return Value(
+            build.broadcast(self.spelt([shape[dim] for dim in dims]).ir, shape, [dim % len(shape) for dim in dims])
+        )
 
     def spread(self, like: "Value", dims: Iterable[int]) -> "Value":
         """Repeated along the dimensions that reducing `like` over `dims` dropped."""
         return self.broadcast(like.shape, like.others(dims))
 
-    def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> "Value":
-        return Value(build.slice_(self.ir, self.dim(dim), range(self.shape[dim])[start:stop:step]))
+    def slice(self, dim: int, start: Size | None, stop: Size | None, step: int = 1) -> "Value":
+        return self.narrow(dim, *sliced(self.shape[dim], start, stop, step), step)
 
-    def select(self, dim: int, index: int) -> "Value":
-        return self.slice(dim, index, index + 1 or None).reshape_dim(dim)
+    def narrow(self, dim: int, start: Size, count: Size, step: int = 1) -> "Value":
+        """`count` elements, which lie within the dimension in every call that is accepted."""
+        size, last = self.shape[dim], start + (count - 1) * step
+        lowest, highest = (start, last) if step > 0 else (last, start)
+        # A call whose data fails a check runs on, and a gather reads nothing outside its input.
+        if is_from_data(size, start, count) and (lower(lowest) < 0 or upper(highest - size) >= 0):
+            return self.move(dim, 0).gather(iota(count) * step + start).move(0, dim)
+        return Value(build.slice_(self.ir, self.dim(dim), span(start, start + count * step, step)))
 
-    def windows(self, dim: int, taps: int, stride: int = 1, dilation: int = 1) -> "Value":
+    def select(self, dim: int, index: Size) -> "Value":
+        size = self.shape[dim]
+        index = index + size if index < 0 else index
+        for room in (index, size - 1 - index):
+            require(room, ">=", f"an index is out of range for a dimension of size {size}")
+        return self.narrow(dim, index, 1).reshape_dim(dim)
+
+    def windows(self, dim: int, taps: Size, stride: int = 1, dilation: int = 1) -> "Value":
         if taps == 1:
             picked = self.slice(dim, 0, None, stride)
             return picked.reshape_dim(dim, picked.shape[dim], 1)
         return Value(build.windows(self.ir, self.dim(dim), taps, stride, dilation))
 
-    def pad(self, dim: int, before: int, after: int, fill: float = 0) -> "Value":
+    def pad(self, dim: int, before: Size, after: Size, fill: float = 0) -> "Value":
         """Negative amounts cut."""
-        padded = Value(build.pad(self.ir, self.dim(dim), max(before, 0), max(after, 0), _stored(fill, self.dtype)))
-        return padded.slice(dim, max(-before, 0), after if after < 0 else None)
+        added = maximum(before, 0), maximum(after, 0)
+        padded = Value(build.pad(self.ir, self.dim(dim), *added, _stored(fill, self.dtype)))
+        size = self.shape[dim] + before + after
+        return padded.narrow(dim, added[0] - before, max(size, 0) if is_static(size) else size)
 
     def gather(self, *indices: "Value", batch: int = 0) -> "Value":
         # In `x[arange(n), i]` each row looks only into itself. As a batch dimension, it can be split with no boxing.
@@ -144,23 +183,26 @@ class Value:
             if not counts_along(indices[0].ir, batch):
                 break
             indices, batch = indices[1:], batch + 1
-        return Value(build.gather(self.ir, [index.ir for index in indices], batch))
+        return Value(build.gather(self.ir, self._aligned(indices, batch), batch))
+
+    def _aligned(self, indices: Sequence["Value"], batch: int) -> list[ir.Value]:
+        return [index.spelt((*self.shape[:batch], *indices[0].shape[batch:])).ir for index in indices]
 
     def scatter(self, combiner: str, indices: Sequence["Value"], updates: "Operand", batch: int = 0) -> "Value":
-        shape = (*indices[0].shape, *self.shape[batch + len(indices) :])
+        shape = (*self.shape[:batch], *indices[0].shape[batch:], *self.shape[batch + len(indices) :])
         # A 16-bit total would stop growing after a few hundred updates.
         target = self.wide() if combiner in ("sum", "prod") else self
         updates = full(shape, updates, target.dtype)
-        result = build.scatter(combiner, target.ir, [index.ir for index in indices], updates.ir, batch)
+        result = build.scatter(combiner, target.ir, self._aligned(indices, batch), updates.ir, batch)
         return Value(result).cast(self.dtype)
 
     def __matmul__(self, other: "Value") -> "Value":
         if self.dtype != other.dtype:
             raise ValueError("the factors of a matrix product must have one dtype")
-        return Value(build.matmul(self.ir, other.ir))
+        return Value(build.matmul(self.ir, other.spelt((*self.shape[: other.ndim - 2], self.shape[-1])).ir))
 
 
-Operand = Value | float
+Operand = Value | float | Extent
 
 
 def _stored(number: float, dtype: DType) -> float:
@@ -171,28 +213,30 @@ def _stored(number: float, dtype: DType) -> float:
 
 
 def as_value(operand: Operand, dtype: DType) -> Value:
-    return operand.cast(dtype) if isinstance(operand, Value) else Value(build.constant(_stored(operand, dtype), dtype))
+    if isinstance(operand, Value):
+        return operand.cast(dtype)
+    return Value(build.constant(operand if isinstance(operand, Extent) else _stored(operand, dtype), dtype))
 
 
-def full(shape: Sequence[int], fill: Operand, dtype: DType) -> Value:
+def full(shape: Sequence[Size], fill: Operand, dtype: DType) -> Value:
     return as_value(fill, dtype).expand(shape)
 
 
-def iota(size: int) -> Value:
+def iota(size: Size) -> Value:
     return Value(build.iota(size))
 
 
-def positions(shape: Sequence[int], dim: int) -> Value:
+def positions(shape: Sequence[Size], dim: int) -> Value:
     """Each element's position along `dim`."""
     return iota(shape[dim]).broadcast(shape, [dim])
 
 
-def linear_positions(shape: Sequence[int]) -> Value:
-    return iota(math.prod(shape)).reshape(shape)
+def linear_positions(shape: Sequence[Size]) -> Value:
+    return iota(product(shape)).reshape(shape)
 
 
-def common_shape(operands: Iterable[Operand]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(operand.shape for operand in operands if isinstance(operand, Value)))
+def common_shape(operands: Iterable[Operand]) -> Shape:
+    return broadcast_shapes(*(operand.shape for operand in operands if isinstance(operand, Value)))
 
 
 def apply(fn: str, *operands: Operand) -> Value:
@@ -212,4 +256,5 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def concat(parts: Sequence[Value], dim: int) -> Value:
-    return Value(build.concat([part.ir for part in parts], parts[0].dim(dim)))
+    dim = parts[0].dim(dim)
+    return Value(build.concat([x.spelt(build.resized(parts[0].shape, dim, x.shape[dim])).ir for x in parts], dim))

@@ -20,7 +20,9 @@ from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the
     random,
     reductions,
     resampling,
+    selections,
     sorting,
+    strided,
     views,
 )
 from placedc.frontend.aten.table import lowered_ops, lowering_of

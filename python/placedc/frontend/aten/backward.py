@@ -10,7 +10,8 @@ from placedc.frontend.aten.convolution import convolution, patches_of, per_axis
 from placedc.frontend.aten.layouts import annotation
 from placedc.frontend.aten.losses import MEAN
 from placedc.frontend.aten.table import Call, aten, lowers
-from placedc.frontend.value import Value, apply, concat, full, linear_positions, positions, where
+from placedc.frontend.value import Value, apply, concat, full, iota, linear_positions, positions, where
+from placedc.sizes import lower
 
 lowers(annotation.product)(linear.matmul)
 
@@ -69,7 +70,7 @@ def convolution_backward(
         source = source.pad(dim, padding[dim - 1], padding[dim - 1])
     patches = patches_of(source, weight.shape[2:], stride, dilation)
     for dim, size in enumerate(pixels):
-        patches = patches.slice(dim, 0, size)
+        patches = patches.narrow(dim, 0, size)
     count, taps = math.prod(pixels), math.prod(weight.shape[2:])
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     patches = patches.reshape((count, taps, groups, inputs)).move(2, 0).reshape((groups, count, taps * inputs))
@@ -144,6 +145,10 @@ def replication_pad_backward(call: Call, gradient: Value, x: Value, amounts: lis
         start = max(before, 0)
         if size == 1:
             gradient = _summed(gradient, dim)
+        elif lower(size) < 2:  # its two ends may be one
+            sources = (iota(gradient.shape[dim]) - start).max(0).min(size - 1)
+            rows = gradient.move(dim, 0)
+            gradient = full((size, *rows.shape[1:]), 0, rows.dtype).scatter("sum", [sources], rows).move(0, dim)
         else:
             first, last = gradient.slice(dim, 0, start + 1), gradient.slice(dim, start + size - 1, None)
             middle = gradient.slice(dim, start + 1, start + size - 1)

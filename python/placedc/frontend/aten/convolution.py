@@ -7,6 +7,7 @@ from placedc.arrays import ceil_div
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.aten.views import flip, interleaved
 from placedc.frontend.value import Value, concat
+from placedc.sizes import Size, static
 
 
 def per_axis(option: Sequence[int], axes: int) -> list[int]:
@@ -64,7 +65,7 @@ def _transposed(
         step, spacing, skipped, size = stride[dim - 1], dilation[dim - 1], padding[dim - 1], call.shape[dim + 1]
         if spacing > 1 and step > 1:
             x, step = interleaved(x, dim, step), 1
-        count, (fewest, longer) = ceil_div(skipped + size, step), divmod(weight.shape[dim], step)
+        count, (fewest, longer) = ceil_div(skipped + size, step), divmod(static(weight.shape[dim]), step)
         groups, outputs = weight.shape[0], weight.shape[-1]
         by_phase = weight.pad(dim, 0, -weight.shape[dim] % step).reshape_dim(dim, fewest + bool(longer), step)
         parts: list[Value] = []
@@ -80,12 +81,12 @@ def _transposed(
         whole = concat(parts, dim + 1)
         whole = whole.pad(dim + 1, 0, step - whole.shape[dim + 1])
         whole = whole.reshape((*whole.shape[:dim], count * step, *whole.shape[dim + 2 :]))
-        return whole.slice(dim, skipped, skipped + size)
+        return whole.narrow(dim, skipped, size)
 
     return along(1, x, weight)
 
 
-def patches_of(x: Value, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> Value:
+def patches_of(x: Value, taps: Sequence[Size], stride: Sequence[int], dilation: Sequence[int]) -> Value:
     """[batch, positions..., channels] as [batch, windows..., taps..., channels], less taps of size 1."""
     tap_dims: list[int] = []
     for axis, count in enumerate(taps):

@@ -1,12 +1,11 @@
 """Ops that make a tensor from numbers."""
 
-import math
-
 import numpy as np
 
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, aten, lowers, prims
 from placedc.frontend.value import Operand, Value, as_value, full, iota, where
+from placedc.sizes import Size, maximum
 
 
 @lowers(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, takes_numbers=True)
@@ -35,21 +34,21 @@ def arange(call: Call, start: Operand, end: object, step: Operand = 1) -> Value:
 
 
 @lowers(aten.linspace.default)
-def linspace(call: Call, start: float, end: float, steps: int) -> Value:
+def linspace(call: Call, start: float, end: float, steps: Size) -> Value:
     """As PyTorch's kernel does it: from the nearer end, with a rounded step and a fused multiply-add."""
     number = dtypes.accumulator(call.dtype).type if dtypes.is_float(call.dtype) else float
     start, end = (number(call.dtype.type(x)) for x in (start, end))
-    step = float((end - start) / number(max(steps - 1, 1)))
-    is_early = iota(steps) < max(steps // 2, 1)
+    is_early = iota(steps) < maximum(steps // 2, 1)
     distance = where(is_early, iota(steps), iota(steps) - (steps - 1)).cast(dtypes.FLOAT64)
     origin = where(is_early, float(start), as_value(float(end), dtypes.FLOAT64))
+    dtype = np.dtype(number)
+    step = (as_value(float(end - start), dtype) / maximum(steps - 1, 1)).cast(dtypes.FLOAT64)
     # In two parts, neither product is rounded.
-    fraction, exponent = math.frexp(step)
-    high = math.ldexp(float(np.float32(fraction)), exponent)
+    high = (step.bitcast(dtypes.INT64) & -(2**29)).bitcast(dtypes.FLOAT64)
     return origin + distance * high + distance * (step - high)
 
 
-@lowers(aten.arange.default)
+@lowers(aten.arange.default, takes_numbers=True)
 def count(call: Call, end: object) -> Value:
     return iota(call.shape[0])
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
-from placedc.frontend.value import Value, apply, concat, full, positions, where
+from placedc.frontend.value import Value, apply, as_value, concat, full, positions, where
+from placedc.sizes import Size, maximum
 
 # PyTorch's numbers for `mode` and for `padding_mode`.
 _LINEAR, _NEAREST, _CUBIC = 0, 1, 2
@@ -25,14 +26,14 @@ class _Taps:
     slope: Value  # of the weight, by the grid's coordinate
 
 
-def _padded(position: Value, size: int, padding: int, align_corners: bool) -> tuple[Value, Value]:
+def _padded(position: Value, size: Size, padding: int, align_corners: bool) -> tuple[Value, Value]:
     """Where in the image a position reads, and the derivative of that."""
     slope = full((), 1, position.dtype)
     if padding == _ZEROS:
         return position, slope
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
     if padding == _REFLECTION and span:
-        folded = apply("abs", position - low) % (2 * span)
+        folded = apply("abs", position - low) % maximum(2 * span, 1)
         is_returning = folded >= span
         slope = where(is_returning.ne(position < low), -slope, slope)
         position = where(is_returning, 2 * span - folded, folded) + low
@@ -47,21 +48,21 @@ def _cubic(offset: Value, is_near: Value) -> tuple[Value, Value]:
     return weight, where(offset < 0, -slope, slope)
 
 
-def _taps_along(coordinate: Value, tap: Value, size: int, mode: int, padding: int, align_corners: bool) -> _Taps:
-    scale = (size - 1) / 2 if align_corners else size / 2
+def _taps_along(coordinate: Value, tap: Value, size: Size, mode: int, padding: int, align_corners: bool) -> _Taps:
+    scale = as_value(size - 1 if align_corners else size, coordinate.dtype) / 2
     # As in PyTorch, a point is found in the grid's own type, although 16 bits place it only roughly.
     point = (coordinate + 1) * scale if align_corners else (coordinate + 1) * scale - 0.5
     if mode == _CUBIC:  # pads each tap, where the other modes pad the point
         below, step = apply("floor", point), (tap - 1).cast(point.dtype)
         weight, slope = _cubic(point - below - step, tap.eq(1) | tap.eq(2))
         position = _padded(below + step, size, padding, align_corners)[0]
-        return _Taps(position.wide(), weight.wide(), slope.wide() * scale)
+        return _Taps(position.wide(), weight.wide(), slope.wide() * scale.wide())
     point, slope = (x.wide() for x in _padded(point, size, padding, align_corners))
     if mode == _NEAREST:
         return _Taps(apply("round", point), full((), 1, point.dtype), full((), 0, point.dtype))
     below = apply("floor", point)
     share = point - below
-    return _Taps(below + tap, where(tap.eq(0), 1 - share, share), where(tap.eq(0), -slope, slope) * scale)
+    return _Taps(below + tap, where(tap.eq(0), 1 - share, share), where(tap.eq(0), -slope, slope) * scale.wide())
 
 
 def _product(factors: Iterable[Value]) -> Value:

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
 from placedc.frontend.bounds import bounds
+from placedc.frontend.shapes import has_known_sign
 from placedc.frontend.value import Operand, Value, as_value, common_shape, concat, full, positions, where
 from placedc.ir import build
+from placedc.sizes import Size, lower, surely_at_most, surely_less
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
 
 
-def checked(call: Call, index: Value, size: int, wraps: bool = False) -> Value:
+def checked(call: Call, index: Value, size: Size, wraps: bool = False) -> Value:
     """An index into `size` elements, as i64. If it `wraps`, a negative one counts from the end."""
     index = index.cast(dtypes.INT64)
     low, high = bounds(index.ir)
-    if wraps and low < 0:
+    if wraps and lower(low) < 0:
         index = where(index < 0, index + size, index)
-    if low < -size * wraps or high >= size:
+    if not (surely_at_most(-size * wraps, low) and surely_less(high, size)):
         call.check((index >= 0) & (index < size), f"an index is out of range for a dimension of size {size}")
     return index
 
@@ -38,10 +40,10 @@ def combined(x: Value, how: str, index: Value, updates: Value, batch: int, inclu
 
 
 @lowers(aten.select.int, takes_numbers=True)
-def select(call: Call, x: Value, dim: int, index: Value | int) -> Value:
-    if isinstance(index, Value):
-        return x.move(dim, 0).gather(checked(call, index, x.shape[dim], wraps=True))
-    return x.select(dim, index)
+def select(call: Call, x: Value, dim: int, index: Value | Size) -> Value:
+    if has_known_sign(index):
+        return x.select(dim, index)
+    return x.move(dim, 0).gather(checked(call, as_value(index, dtypes.INT64), x.shape[dim], wraps=True))
 
 
 @lowers(aten.index_select)
@@ -77,14 +79,18 @@ def index_fill(call: Call, x: Value, dim: int, index: Value, fill: Operand) -> V
 
 
 @lowers(aten.repeat_interleave.Tensor)
-def repeat_interleave(call: Call, repeats: Value, output_size: int) -> Value:
+def repeat_interleave(call: Call, repeats: Value, output_size: Size | None) -> Value:
     repeats = repeats.cast(dtypes.INT64)
     call.check(repeats >= 0, "a number of repeats is negative")
-    call.check(repeats.reduce("sum", [0]).eq(output_size), f"the repeats must add up to output_size ({output_size})")
-    return runs_ended(repeats.scan("sum"), output_size)
+    total = repeats.reduce("sum", [0])
+    if output_size is None:
+        call.sizes.settle(call.shape[0], total)
+    else:
+        call.check(total.eq(output_size), f"the repeats must add up to output_size ({output_size})")
+    return runs_ended(repeats.scan("sum"), call.shape[0])
 
 
-def runs_ended(ends: Value, size: int) -> Value:
+def runs_ended(ends: Value, size: Size) -> Value:
     """For each of `size` positions, how many of `ends` are at or before it."""
     return full([size], 0, dtypes.INT64).scatter("sum", [ends], 1).scan("sum")
 
@@ -92,9 +98,9 @@ def runs_ended(ends: Value, size: int) -> Value:
 # ---- Single elements, picked along one dimension
 
 
-def _cropped(x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
+def _cropped(x: Value, shape: Sequence[Size], dims: Sequence[int]) -> Value:
     for dim in dims:
-        x = x.slice(dim, 0, shape[dim])
+        x = x.narrow(dim, 0, shape[dim])
     return x
 
 
@@ -145,7 +151,7 @@ def _advanced(call: Call, x: Value, indices: list[Value | None]) -> tuple[list[i
     """The order that brings the indexed dimensions to the front; their indices, in one shape; and the order that takes
     what those pick to PyTorch's arrangement."""
     if any(map(_is_mask, indices)):
-        raise Unsupported("a boolean mask picks a number of elements that depends on the data")
+        raise Unsupported("a write through a boolean mask together with other indices")
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     shape, dims = common_shape(given.values()), list(given)
     # Nothing is checked where nothing is picked.
@@ -189,17 +195,18 @@ def _masked_put(call: Call, x: Value, dim: int, mask: Value, values: Value, accu
     mask, values = mask.cast(dtypes.BOOL), _with_rank(values, x.ndim - mask.ndim + 1)
     count = values.shape[dim]
     if count != 1:
-        call.check(_count(mask).eq(count), f"a mask must pick as many elements as there are values ({count})")
-        values = values.move(dim, 0).gather(_ranks(mask)).move(0, dim)
+        mask = mask.spelt(x.shape[dim:])
+        call.check(count_true(mask).eq(count), f"a mask must pick as many elements as there are values ({count})")
+        values = values.move(dim, 0).gather(ranks_of(mask)).move(0, dim)
     values = values.reshape_dim(dim, *([1] * mask.ndim if count == 1 else mask.shape))
     return where(mask.broadcast(x.shape, range(dim, dim + mask.ndim)), x + values if accumulate else values, x)
 
 
-def _count(mask: Value) -> Value:
+def count_true(mask: Value) -> Value:
     return mask.cast(dtypes.INT64).reduce("sum", range(mask.ndim))
 
 
-def _ranks(mask: Value) -> Value:
+def ranks_of(mask: Value) -> Value:
     """For each true element of the flattened mask, how many come before it."""
     return mask.flatten().cast(dtypes.INT64).scan("sum") - 1
 
@@ -207,14 +214,14 @@ def _ranks(mask: Value) -> Value:
 @lowers(aten.masked_scatter)
 def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     mask = mask.expand(call.shape)
-    call.check(_count(mask) <= source.size, f"a mask picks more elements than the source has ({source.size})")
-    return where(mask, source.flatten().gather(_ranks(mask)).reshape(call.shape), x)
+    call.check(count_true(mask) <= source.size, f"a mask picks more elements than the source has ({source.size})")
+    return where(mask, source.flatten().gather(ranks_of(mask)).reshape(call.shape), x)
 
 
 @lowers(aten.nonzero_static)
-def nonzero_static(call: Call, x: Value, size: int, fill_value: int) -> Value:
+def nonzero_static(call: Call, x: Value, size: Size, fill_value: int) -> Value:
     result, mask = full(call.shape, fill_value, dtypes.INT64), x.cast(dtypes.BOOL)
     if not x.ndim:
         return result
     coordinates = concat([positions(x.shape, dim).reshape((x.size, 1)) for dim in range(x.ndim)], 1)
-    return result.scatter("set", [where(mask.flatten(), _ranks(mask), -1)], coordinates)
+    return result.scatter("set", [where(mask.flatten(), ranks_of(mask), -1)], coordinates)

@@ -2,22 +2,22 @@
 
 import math
 
-import numpy as np
-
 from placedc.frontend.aten.normalization import softmax_of
 from placedc.frontend.aten.random import dropped_out
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.mask import Mask
-from placedc.frontend.value import Value, positions, where
+from placedc.frontend.shapes import broadcast_shapes
+from placedc.frontend.value import Value, apply, as_value, positions, where
 from placedc.ir import build
 from placedc.ir.dialect import placed
+from placedc.sizes import Size
 
 
 @lowers(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def matmul(call: Call, a: Value, b: Value) -> Value:
     # A vector is a matrix of one row on the left, and of one column on the right.
     a, b = a.reshape((1, *a.shape)) if a.ndim == 1 else a, b.reshape((*b.shape, 1)) if b.ndim == 1 else b
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     # Along the last batch dimensions that `b` does not vary in, `a` just has more rows.
     varying = [1] * (len(batch) + 2 - b.ndim) + list(b.shape[:-2])
     while varying and varying[-1] == 1 and (batch[len(varying) - 1] != 1 or b.ndim == 2):
@@ -72,8 +72,12 @@ def attention(
     if is_causal:
         mask = positions((queries, keys), 0) >= positions((queries, keys), 1)
     mask = _whole_mask(mask, batch, query, key)
-    if scale is None:
+    key = key.spelt((*key.shape[:3], query.shape[3]))
+    value = value.spelt(key.shape[:3])
+    if scale is None and isinstance(depth, int):
         scale = 1 / math.sqrt(max(depth, 1))
+    elif scale is None:
+        query, scale = (query.wide() / apply("sqrt", as_value(depth, query.wide().dtype))).cast(query.dtype), 1
     if dropout:
         weights = _attention_weights(query.wide() @ key.wide().move(2, 3) * scale, mask)
         return (dropped_out(call, weights, dropout)[0] @ value.wide()).reshape(call.shape)
@@ -98,7 +102,7 @@ def attention_gradients(
     return [Value(op.result).move(1, 2).reshape(shape) for op, (shape, _) in zip(ops, call.types, strict=True)]
 
 
-def _whole_mask(mask: Value | None, batch: list[int], query: Value, key: Value) -> Value | None:
+def _whole_mask(mask: Value | None, batch: list[Size], query: Value, key: Value) -> Value | None:
     """As [batch, heads, queries, keys]. The query and the key are from `_heads`."""
     if mask is None:
         return None
@@ -116,7 +120,7 @@ def _unrepeated(x: Value) -> Value:
     return Value(repeated.input) if x.shape == (batch, heads * times, *rest) and x.size else x
 
 
-def _heads(x: Value, batch: list[int], heads: int) -> Value:
+def _heads(x: Value, batch: list[Size], heads: Size) -> Value:
     """As [batch, heads, positions, depth], with each head repeated as often as that takes."""
     *_, own, length, depth = (1, *x.shape)
     x = x.expand((*batch, own, length, depth))

@@ -6,12 +6,12 @@ apart is one pixel apart, so each way is followed here.
 
 from collections.abc import Sequence
 
-import torch
-
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.frontend.aten.table import Call, aten, lowers
-from placedc.frontend.value import Value, as_value, full, iota
+from placedc.frontend.shapes import has_known_sign
+from placedc.frontend.value import Value, as_value, full, iota, where
+from placedc.sizes import Size, is_static, maximum
 
 Scales = Sequence[float | None]
 
@@ -19,49 +19,55 @@ Scales = Sequence[float | None]
 _SMALL_IMAGE = 128
 # and uses it too for inputs that are stored channels-last and have this many channels.
 _MANY_CHANNELS = 4
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _step(old: int, size: int, scale: float | None, dtype: DType) -> Value:
+def _step(old: Size, size: Size, scale: float | None, dtype: DType) -> Value:
     """From one output to the next, in inputs. It is rounded to `dtype`, and given in f64."""
     step = as_value(1 / scale, dtype) if scale and scale > 0 else as_value(old, dtype) / size
     return step.cast(dtypes.FLOAT64)
 
 
-def _floored(source: Value, old: int) -> Value:
+def _floored(source: Value, old: Size) -> Value:
     return source.cast(dtypes.FLOAT32).cast(dtypes.INT64).min(old - 1)
 
 
-def _channels_last_sources(old: int, size: int, scale: float | None, is_centred: bool) -> Value:
+def _channels_last_sources(old: Size, size: Size, scale: float | None, is_centred: bool) -> Value:
     """Which input each output copies, in the kernel for channels-last images and in every gradient."""
     if not is_centred and size in (old, 2 * old):  # whatever the scale
         return iota(size) / (size // old)
     target = iota(size).cast(dtypes.FLOAT64)
-    return _floored((target + 0.5 if is_centred else target) * _step(old, size, scale, dtypes.FLOAT32), old)
+    sources = _floored((target + 0.5 if is_centred else target) * _step(old, size, scale, dtypes.FLOAT32), old)
+    if is_centred or is_static(old, size):
+        return sources
+    new = as_value(size, dtypes.INT64)
+    return where(new.eq(old) | new.eq(2 * old), iota(size) * old / size, sources)
 
 
-def _general_sources(old: int, size: int, scale: float | None, is_centred: bool, dtype: DType) -> Value:
+def _general_sources(old: Size, size: Size, scale: float | None, is_centred: bool, dtype: DType) -> Value:
     target, step = iota(size).cast(dtypes.FLOAT64), _step(old, size, scale, dtype)
     if not is_centred:
         return _floored(target * step, old)
     return _floored(((target + 0.5) * step - 0.5).cast(dtype).max(0).cast(dtypes.FLOAT64) + 0.5, old)
 
 
-def _takes_channels_last_kernel(call: Call, x: Value) -> bool:
-    if x.ndim not in _CHANNELS_LAST:
-        return False
-    is_small = x.ndim == 4 and sum(call.shape[2:]) <= _SMALL_IMAGE
-    is_channels_last = call.example(0).is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
-    return is_small or (is_channels_last and x.shape[1] >= _MANY_CHANNELS)
+def _preference(call: Call, x: Value) -> Size:
+    """At least 0 where PyTorch takes its kernel for channels-last images."""
+    for_size = _SMALL_IMAGE - sum(call.shape[2:]) if x.ndim == 4 else -1
+    is_channels_last = x.ndim > 3 and call.is_dense(0, [0, *range(2, x.ndim), 1])
+    return maximum(for_size, x.shape[1] - _MANY_CHANNELS if is_channels_last else -1)
 
 
 def _resized(call: Call, x: Value, scales: Scales, is_centred: bool) -> Value:
-    axes = zip(x.shape[2:], call.shape[2:], scales, strict=True)
-    if _takes_channels_last_kernel(call, x):
-        sources = [_channels_last_sources(*axis, is_centred) for axis in axes]
-    else:
-        dtype = dtypes.FLOAT64 if x.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
-        sources = [_general_sources(*axis, is_centred, dtype) for axis in axes]
+    preference, dtype = _preference(call, x), dtypes.FLOAT64 if x.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
+
+    def along(old: Size, size: Size, scale: float | None) -> Value:
+        special = _channels_last_sources(old, size, scale, is_centred)
+        general = _general_sources(old, size, scale, is_centred, dtype)
+        if has_known_sign(preference):
+            return general if preference < 0 else special
+        return where(as_value(preference, dtypes.INT64) < 0, general, special)
+
+    sources = list(map(along, x.shape[2:], call.shape[2:], scales))
     order = [*range(2, x.ndim), 0, 1]
     return x.transpose(order).gather(*_as_grid(sources)).untranspose(order)
 

@@ -12,6 +12,7 @@ from placedc.dtypes import DType
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.bounds import bounds
 from placedc.frontend.value import Operand, Value, apply, as_value, full, where
+from placedc.sizes import lower, upper
 
 _SAME_BITS: dict[int, DType] = {2: dtypes.INT16, 4: dtypes.INT32, 8: dtypes.INT64}
 # Beyond these, the rounding errors of repeated multiplication outgrow those of `pow`.
@@ -126,7 +127,7 @@ def _divided(call: Call, a: Operand, b: Operand) -> list[Value]:
     dividend, divisor = promoted(call.dtype, a, b)
     if not divisor.is_float and 0 not in call.shape:
         low, high = bounds(divisor.ir)
-        if low <= 0 <= high:
+        if lower(low) <= 0 <= upper(high):
             call.check(divisor.ne(0), "integer division by zero")
     return [dividend, divisor]
 
@@ -198,9 +199,9 @@ def _multiplied(x: Value, times: int) -> Value:
 def _integer_power(base: Value, exponent: Value) -> Value:
     result, square = as_value(1, base.dtype), base
     low, high = bounds(exponent.ir)
-    for bit in range(max(high.bit_length(), 1)):
+    for bit in range(max(upper(high).bit_length(), 1)):
         result, square = where((apply("shr", exponent, bit) & 1).ne(0), result * square, result), square * square
-    return where((exponent < 0) & apply("abs", base).ne(1), 0, result) if low < 0 else result
+    return where((exponent < 0) & apply("abs", base).ne(1), 0, result) if lower(low) < 0 else result
 
 
 @lowers(aten.where.self, takes_numbers=True)

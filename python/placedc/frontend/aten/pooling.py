@@ -11,21 +11,22 @@ from placedc.frontend.aten.convolution import per_axis
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Operand, Value, as_value, iota, linear_positions, positions, where
+from placedc.sizes import Size, is_static, surely_at_most
 
 
 @dataclass(frozen=True)
 class _Regular:
     """`count` evenly spaced windows along an axis of `size`."""
 
-    size: int
-    count: int
+    size: Size
+    count: Size
     taps: int
     stride: int
     padding: int = 0
     dilation: int = 1
 
     @property
-    def span(self) -> int:
+    def span(self) -> Size:
         return (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     def padded(self, x: Value, dim: int, fill: float) -> Value:
@@ -37,7 +38,7 @@ class _Regular:
     def lengths(self, with_padding: bool) -> Value | int:
         """How many elements each window averages."""
         low, high = (-self.padding, self.size + self.padding) if with_padding else (0, self.size)
-        if low <= -self.padding and self.span - self.padding <= high:
+        if low <= -self.padding and surely_at_most(self.span - self.padding, high):
             return self.taps
         starts = iota(self.count) * self.stride - self.padding
         return (starts + self.taps).min(high) - starts.max(low)
@@ -45,20 +46,25 @@ class _Regular:
 
 @dataclass(frozen=True)
 class _Adaptive:
-    """`count` windows that cover an axis of `size`, which it does not divide."""
+    """`count` windows that cover an axis of `size`, which it need not divide."""
 
-    size: int
-    count: int
+    size: Size
+    count: Size
 
     def _starts(self) -> Value:
         return iota(self.count) * self.size / self.count
+
+    def _longest(self) -> Size:
+        size, count = self.size, self.count
+        if not is_static(size, count):
+            return ceil_div(size, count) + (count != 1)
+        return max(ceil_div((i + 1) * size, count) - i * size // count for i in range(count))
 
     def lengths(self, with_padding: bool = False) -> Value:
         return ((iota(self.count) + 1) * self.size + self.count - 1) / self.count - self._starts()
 
     def windows(self, x: Value, dim: int, fill: float) -> Value:
-        taps = max(ceil_div((i + 1) * self.size, self.count) - i * self.size // self.count for i in range(self.count))
-        tap = positions((self.count, taps), 1)
+        tap = positions((self.count, self._longest()), 1)
         picked = x.move(dim, 0).gather(self._starts().spread(tap, [1]) + tap)
         inside = tap < self.lengths().spread(tap, [1])
         return where(inside.broadcast(picked.shape, [0, 1]), picked, fill).move(1, dim + 1).move(0, dim)
@@ -79,7 +85,9 @@ def regular(
 def adaptive(call: Call, x: Value) -> list[_Axis]:
     axes = axis_count(call)
     return [
-        _Adaptive(size, count) if size % count else _Regular(size, count, size // count, size // count)
+        _Regular(size, count, taps, taps)
+        if isinstance(taps := size // count, int) and taps * count == size
+        else _Adaptive(size, count)
         for size, count in zip(x.shape[-axes:], call.shape[-axes:], strict=True)
     ]
 

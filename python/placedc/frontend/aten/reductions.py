@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from placedc import dtypes
 from placedc.frontend.aten.pointwise import power
 from placedc.frontend.aten.table import Call, aten, lowers, prims
-from placedc.frontend.value import Value, apply, iota, positions, where
+from placedc.frontend.value import Value, apply, as_value, iota, positions, where
+from placedc.sizes import upper
 
 Dims = int | list[int] | None
 
@@ -17,7 +18,9 @@ def _reduced(x: Value, dims: Dims) -> list[int]:
 
 
 def _average(x: Value, dims: Sequence[int], correction: float = 0) -> Value:
-    return x.reduce("sum", dims) / max(x.count(dims) - correction, 0)
+    count = x.count(dims)
+    divisor = max(count - correction, 0) if isinstance(count, int) else (as_value(count, x.dtype) - correction).max(0)
+    return x.reduce("sum", dims) / divisor
 
 
 def mean_of(x: Value, dims: Sequence[int]) -> Value:
@@ -120,7 +123,7 @@ def var(call: Call, x: Value, dims: Dims, correction: float | None, keepdim: boo
 def logcumsumexp(call: Call, x: Value, dim: int) -> Value:
     # No one shift keeps every prefix in range, so the prefixes are doubled by logaddexp.
     x, reach = x.wide().at_least_1d(), 1
-    while reach < x.shape[dim]:
+    while reach < upper(x.shape[dim]):
         earlier = x.pad(dim, reach, -reach, -math.inf)
         high, low = x.max(earlier), x.min(earlier)
         x = where(apply("abs", high).eq(math.inf), high, high + apply("log1p", apply("exp", low - high)))

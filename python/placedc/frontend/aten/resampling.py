@@ -7,14 +7,16 @@ from collections.abc import Callable
 
 from placedc import dtypes
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers
-from placedc.frontend.value import Value, apply, iota, positions, where
+from placedc.frontend.value import Value, apply, as_value, iota, positions, where
+from placedc.sizes import Size
 
 
-def _step(old: int, size: int, scale: float | None, align_corners: bool) -> float:
-    """From one output to the next, in inputs."""
+def _step(old: Size, size: Size, scale: float | None, align_corners: bool, dtype: dtypes.DType) -> Value:
+    """From one output to the next, in inputs. PyTorch copies an axis that keeps its size, whatever its scale."""
+    before, after = (as_value(x, dtypes.FLOAT64) for x in (old, size))
     if align_corners:
-        return (old - 1) / (size - 1) if size > 1 else 0
-    return 1 / scale if scale else old / size
+        return where(after > 1, (before - 1) / (after - 1), 0).cast(dtype)
+    return (where(before.eq(after), 1, as_value(1 / scale, before.dtype)) if scale else before / after).cast(dtype)
 
 
 @lowers(aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec)
@@ -22,9 +24,10 @@ def linear(call: Call, image: Value, sizes: object, align_corners: bool, scales:
     x = image.wide() if image.is_float else image.cast(dtypes.FLOAT32)
     for dim in reversed(range(2, x.ndim)):  # the lookups within rows are the slow ones, so they go before rows multiply
         old, size = x.shape[dim], call.shape[dim]
-        if size == old:  # PyTorch copies such an axis, even if its scale is not 1
+        if size == old:
             continue
-        step, target = _step(old, size, scales[dim - 2] if scales else None, align_corners), iota(size).cast(x.dtype)
+        step = _step(old, size, scales[dim - 2] if scales else None, align_corners, x.dtype)
+        target = iota(size).cast(x.dtype)
         source = target * step if align_corners else ((target + 0.5) * step - 0.5).max(0)
         low = source.cast(dtypes.INT64).min(old - 1)
         below, above = (x.move(dim, 0).gather(index).move(0, dim) for index in (low, (low + 1).min(old - 1)))
@@ -47,11 +50,11 @@ def _cubic(distance: Value) -> Value:
 def _antialiased(kernel: Callable[[Value], Value], op: object, backward: object) -> None:
     """Along an axis it is a product with a fixed matrix."""
 
-    def matrix(old: int, size: int, scale: float | None, align_corners: bool, dtype: dtypes.DType) -> Value:
-        step = _step(old, size, scale, align_corners)
+    def matrix(old: Size, size: Size, scale: float | None, align_corners: bool, dtype: dtypes.DType) -> Value:
+        step = _step(old, size, scale, align_corners, dtype)
         source, target = (positions((old, size), axis).cast(dtype) + 0.5 for axis in (0, 1))
         # When shrinking, the kernel widens to cover every input.
-        weights = kernel(apply("abs", source - target * step) / max(step, 1))
+        weights = kernel(apply("abs", source - target * step) / step.max(1))
         return weights / weights.reduce("sum", [0])
 
     @lowers(op)

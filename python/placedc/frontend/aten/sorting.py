@@ -8,13 +8,17 @@ from placedc import dtypes
 from placedc.frontend.aten.indexing import checked
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
+from placedc.frontend.conditions import require
 from placedc.frontend.value import Operand, Value, as_value, full, positions, where
+from placedc.sizes import Size, upper
 
 
-def _ranked(x: Value, dim: int, descending: bool, start: int = 0, stop: int | None = None) -> list[Value]:
+def _ranked(x: Value, dim: int, descending: bool, start: Size = 0, stop: Size | None = None) -> list[Value]:
     """The elements of these ranks along `dim`, and their positions."""
     rows = x.at_least_1d().move(dim, -1)
-    order = rows.argsort(descending).slice(-1, start, stop)
+    stop = rows.shape[-1] if stop is None else stop
+    require(rows.shape[-1] - stop, ">=", "k is out of range")
+    order = rows.argsort(descending).narrow(-1, start, stop - start)
     return [result.move(-1, dim) for result in (rows.gather(order, batch=rows.ndim - 1), order)]
 
 
@@ -74,7 +78,7 @@ def insertion_points(sequence: Value, keys: Value, right: bool) -> Value:
     """A binary search along the last dimension, which settles one bit of every answer at a time."""
     batch, size = sequence.ndim - 1, sequence.shape[-1]
     found = full(keys.shape, 0, dtypes.INT64)
-    for bit in reversed(range(size.bit_length())):
+    for bit in reversed(range(upper(size).bit_length())):
         further = found + 2**bit
         probe = sequence.gather(further - 1, batch=batch)
         overshoots = probe > keys if right else probe >= keys

@@ -13,10 +13,13 @@ import torch
 
 from placedc import dtypes
 from placedc.dtypes import DType
+from placedc.frontend.capture.symbols import traced_shape, traced_size
+from placedc.frontend.data_sizes import DataSizes
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value, apply, linear_positions
 from placedc.ir import build, source
 from placedc.layout import Shape
+from placedc.sizes import Size, maximum, product
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -44,7 +47,7 @@ class RandomStream:
         yield
         self.draws = max(self.draws, latest)
 
-    def bits(self, shape: Sequence[int]) -> Value:
+    def bits(self, shape: Sequence[Size]) -> Value:
         """64 random bits for each element. They depend on its global position, and so on no layout."""
         key = apply("random", self.state, self.draws)
         self.draws += 1
@@ -56,6 +59,7 @@ class Call:
     node: torch.fx.Node
     types: list[Any]  # the shape and dtype of each result
     random: RandomStream
+    sizes: DataSizes
 
     @property
     def shape(self) -> Shape:
@@ -69,6 +73,18 @@ class Call:
         """What PyTorch traced an argument with: a fake tensor, or a number."""
         argument = self.node.args[position]
         return argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+
+    def strides(self, position: int) -> Shape:
+        return tuple(map(traced_size, self.example(position).stride()))
+
+    def is_dense(self, position: int, order: Sequence[int]) -> bool:
+        """Whether PyTorch had an argument without gaps in memory, with its dimensions in this order."""
+        shape, strides, step = traced_shape(self.example(position)), self.strides(position), product([])
+        for dim in reversed(order):
+            if shape[dim] != 1 and strides[dim] not in (step, maximum(step, 1)):
+                return 0 in shape
+            step *= shape[dim]
+        return True
 
     def common_dtype(self) -> DType:
         """The type to which PyTorch promotes the first two arguments."""

@@ -21,6 +21,7 @@ from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, unt
 from placedc.frontend.capture.snapshot import Snapshot, differences
 from placedc.frontend.capture.structure import is_traced
 from placedc.frontend.capture.user_code import UserCode
+from placedc.frontend.dynamic_shapes import Varying
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import element_of, from_numpy, memory_of
 from placedc.ir.source import SourceError
@@ -38,6 +39,7 @@ class Job:
     signature: Signature  # without its output
     held: Held
     parameters: Sequence[torch.Tensor] | None  # to differentiate for
+    varying: Varying
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Call:
     def __init__(self, job: Job, before: Snapshot, leftovers: Leftovers) -> None:
         self.job, self.origins = job, Origins(job.model)
         self._recorder = Recorder(self.origins, self._below_autograd, self._real_value)
+        self.symbols = self._recorder.symbols
         self._fakes = Fakes(self._recorder, job.held, leftovers.requires_grad, leftovers.has_gradient)
         self.assumed: dict[Hashable, torch.Tensor] = {}  # the tensors whose values tracing has relied on, by memory
         self.writes: dict[Node, Node] = {}
@@ -97,10 +100,10 @@ class Call:
     def _inputs(self, examples: list[Any]) -> list[Any]:
         names, inputs = iter(self.job.signature.input_names), []
         self.inputs: list[Node] = []
-        for x in examples:
+        for position, x in enumerate(examples):
             if isinstance(x, torch.Tensor):
                 element_of(x, name := next(names))
-                fake = self._recorder.placeholder(f"input {name}", x, Dependence.DATA)
+                fake = self._recorder.placeholder(f"input {name}", x, Dependence.DATA, self.job.varying.get(position))
                 self.inputs.append(self._recorder.node_of(fake))
                 x = fake.requires_grad_(x.requires_grad and x.is_leaf)
             inputs.append(x)

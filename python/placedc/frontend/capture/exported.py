@@ -6,6 +6,7 @@ import os
 import re
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,14 @@ from torch.export.pt2_archive._package import is_pt2_package, load_pt2
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, has_free_symbols
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from placedc.errors import CompileError
 from placedc.frontend.capture.failures import quiet
 from placedc.frontend.capture.origins import Origins
 from placedc.frontend.capture.structure import program_signature
+from placedc.frontend.dynamic_shapes import Variable, Varying, linear_dimension, symbol_name
 from placedc.frontend.tensors import from_numpy
 from placedc.plan.signature import Signature
 
@@ -87,8 +91,57 @@ def program_inputs(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapp
     inputs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     _require_separate_examples(program, signature, variable)
     _require_ranges(program, signature, examples)
-    _require_guards(program, signature, leaves, *inputs)
+    _require_guards(program, *inputs)
     return inputs
+
+
+def program_dimensions(program: ExportedProgram, args: Any, kwargs: Any, max_sizes: Mapping[str, int]) -> Varying:
+    """The program's own dynamic sizes. A file does not keep their names, so each is called after its first input."""
+    names, leaves = iter(program_signature(program).input_names), pytree.tree_leaves((args, kwargs))
+    varying: Varying = {}
+    found: dict[Any, str] = {}
+    for position, node in enumerate(_user_inputs(program)):
+        if not isinstance(traced := node.meta.get("val"), torch.Tensor):
+            continue
+        name = next(names)
+        for dim, size in enumerate(traced.shape):
+            if has_free_symbols(size) and (given := leaves[position].shape[dim]):
+                root, scale, offset = _as_linear(size.node.expr)
+                limits = program.range_constraints.get(root, ValueRanges(1, int_oo))
+                low, high = int(limits.lower), None if limits.upper == int_oo else int(limits.upper)
+                found.setdefault(root, symbol_name(f"{name}_{dim}"))
+                varying.setdefault(position, {})[dim] = linear_dimension(found[root], low, high, given, scale, offset)
+    bounds = _by_our_names(max_sizes, found)
+    return {
+        position: {dim: x._replace(variable=_bounded(x.variable, bounds)) for dim, x in dims.items()}
+        for position, dims in varying.items()
+    }
+
+
+def _as_linear(size: Any) -> tuple[Any, int, int]:
+    """As a root, a scale and an offset. Any other function of symbols is a root of its own."""
+    offset, rest = size.as_coeff_Add()
+    scale, root = rest.as_coeff_Mul()
+    return (root, int(scale), int(offset)) if scale.is_Integer and scale > 0 else (size, 1, 0)
+
+
+def _by_our_names(max_sizes: Mapping[str, int], found: Mapping[Any, str]) -> dict[str, int]:
+    """A size also answers to PyTorch's symbol for it, and if it is the only one, to the name that its Dim had."""
+    names = {str(root): name for root, name in found.items()} | {name: name for name in found.values()}
+    if len(found) == len(max_sizes) == 1:
+        names |= dict.fromkeys(max_sizes, *found.values())
+    for name in (name for name in max_sizes if name not in names):
+        known = f"its sizes that vary are {', '.join(found.values())}" if found else "none of its sizes varies"
+        raise CompileError(f"the program has no size called {name!r}. A file does not keep the names of Dims: {known}")
+    return {names[name]: bound for name, bound in max_sizes.items()}
+
+
+def _bounded(variable: Variable, bounds: Mapping[str, int]) -> Variable:
+    high = bounds.get(variable.name, variable.high or variable.example)
+    if type(high) is not int or not variable.example <= high <= (variable.high or high):
+        limit = f", and at most the {variable.high} that it was exported for" if variable.high else ""
+        raise CompileError(f"the bound of {variable.name} must be at least the example's {variable.example}{limit}")
+    return replace(variable, high=high)
 
 
 def _user_inputs(program: ExportedProgram) -> dict[Node, Any]:
@@ -145,9 +198,10 @@ def _require_ranges(program: ExportedProgram, signature: Signature, examples: Ma
                 )
 
 
-def _require_guards(program: ExportedProgram, signature: Signature, leaves: list[Any], args: Any, kwargs: Any) -> None:
-    """Guards are Python expressions over `L`, forward's local variables."""
-    variables = _Locals(zip(signature.order, args, strict=False), **kwargs, flat_args=leaves)
+def _require_guards(program: ExportedProgram, args: Any, kwargs: Any) -> None:
+    """Guards are Python expressions over `L`, forward's local variables. On traced inputs, they become our own."""
+    leaves = pytree.tree_leaves((args, kwargs))
+    variables = _Locals(zip(program_signature(program).order, args, strict=False), **kwargs, flat_args=leaves)
     for guard in program._guards_code:
         if not eval(guard, {**SYMPY_INTERP, "math": math, "inf": math.inf, "L": variables}):
             condition = re.sub(r"L\['(\w+)'\]", r"\1", guard)
@@ -161,6 +215,7 @@ class _Locals(dict[str, Any]):
 
 
 def run_program(program: ExportedProgram, origins: Origins, args: Any, kwargs: Any) -> Any:
+    _require_guards(program, args, kwargs)
     given, held = iter(pytree.tree_leaves((args, kwargs))), {**program.state_dict, **program.constants}
     specs = program.graph_signature
     values = {

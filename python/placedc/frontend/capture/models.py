@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
@@ -17,23 +17,32 @@ from torch.utils import _pytree as pytree
 from placedc.errors import CompileError
 from placedc.frontend.capture import dataflow
 from placedc.frontend.capture.call import Call, Job
-from placedc.frontend.capture.exported import load_program, program_inputs, run_program
+from placedc.frontend.capture.exported import load_program, program_dimensions, program_inputs, run_program
 from placedc.frontend.capture.failures import explained
 from placedc.frontend.capture.fakes import Held
 from placedc.frontend.capture.gradients import refuse_accumulator_hooks
 from placedc.frontend.capture.repeat import repeatable_call, require_independent
 from placedc.frontend.capture.snapshot import Snapshot
 from placedc.frontend.capture.structure import module_signature, program_signature, with_output
+from placedc.frontend.capture.symbols import Symbols
+from placedc.frontend.dynamic_shapes import varying_dimensions
 from placedc.frontend.rotary import traceable_rotary
 from placedc.frontend.weights import WeightTable
 from placedc.plan.signature import Signature
 
 Model: TypeAlias = torch.nn.Module | ExportedProgram
-Example: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
+_EITHER_WAY = inspect.Parameter.POSITIONAL_OR_KEYWORD
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
 # Much of what PyTorch traces with is global to the process.
 _ONE_AT_A_TIME = threading.RLock()
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_shapes: object = None
+    max_sizes: Mapping[str, int] | None = None  # for an exported program
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Entry:
     keys: dict[str, str]  # of the weight behind each other placeholder
     written: list[str]
     gradients: list[int]  # positions among the parameters
+    symbols: Symbols
 
 
 @dataclass(frozen=True)
@@ -63,9 +73,12 @@ class Captured:
 
 
 def capture(
-    model: object, examples: Mapping[str, Example], parameters: Sequence[torch.Tensor] | None = None
+    model: object, examples: Mapping[str, tuple[Any, ...]], parameters: Sequence[torch.Tensor] | None = None
 ) -> Captured:
-    """Given `parameters`, the model returns a loss, and each entry has their gradients too. The model is unchanged."""
+    """Each example has the fields of an `Example`. The model is unchanged.
+
+    Given `parameters`, the model returns a loss, and each entry has their gradients too.
+    """
     with _ONE_AT_A_TIME, traceable_rotary(model):
         model = _as_model(model, is_trained=parameters is not None)
         start, kind, calls = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__, {}
@@ -73,9 +86,9 @@ def capture(
         with torch.inference_mode(False), torch.enable_grad():
             refuse_accumulator_hooks(parameters or (), held)
         try:
-            for name, (args, kwargs) in examples.items():
+            for name, example in examples.items():
                 with explained(kind, name if len(examples) > 1 else None):
-                    calls[name] = repeatable_call(_job(model, args, kwargs, held, parameters), start)
+                    calls[name] = repeatable_call(_job(model, Example(*example), held, parameters), start)
                 start.restore()
             with explained(kind, None):
                 require_independent(list(calls.values()), start)
@@ -123,15 +136,27 @@ def _held_by(model: Model, start: Snapshot) -> Held:
     return tensors
 
 
-def _job(model: Model, args: Any, kwargs: Any, held: Held, parameters: Sequence[torch.Tensor] | None) -> Job:
+def _job(model: Model, example: Example, held: Held, parameters: Sequence[torch.Tensor] | None) -> Job:
+    args, kwargs, spec, max_sizes = example
+    if max_sizes and not (isinstance(model, ExportedProgram) and spec is None):
+        raise CompileError("`max_sizes` bounds an exported program's own sizes. In `dynamic_shapes`, use Dim(max=...)")
     if isinstance(model, ExportedProgram):
         args, kwargs = program_inputs(model, args, kwargs)
         signature = program_signature(model, pytree.tree_leaves((args, kwargs)))
-        return Job(None, functools.partial(run_program, model), args, kwargs, signature, held, parameters)
+        if spec is None:
+            varying = program_dimensions(model, args, kwargs, max_sizes or {})
+        else:
+            declared = inspect.Signature([inspect.Parameter(name, _EITHER_WAY) for name in signature.order])
+            varying = varying_dimensions(model, declared, args, kwargs, spec)
+        return Job(None, functools.partial(run_program, model), args, kwargs, signature, held, parameters, varying)
     implied = _implied_arguments(model, args, kwargs)
-    kwargs = {**kwargs, **implied}
-    signature = module_signature(model, args, kwargs, implied)
-    return Job(model, lambda _, args, kwargs: model(*args, **kwargs), args, kwargs, signature, held, parameters)
+    signature = module_signature(model, args, kwargs | implied, implied)
+    varying = {} if spec is None else varying_dimensions(model, inspect.signature(model.forward), args, kwargs, spec)
+
+    def forward(_: object, args: Any, kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    return Job(model, forward, args, kwargs | implied, signature, held, parameters, varying)
 
 
 def _implied_arguments(model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,7 +191,9 @@ def _entry(name: str, call: Call, weights: WeightTable) -> Entry:
             keys[node.name] = weights.add(call.job.held.name_of(tensor), tensor)
     signature = with_output(call.job.signature, call.output_leaves, call.output_structure)
     inputs, written = [node.name for node in call.inputs], [node.name for node in call.writes]
-    return Entry(name, call.graph, call.origins.calls, signature, inputs, keys, written, list(call.gradients))
+    return Entry(
+        name, call.graph, call.origins.calls, signature, inputs, keys, written, list(call.gradients), call.symbols
+    )
 
 
 def _module_paths(model: Model) -> list[str]:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
 from torch.fx import Graph, Node
+from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,6 +22,9 @@ from placedc.errors import CompileError
 from placedc.frontend.capture.dataflow import CONSTANT, DRAW, LABEL, evaluate
 from placedc.frontend.capture.decompositions import decompositions, whole_composites
 from placedc.frontend.capture.origins import Origin, Origins
+from placedc.frontend.capture.selections import UNIQUES, bound_by_input, picked_by_positions, picks_by_mask
+from placedc.frontend.capture.symbols import Symbols, hint_of
+from placedc.frontend.dynamic_shapes import Dimension
 
 _ORIGIN, _DEPENDENCE = "placedc.origin", "placedc.dependence"  # in a node's meta
 
@@ -47,7 +50,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         self.failures: list[Exception] = []  # that an eager call would not have. The model may have caught them
         self.lifted: list[tuple[torch.Tensor, Any]] = []  # each tensor that was made from an array, and its fake
         self._first_op = self.graph.placeholder("start")
-        self._shapes = FakeTensorMode(shape_env=_ShapeEnv(self.failures), static_shapes=True)
+        self.symbols = Symbols(self.failures)
+        self._shapes = FakeTensorMode(shape_env=self.symbols, static_shapes=True)
         table = decompositions() | {op: functools.partial(self._record_whole, op) for op in whole_composites()}
         self._recording = proxy_tensor.ProxyTorchDispatchMode(self, "fake", decomposition_table=table)
         self._functional = _Functional(self, fake_of)
@@ -55,15 +59,24 @@ class Recorder(proxy_tensor.PythonKeyTracer):
     @contextmanager
     def recording(self) -> Iterator[None]:
         only_in_python = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize))
-        with self._shapes, enable_python_dispatcher(), self._recording, only_in_python, self._functional:
+        # So PyTorch takes the route that is right for all sizes, where it would have guarded a quicker one.
+        any_size = symbolic_config.patch(backed_size_oblivious=True)
+        with any_size, self._shapes, enable_python_dispatcher(), self._recording, only_in_python, self._functional:
             yield
 
-    def placeholder(self, name: str, like: torch.Tensor, dependence: Dependence) -> FunctionalTensor:
+    def placeholder(
+        self, name: str, like: torch.Tensor, dependence: Dependence, varying: Mapping[int, Dimension] | None = None
+    ) -> FunctionalTensor:
         """A tensor of which only the type and the strides are known. Autograd gets the meta device wrong."""
         with self._functional:
             with proxy_tensor.disable_proxy_modes_tracing(), disable_functional_mode():
                 device = "cpu" if like.is_meta else like.device
-                fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+                if varying:
+                    shape = self.symbols.shape(like.shape, varying)
+                    fake = torch.empty_permuted(shape, _order_in_memory(like), dtype=like.dtype, device=device)
+                else:
+                    shape, strides = ([hint_of(size) for size in sizes] for sizes in (like.shape, like.stride()))
+                    fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=device)
             proxy_tensor.track_tensor_tree(
                 fake, self.proxy(self._placeholder(name, dependence)), constant=None, tracer=self
             )
@@ -88,13 +101,14 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         """With a check of each fact about the data that tracing took on trust."""
         self.graph.erase_node(self._first_op)
         self.graph.output(results)
-        if self._shapes.shape_env.var_to_range:
+        if self.symbols.var_to_range.keys() - self.symbols.backed_var_to_val.keys():
             module = torch.fx.GraphModule(self.root, self.graph)
-            insert_deferred_runtime_asserts(module, self._shapes.shape_env, "forward", export=True)
+            insert_deferred_runtime_asserts(module, self.symbols, "forward", export=True)
             # A check belongs where the value that it checks does.
             for node in (node for node in self.graph.nodes if _ORIGIN not in node.meta and node.op == "call_function"):
                 origin = origin_of(max(node.all_input_nodes)) if node.all_input_nodes else self.origins.current()
                 node.meta.update(origin.call.meta, **{_ORIGIN: origin})
+        self.symbols.settle(self.graph)
         return self.graph
 
     def create_node(
@@ -132,16 +146,6 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         return proxy_tensor.track_tensor_tree(results, proxy, constant=None, tracer=self)
 
 
-class _ShapeEnv(ShapeEnv):
-    def __init__(self, failures: list[Exception]) -> None:
-        super().__init__()
-        self._failures = failures
-
-    def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
-        self._failures.append(super()._make_data_dependent_error(*args, **kwargs))
-        return self._failures[-1]
-
-
 class _Functional(FunctionalTensorMode):
     def __init__(self, recorder: Recorder, fake_of: Callable[[torch.Tensor], Any]) -> None:
         super().__init__(_allow_token_discovery=True)  # so that an op with a side effect is recorded
@@ -162,10 +166,15 @@ class _Functional(FunctionalTensorMode):
         if op is not torch.ops.aten.lift_fresh.default and any(map(is_real, pytree.arg_tree_leaves(*args, **kwargs))):
             with self:
                 args, kwargs = pytree.tree_map_only(is_real, self._fake_of, (args, kwargs))
+        if picks_by_mask(op, args):
+            with self:
+                return picked_by_positions(op, *args)
         if _reads_data(op) and (results := self._evaluated(op, args, kwargs)) is not None:
             with self:
                 return pytree.tree_map_only(torch.Tensor, torch.ops.aten.lift_fresh.default, results)
         results = super().__torch_dispatch__(op, types, args, kwargs)
+        if op in UNIQUES:
+            bound_by_input(results[0], args[0])
         if op is torch.ops.aten.lift_fresh.default and is_real(args[0]) and not args[0].untyped_storage().resizable():
             self._recorder.lifted.append((args[0], results))
         return results
@@ -209,6 +218,13 @@ def untraced() -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def _order_in_memory(x: torch.Tensor) -> list[int]:
+    """The strides of a repeated dimension, and of one of size 1, say nothing."""
+    telling = [dim for dim in range(x.ndim) if x.shape[dim] > 1 and x.stride(dim)]
+    in_order = iter(sorted(telling, key=lambda dim: -x.stride(dim)))
+    return [next(in_order) if dim in telling else dim for dim in range(x.ndim)]
 
 
 def _reads_data(op: OpOverload) -> bool:

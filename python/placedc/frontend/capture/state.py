@@ -43,7 +43,7 @@ def _take_assignments(fakes: Fakes, held: Held, before: Snapshot, after: Snapsho
         if not is_real(old) or not (id(old) in used or (is_assigned and name in held.registered)):
             continue
         if is_assigned:
-            has_old_type = isinstance(new, torch.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+            has_old_type = isinstance(new, torch.Tensor) and type_text(new) == type_text(old)
             if not has_old_type and name in held.saved:
                 raise type_change(name, old, new)
             if not has_old_type or place is None or place.set is None:

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from placedc.errors import CompileError
 from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
+from placedc.frontend.capture.guards import guard_squeeze
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
 from placedc.frontend.tensors import type_text
@@ -27,6 +28,7 @@ _READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | {
 }
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl", "flex_attention")
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor)
+_SQUEEZES = (torch.squeeze, Tensor.squeeze, Tensor.squeeze_, torch.ops.aten.squeeze, torch.ops.aten.squeeze_)
 _LOOKED_INTO = ("torch.nn.functional", "torch.autograd")
 
 
@@ -96,6 +98,8 @@ class UserCode(TorchFunctionMode):
             return args[0].to("cuda:0")
         if fn is Tensor.to:
             args, kwargs = pytree.tree_map_only((str, torch.device), _device, (args, kwargs))
+        if getattr(fn, "overloadpacket", fn) in _SQUEEZES:
+            guard_squeeze(*args, **kwargs)
         if fn is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if fn in _CONSTRUCTORS and isinstance(args[0], list | tuple) and pytree.tree_any(torch.is_tensor, args[0]):

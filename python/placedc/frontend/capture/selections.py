@@ -1,0 +1,40 @@
+"""How ops that pick by data are traced, so that each new size has one op that finds it, and a bound."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._sympy.numbers import int_oo
+
+aten = torch.ops.aten
+UNIQUES = (aten._unique.default, aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default)
+
+
+def picks_by_mask(op: OpOverload, args: Any) -> bool:
+    return op is aten.masked_select.default or (op is aten.index.Tensor and any(map(_is_mask, args[1])))
+
+
+def picked_by_positions(op: OpOverload, x: Tensor, indices: Any) -> Tensor:
+    """With `nonzero` for each mask."""
+    if op is aten.masked_select.default:
+        x, mask = torch.broadcast_tensors(x, indices)
+        x, indices = x.reshape(-1), [mask.reshape(-1)]
+    positions: list[Tensor | None] = []
+    for index in indices:
+        for own, size in zip(index.shape, x.shape[len(positions) :], strict=False) if _is_mask(index) else ():
+            torch._check_index(own == size, lambda: "the shape of a mask does not match the tensor that it indexes")
+        positions += index.nonzero().unbind(1) if _is_mask(index) else [index]
+    return aten.index.Tensor(x, positions)
+
+
+def bound_by_input(result: Tensor, x: Tensor) -> None:
+    """PyTorch leaves out this bound where the input's size varies."""
+    for count, size in zip(result.shape, x.shape if result.ndim == x.ndim else [x.numel()], strict=True):
+        most = size.node.shape_env.bound_sympy(size.node.expr).upper if isinstance(size, torch.SymInt) else size
+        if most != int_oo:
+            torch._check(count <= int(most))
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
