@@ -16,7 +16,7 @@ from placedc.codegen.register import Register, bits_of, integer_type
 from placedc.ir.access import view_chain
 from placedc.ir.index import Index, Position
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, is_static, static, upper
+from placedc.sizes import Size, is_static, lower, static, upper
 from placedc.targets.cpu.target import CACHE_LINE, CpuTarget
 
 # What glibc's libmvec has had from its start. f32 exp is quicker as our own polynomial, and f64 pow misses 10 ** -5.
@@ -36,7 +36,7 @@ class CpuEmitter(Emitter):
         """The last dimension at this position, which may be out of range, if it is a view of memory."""
         chain = view_chain(value)
         if chain.source in self.buffers:
-            for column in range(0, static(shape_of(value)[-1]), CACHE_LINE // dtype_of(value).itemsize):
+            for column in range(0, lower(shape_of(value)[-1]), CACHE_LINE // dtype_of(value).itemsize):
                 self.buffers[chain.source].prefetch(self.nest.compute(chain.offset((*outer, Index(column)))))
 
     def padded(self, x: Register, at: Index, lanes: int, filler: Register) -> Register:

@@ -91,13 +91,13 @@ class _Matmul:
         """Their height, and their number."""
         nest, rows, tile = self.nest, self.rows, self.tile_rows
         if is_static(rows):
-            height = _even_blocks(static(rows), BLOCK_ROWS * 3 // 2 if rows < 2 * BLOCK_ROWS else BLOCK_ROWS, tile)
-            return height, ceil_div(rows, height)
+            even = _even_blocks(static(rows), BLOCK_ROWS * 3 // 2 if rows < 2 * BLOCK_ROWS else BLOCK_ROWS, tile)
+            return even, ceil_div(rows, even)
         # Up to a quarter more than BLOCK_ROWS are still one block.
         most, live = min(upper(rows), BLOCK_ROWS * 5 // 4), nest.compute(rows).at_least(1)
         count = ((live + (2 * BLOCK_ROWS - most - 1)) / BLOCK_ROWS).at_least(1) if upper(rows) > most else long(1)
         height = nest.bind_size((live - 1) / (count * tile) + 1, 1, ceil_div(most, tile)) * tile
-        blocks = (nest.compute(rows + height - 1)) / nest.compute(height)
+        blocks = nest.compute(rows + height - 1) / nest.compute(height)
         return height, nest.bind_size(blocks, 0, ceil_div(upper(rows), tile))
 
     def _cut_depth(self, deepest: int) -> None:
