@@ -49,9 +49,11 @@ def _has_its_factors(op: ir.OpView) -> bool:
     if op not in rule:
         return not isinstance(op, placed.BoxingOp) or shape_of(op.input) == shape_of(op.result)
     factors = factors_of(op)
+    # An attention's ranges of keys come last, and have no factors.
+    described = [*zip(op.operands, factors.operands, strict=False), *((x, factors.result) for x in op.results)]
     return all(
         not dim or product(factor.size for factor in dim) == size
-        for value, dims in zip([*op.operands, *op.results], [*factors.operands, factors.result], strict=False)
+        for value, dims in described
         for size, dim in zip(shape_of(value), dims, strict=True)
     )
 
