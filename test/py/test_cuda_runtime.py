@@ -16,7 +16,7 @@ from torch import nn
 import placedc as pc
 from compare import Function, assert_matches, check
 from placedc import native
-from placedc.runtime.transports.cuda import device_buffers, driver, segment
+from placedc.runtime.transports.cuda import device_buffers, driver, schedule
 from standin import StandIn
 from test_mpi import JOBS, MPIEXEC
 
@@ -91,6 +91,62 @@ def test_ranks_on_one_gpu_replay_one_graph_and_leave_nothing_behind(standin):
     assert not (standin.driver.objects or standin.driver.blocks or any(standin.driver.retained))
 
 
+class Deep(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8)) for _ in range(layers))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).sin()
+        return x
+
+
+def host_calls(standin, layers):
+    """Of one later call on two GPUs."""
+    model, splits = Deep(layers), {f"*.{name}": sbp for name, sbp in SPLIT.items()}
+    with pc.load(pc.compile(model, torch.randn(6, 8), placement="cuda:0,1", sbp=splits)) as run:
+        for x in torch.randn(5, 6, 8):
+            standin.calls.clear()
+            assert_matches(run(x), model(x).detach())
+        return standin.calls.copy()
+
+
+def test_the_host_s_work_for_two_gpus_does_not_grow_with_the_layers(standin):
+    calls = host_calls(standin, 1)
+    assert calls == host_calls(standin, 3) and calls["cuGraphLaunch"] == 1
+
+
+def test_what_the_driver_refuses_to_capture_is_issued(standin):
+    standin.driver.refuses = {"peer copies"}
+    calls = host_calls(standin, 1)
+    assert calls["cuGraphLaunch"] > 1 and calls["cuMemcpyDtoDAsync_v2"] and not calls["cuLaunchKernelEx"]
+    standin.driver.refuses = {"graphs"}
+    calls = host_calls(standin, 1)
+    assert calls["cuLaunchKernelEx"] and not (calls["cuGraphLaunch"] or calls["cuStreamBeginCapture_v2"])
+
+
+def test_a_cubin_that_does_not_load_gives_way_to_the_ptx(standin):
+    standin.driver.refuses, x = {"cubins"}, random(8, 64)
+    with pc.load(compile_affine()) as run:
+        np.testing.assert_array_equal(run(x), affine(x))
+    assert [image[:2] for image in standin.driver.images] == [b"\x7fE", b"//"]
+
+
+def test_all_checks_come_to_the_host_in_one_copy_and_the_first_that_fails_is_named(standin):
+    def look_up(x, rows, columns):
+        x = x[rows].cumsum(0)
+        return x[:, columns]
+
+    x, good = torch.randn(4, 4), torch.arange(4)
+    with pc.load(pc.compile(Function(look_up), (x, good, good + 0), placement="cuda:0")) as run:
+        assert_matches(run(x, good, good), look_up(x, good, good))
+        assert standin.calls["cuMemcpyDtoHAsync_v2"] == 2  # with the result
+        for rows, line in ((good + 1, 1), (good, 2)):
+            with pytest.raises(pc.InputError, match=f":{look_up.__code__.co_firstlineno + line}: an index"):
+                run(x, rows, good + 1)
+
+
 @pytest.mark.parametrize(
     ("devices", "error"),
     [({0: 0}, pc.InputError), ("0,1", pc.InputError), ([0, 2], pc.PlanError), ([0, -1], pc.PlanError)],
@@ -117,24 +173,44 @@ def test_a_pipeline_with_microbatches_over_a_cpu_and_two_gpus(standin):
     check(model, [x], stages=["cuda:0", "cpu:0", "cuda:1"], stage_of={"0": 0, "1": 1, "2": 2}, microbatches=3)
 
 
-def test_large_device_arrays_are_used_where_they_lie(standin, monkeypatch):
+def test_large_device_arrays_that_come_again_are_used_where_they_lie(standin, monkeypatch):
     monkeypatch.setattr(device_buffers, "IN_PLACE_BYTES", 1024)
-    monkeypatch.setattr(segment, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(schedule, "MAX_IN_PLACE_GRAPHS", 2)
+    given, *results = (standin.arrays.empty((8, 64), np.dtype("f4"), 0) for _ in range(4))
     with pc.load(compile_affine()) as run:
-        values = [random(8, 64) for _ in range(4)]
-        results = [run(standin.arrays.asarray(x)) for x in values]
-        for result, x in zip(results, values, strict=True):
-            np.testing.assert_array_equal(result.memory, affine(x))
-
-        # As a caching allocator does, give the same few addresses again and again.
-        for result in results:
+        # As a caching allocator does, give the same few addresses again and again. The third gets no graph of its own.
+        for result, copies in zip(results, ([0, 0, 0], [2, 0, 0], [2, 2, 2]), strict=True):
             monkeypatch.setattr(standin.arrays, "empty", lambda *_, result=result, **__: result, raising=False)
-            given = results[0] if result is not results[0] else results[1]
-            for _ in range(3):
-                given.memory[...] = random(8, 64)
+            for count in copies:
+                given.memory[...], standin.driver.copied = random(8, 64), 0
                 np.testing.assert_array_equal(run(given).memory, affine(given.memory))
-        assert (standin.calls["cuGraphLaunch"], standin.calls["cuGraphExecDestroy"]) == (8, 2)
-        assert not any(name.startswith("cuMemcpy") for name in standin.calls)
+                assert standin.driver.copied == count * given.memory.nbytes
+        assert (standin.calls["cuGraphLaunch"], standin.calls["cuGraphInstantiateWithFlags"]) == (8, 3)
+        assert not standin.calls["cuMemHostAlloc"]
+
+
+@pytest.mark.parametrize(("step_bytes", "replays"), [(schedule.STEP_BYTES, 4), (4095, 0)])
+def test_a_caller_that_keeps_its_results_gets_graphs_unless_copies_cost_more(standin, monkeypatch, step_bytes, replays):
+    monkeypatch.setattr(device_buffers, "IN_PLACE_BYTES", 1024)
+    monkeypatch.setattr(schedule, "STEP_BYTES", step_bytes)
+    values = [torch.randn(8, 64) for _ in range(5)]
+    with pc.load(compile_affine()) as run:
+        assert_matches([run(standin.arrays.tensor(x)).array.memory for x in values], list(map(affine, values)))
+    assert standin.calls["cuGraphLaunch"] == replays
+
+
+@pytest.mark.parametrize(("placement", "sbp"), [("cuda:0", "B"), ("cuda:1,0", "S0"), ("cuda:0,1", "S1")])
+def test_torch_tensors_wait_for_their_stream_and_stay_on_their_gpu(standin, placement, sbp):
+    x = torch.randn(8, 64)
+    with pc.load(compile_affine(placement=placement, sbp={"*": sbp})) as run:
+        for gpu in (0, 1):
+            for given in (standin.arrays.tensor(x, gpu), standin.arrays.tensor(x.T.contiguous(), gpu).T):
+                result = run(given)
+                np.testing.assert_array_equal(result.array.memory, affine(x))
+                assert result.get_device() == gpu
+        assert bool(standin.calls["cuMemHostAlloc"]) == (sbp == "S1")
+        with pytest.raises(pc.InputError, match="not supported"):
+            run(standin.arrays.tensor(x.to(torch.complex64)))
 
 
 @pytest.mark.parametrize(

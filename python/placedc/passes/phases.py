@@ -52,6 +52,7 @@ from placedc.passes.shard.verify import verify_shard
 from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
+from placedc.targets.cuda.defer_checks import defer_checks
 from placedc.targets.cuda.fuse_prologues import fuse_prologues
 from placedc.targets.cuda.merge_matmuls import merge_matmuls
 from placedc.targets.cuda.narrow_attention import narrow_attention
@@ -149,6 +150,7 @@ LOCAL = Phase(
 LINK = Phase(
     "link",
     (
+        defer_checks,
         bufferize,
         bind_sizes,
         plan_memory,

@@ -115,6 +115,9 @@ class IoBuffers:
         for shard in self._distinct:
             shard.buffer.pointer.value = shard.home if sharded else address + shard.start
 
+    def collect(self, inputs: Sequence[Any], sharded: bool) -> None:
+        """In place of `prepare`, for an output whose shape is known only after the run."""
+
     def read(self) -> Any:
         """A new array with the whole value. Processes read together."""
         whole, self._result = self._result, None

@@ -76,7 +76,7 @@ class Machine:
                 binding.buffers["size"] = [self._memory(binding.worker).allocate(8 * len(program.sizes))]
             if own_arenas:
                 binding.buffers["arena"] = [self._memory(binding.worker).allocate(program.arena)]
-        return self._schedule(bindings, [buffers for (role, _), buffers in results.items() if role == "output"])
+        return self._schedule(programs, bindings, arguments, results)
 
     def close(self) -> None:
         if self.executor:
@@ -87,14 +87,17 @@ class Machine:
     def _memory(self, worker: int) -> Memory:
         return HOST
 
-    def _schedule(self, bindings: Sequence[Binding], outputs: Sequence[IoBuffers]) -> Runnable:
+    def _schedule(
+        self, programs: Sequence[Program], bindings: Sequence[Binding], arguments: Tensors, results: Tensors
+    ) -> Runnable:
+        """`programs` are those of all workers, and `bindings` of those that are here."""
         assert self.executor
         return Schedule(bindings, self.world.transport(bindings), self.executor, self._teams)
 
     def _link_init(self, programs: Sequence[Program]) -> Runnable:
         for binding in (bindings := self._bind(programs)):
             binding.buffers["result"] = self._folded_by(binding.program, binding.worker)
-        return self._schedule(bindings, [])
+        return self._schedule(programs, bindings, {}, {})
 
     def _bind(self, programs: Iterable[Program]) -> list[Binding]:
         """For each of their workers that is here, with the memory that no call brings."""

@@ -49,6 +49,8 @@ class SizedCall(Call):
         if self._data_sizes:
             sizes = self._sizes | {x.name.removeprefix(SIZE_OUTPUT): int(x.read()) for x in self._data_sizes}
             self._resize([tensor.sized(sizes) for _, tensor in self._varying])
+            for buffers in self._outputs:
+                buffers.collect(values, sharded)
         return super().results(failure, given, values, sharded)
 
     def _fit(self, values: Sequence[Any]) -> None:

@@ -22,6 +22,10 @@ class World:
     def holds(self, rank: int) -> bool:
         return True
 
+    def place_on_host(self, rank: int) -> int:
+        """How many lower ranks run on the same host."""
+        return rank
+
     def transport(self, bindings: Sequence[Binding]) -> Transport:
         return ThreadTransport(bindings)
 

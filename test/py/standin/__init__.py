@@ -3,15 +3,16 @@
 import ctypes
 from collections import Counter
 
-from placedc.runtime.transports.cuda import library
+from placedc.runtime.transports.cuda import device_arrays, library
 from placedc.runtime.transports.cuda.blas import DECLARATIONS as BLAS_FUNCTIONS
 from placedc.runtime.transports.cuda.driver import DECLARATIONS as DRIVER_FUNCTIONS
 from placedc.runtime.transports.cuda.nccl import DECLARATIONS as NCCL_FUNCTIONS
 from placedc.targets.cuda import backend, target
 from standin.arrays import Arrays
 from standin.blas import Blas
-from standin.driver import IMAGE_MARK, MISUSE, Driver
+from standin.driver import IMAGE_MARK, Driver
 from standin.nccl import Nccl
+from standin.streams import MISUSE
 
 _compile_module = backend.compile_module
 
@@ -24,11 +25,11 @@ class StandIn:
     def __init__(self, gpus=2, architecture=90, memory=4 << 30, edit=lambda llvm_ir: llvm_ir):
         self.driver, self.calls, self.edit = Driver(gpus, architecture, memory), Counter(), edit
         self.arrays, self._problem = Arrays(self.driver), ctypes.create_string_buffer(1024)
-        self.blas = Blas(self.driver)
+        self.blas, self.nccl = Blas(self.driver), Nccl(self.driver)
         self._libraries = {
             "cuda": self._exported(self.driver, DRIVER_FUNCTIONS),
             "cublasLt": self._exported(self.blas, BLAS_FUNCTIONS),
-            "nccl": self._exported(Nccl(self.driver), NCCL_FUNCTIONS),
+            "nccl": self._exported(self.nccl, NCCL_FUNCTIONS),
         }
 
     def install(self, patch=setattr):
@@ -36,6 +37,7 @@ class StandIn:
         patch(target, "ARCHITECTURES", ("sm_90",))
         patch(backend, "compile_module", self._compile)
         patch(library, "open_library", self._libraries.__getitem__)
+        patch(device_arrays, "_current_stream", lambda ordinal: 0)
         return self
 
     def _compile(self, llvm_ir, gpus):

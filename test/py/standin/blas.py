@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from placedc import dtypes
-from standin.driver import Failure, put, require
+from standin.driver import put
+from standin.streams import Failure, require
 
 TYPES = {0: dtypes.FLOAT32, 1: dtypes.FLOAT64, 2: dtypes.FLOAT16, 14: dtypes.BFLOAT16}
 COMPUTE_TYPES = {68: dtypes.FLOAT32, 70: dtypes.FLOAT64}

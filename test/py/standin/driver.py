@@ -1,62 +1,23 @@
-"""The CUDA driver's functions, over host memory.
-
-Work on a stream is done as late as the rules allow, so a wait that the runtime leaves out gives a wrong result. Fresh
-memory is all ones, which is NaN in every float type.
-"""
+"""The CUDA driver's functions, over host memory. Fresh memory is all ones, which is NaN in every float type."""
 
 import bisect
 import ctypes
 import itertools
 import threading
-from collections import deque
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from placedc.runtime.transports.cuda.driver import LaunchConfig
 from standin import kernels, ptx
+from standin.streams import Capture, Failure, Stream, require
 
 IMAGE_MARK = b"STANDIN "
 HOST = "pinned host memory"
-OUT_OF_MEMORY, NO_DEVICE, NOT_READY, ALREADY_ENABLED, MISUSE = 2, 100, 600, 704, 999
-
-
-class Failure(Exception):
-    def __init__(self, message, status=MISUSE):
-        super().__init__(message)
-        self.status = status
-
-
-def require(condition, message):
-    if not condition:
-        raise Failure(message)
+OUT_OF_MEMORY, NO_DEVICE, NOT_READY, ALREADY_ENABLED, CAPTURE_UNSUPPORTED = 2, 100, 600, 704, 900
 
 
 def put(pointer, value, kind=ctypes.c_uint64):
     kind.from_address(pointer).value = value
-
-
-@dataclass(eq=False)
-class Stream:
-    gpu: int
-    pending: deque = field(default_factory=deque)
-    done: int = 0
-    captured: list | None = None
-
-    def add(self, work):
-        (self.pending if self.captured is None else self.captured).append(work)
-
-    def mark(self):
-        """A function that does all that has been issued so far."""
-        require(self.captured is None, "the stream is being captured")
-        count = self.done + len(self.pending)
-
-        def catch_up():
-            while self.done < count:
-                self.done += 1
-                self.pending.popleft()()
-
-        return catch_up
 
 
 class Driver:
@@ -64,7 +25,10 @@ class Driver:
         self.gpus, self.architecture, self.memory = gpus, architecture, memory
         self.objects, self.blocks, self.images = {}, {}, []  # by handle; by address, (array, GPU or HOST); as loaded
         self.retained, self.functions, self._peers = [0] * gpus, {}, set()
+        self.default_streams = [Stream(gpu) for gpu in range(gpus)]
         self.shared_limits = {}  # by function
+        self.refuses = set()  # any of "cubins", "graphs", and "peer copies" in a graph
+        self.copied = 0  # bytes, by all copies that have run
         self.traffic = []  # of each launch that ran as PTX
         self.overlapping_launches = 0
         self._starts, self._numbers, self._thread = [], itertools.count(1 << 12), threading.local()
@@ -84,8 +48,10 @@ class Driver:
         del self.objects[handle]
 
     def stream(self, handle):
-        require(self.objects[handle].gpu == self.gpu, "the stream belongs to another context")
-        return self.objects[handle]
+        """The null handle stands for the context's default stream."""
+        stream = self.objects[handle] if handle else self.default_streams[self.gpu]
+        require(stream.gpu == self.gpu, "the stream belongs to another context")
+        return stream
 
     def allocate(self, size, where):
         require(size, "an allocation is empty")
@@ -158,6 +124,7 @@ class Driver:
         text = ctypes.string_at(image)
         require(text.startswith((IMAGE_MARK, b"//")), "the plan was compiled without the stand-in")
         self.images.append(ctypes.string_at(image + len(text) + 1, 64))
+        require("cubins" not in self.refuses or self.images[-1][:4] != b"\x7fELF", "the cubin is invalid")
         code = text.removeprefix(IMAGE_MARK).decode()
         loaded = kernels.load_module(code) if text.startswith(IMAGE_MARK) else ptx.load_module(code, self)
         self.make(module, (self.gpu, loaded))
@@ -179,22 +146,22 @@ class Driver:
         if self.place_of(source, size) == HOST:
             self._copy(stream, (target, stream.gpu), (source, HOST), size)
         else:  # pageable memory is read before the call returns
-            require(stream.captured is None, "a graph copies from pageable memory")
+            require(not stream.capture, "a graph copies from pageable memory")
             self.require_on(stream.gpu, target, size)
             staged = ctypes.string_at(source, size)
             stream.add(lambda: ctypes.memmove(target, staged, size))
 
     def cuMemcpyDtoHAsync_v2(self, target, source, size, handle):
         stream, where = self.stream(handle), self.place_of(target, size)
-        require(where == HOST or (where is None and stream.captured is None), "the target is not usable host memory")
+        require(where == HOST or (where is None and not stream.capture), "the target is not usable host memory")
         self._copy(stream, (target, where), (source, stream.gpu), size)
 
     def cuMemcpyDtoDAsync_v2(self, target, source, size, handle):
-        self._copy(self.stream(handle), (target, self.gpu), (source, self.gpu), size)
-
-    def cuMemcpyPeerAsync(self, target, target_context, source, source_context, size, handle):
-        require(self.stream(handle).captured is None, "a peer copy cannot be captured")
-        self._copy(self.stream(handle), (target, target_context - 1), (source, source_context - 1), size)
+        stream, ends = self.stream(handle), [(address, self.place_of(address, size)) for address in (target, source)]
+        require(all(where in range(self.gpus) for _, where in ends), f"{size} bytes are out of bounds on every GPU")
+        self._copy(stream, *ends, size)
+        if stream.capture and ends[0][1] != ends[1][1] and "peer copies" in self.refuses:
+            raise Failure("operation not permitted when stream is capturing", CAPTURE_UNSUPPORTED)
 
     def _copy(self, stream, target, source, size):
         def work():
@@ -202,6 +169,7 @@ class Driver:
                 self.require_on(where, address, size)
             require(abs(target[0] - source[0]) >= size, "a copy overlaps itself")
             ctypes.memmove(target[0], source[0], size)
+            self.copied += size
 
         stream.add(work)
 
@@ -223,11 +191,10 @@ class Driver:
 
     def cuEventRecord(self, event, handle):
         require(self.objects[event][0] == self.gpu, "the event belongs to another context")
-        self.objects[event][1] = self.stream(handle).mark()
+        self.objects[event][1] = self.stream(handle).record()
 
     def cuStreamWaitEvent(self, handle, event, flags):
-        require(self.stream(handle).captured is None, "a graph waits for work outside it")
-        self.stream(handle).add(self.objects[event][1])
+        self.stream(handle).wait(self.objects[event][1])
 
     def cuFuncSetAttribute(self, function, attribute, value):
         require(attribute == 8 and self.functions[function][1].static_bytes + value <= 99 << 10, "a bad attribute")
@@ -256,20 +223,18 @@ class Driver:
         stream.add(work)
 
     def cuStreamBeginCapture_v2(self, handle, mode):
-        require(self.stream(handle).captured is None, "the stream is being captured")
-        self.stream(handle).captured = []
+        require("graphs" not in self.refuses, "the capture is refused")
+        Capture(self.stream(handle))
 
     def cuStreamEndCapture(self, handle, graph):
-        stream = self.stream(handle)
-        self.make(graph, tuple(stream.captured))
-        stream.captured = None
+        (capture := self.stream(handle).capture).end(self.stream(handle))
+        self.make(graph, capture)
 
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
         self.make(executable, self.objects[graph])
 
     def cuGraphLaunch(self, executable, handle):
-        for work in self.objects[executable]:
-            self.stream(handle).add(work)
+        self.objects[executable].launch(self.stream(handle))
 
     cuMemFree_v2 = cuMemFreeHost = free
     cuModuleUnload = cuStreamDestroy_v2 = cuEventDestroy_v2 = cuGraphDestroy = cuGraphExecDestroy = destroy

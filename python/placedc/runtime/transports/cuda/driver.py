@@ -1,6 +1,7 @@
 """The functions and constants of cuda.h that the runtime uses, under the names that the driver exports."""
 
 import ctypes
+import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from placedc.errors import PlanError
@@ -60,7 +61,6 @@ DECLARATIONS: Declarations = {
     "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
     "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
-    "cuMemcpyPeerAsync": (_Address, _Handle, _Address, _Handle, c_size_t, _Handle),
     "cuStreamCreate": (POINTER(_Handle), c_uint),
     "cuStreamDestroy_v2": (_Handle,),
     "cuStreamSynchronize": (_Handle,),
@@ -79,9 +79,15 @@ DECLARATIONS: Declarations = {
 }
 
 
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[int | None] = [None]  # those that the runtime has made current, the latest last
+
+
 class Driver(Library):
     def __init__(self) -> None:
         super().__init__("cuda", DECLARATIONS)
+        self.entered = _Entered()
         try:
             self.cuInit(0)
         except CudaError as error:

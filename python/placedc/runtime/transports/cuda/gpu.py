@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
+from placedc.arrays import address_of
 from placedc.errors import PlanError
 from placedc.formatting import size_text
 from placedc.runtime.buffers import Buffer, Memory
@@ -41,14 +42,19 @@ class Gpu(Memory):
         )
         self.architecture = 10 * major + minor
         self.context = driver.new("cuDevicePrimaryCtxRetain", self._device)
-        self._made, self._graphs = ExitStack(), set[int]()
+        self._made, self._graphs = ExitStack(), list[int]()
         self.stream, self._event = self.new_stream(), self.new_event()
 
     def __enter__(self) -> None:
-        self.driver.cuCtxPushCurrent_v2(self.context)
+        contexts = self.driver.entered.contexts
+        if contexts[-1] != self.context:
+            self.driver.cuCtxPushCurrent_v2(self.context)
+        contexts.append(self.context)
 
     def __exit__(self, *exception: object) -> None:
-        self.driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        contexts = self.driver.entered.contexts
+        if contexts.pop() != contexts[-1]:
+            self.driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
     def at_close(self, release: Callable[..., None], handle: int) -> int:
         self._made.callback(release, handle)
@@ -57,8 +63,7 @@ class Gpu(Memory):
     def close(self) -> None:
         try:
             with self, self._made:
-                for graph in list(self._graphs):
-                    self.drop_graph(graph)
+                self.drop_graphs()
         finally:
             self.driver.cuDevicePrimaryCtxRelease_v2(self._device)
 
@@ -105,23 +110,19 @@ class Gpu(Memory):
         self.driver.cuLaunchKernelEx(ctypes.byref(config), function, pointers, None)
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        self._copy(self.driver.cuMemcpyHtoDAsync_v2, address, array.ctypes.data, size=array.nbytes)
+        self._copy(self.driver.cuMemcpyHtoDAsync_v2, address, address_of(array), array.nbytes)
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self._copy(self.driver.cuMemcpyDtoHAsync_v2, array.ctypes.data, address, size=array.nbytes)
+        self._copy(self.driver.cuMemcpyDtoHAsync_v2, address_of(array), address, array.nbytes)
 
-    def copy(self, target: "tuple[Gpu, int]", source: "tuple[Gpu, int]", size: int) -> None:
-        """Each end is a GPU and an address."""
-        if target[0] is source[0]:
-            self._copy(self.driver.cuMemcpyDtoDAsync_v2, target[1], source[1], size=size)
-        else:
-            ends = target[1], target[0].context, source[1], source[0].context
-            self._copy(self.driver.cuMemcpyPeerAsync, *ends, size=size)
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Either address may be on another GPU. The driver's own call for that case cannot be captured."""
+        self._copy(self.driver.cuMemcpyDtoDAsync_v2, target, source, size)
 
-    def follow(self, other: "Gpu") -> None:
-        """Later work here waits for all that has been issued there."""
+    def follow(self, other: "Gpu", stream: int | None = None) -> None:
+        """Later work here waits for all that has been issued there: by the runner, or else on `stream`."""
         with other:
-            self.driver.cuEventRecord(other._event, other.stream)
+            self.driver.cuEventRecord(other._event, other.stream if stream is None else stream)
         self.wait_for(other._event)
 
     def wait_for(self, event: int) -> None:
@@ -136,18 +137,20 @@ class Gpu(Memory):
             )
 
     def is_idle(self, stream: int | None = None) -> bool:
-        return self._attempt(cuda.CUDA_ERROR_NOT_READY, self.driver.cuStreamQuery, stream or self.stream)
+        stream = self.stream if stream is None else stream
+        return self._attempt(cuda.CUDA_ERROR_NOT_READY, self.driver.cuStreamQuery, stream)
 
     def synchronize(self) -> None:
         with self:
             self.driver.cuStreamSynchronize(self.stream)
 
     def capture(self, issue: Callable[[], None]) -> int:
-        """A graph of the work that `issue` gives the stream, none of which runs. The context must be current."""
+        """A graph of the work that `issue` gives the stream, none of which runs."""
         graph = ctypes.c_void_p()
-        # In the stricter modes, the garbage collector could spoil a capture by freeing another runner's memory.
-        self.driver.cuStreamBeginCapture_v2(self.stream, cuda.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
+        with self, ExitStack() as cleanup:
+            cleanup.callback(lambda: graph and self.driver.cuGraphDestroy(graph))
+            # In the stricter modes, the garbage collector could spoil a capture by freeing another runner's memory.
+            self.driver.cuStreamBeginCapture_v2(self.stream, cuda.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 issue()
             except BaseException:
@@ -155,24 +158,26 @@ class Gpu(Memory):
                     self.driver.cuStreamEndCapture(self.stream, ctypes.byref(graph))
                 raise
             self.driver.cuStreamEndCapture(self.stream, ctypes.byref(graph))
-            self._graphs.add(executable := self.driver.new("cuGraphInstantiateWithFlags", graph, 0))
-            return executable
-        finally:
-            if graph:
-                self.driver.cuGraphDestroy(graph)
+            self._graphs.append(self.driver.new("cuGraphInstantiateWithFlags", graph, 0))
+            return self._graphs[-1]
 
-    def drop_graph(self, graph: int) -> None:
-        self._graphs.remove(graph)
-        self.driver.cuGraphExecDestroy(graph)
+    def replay(self, graph: int) -> None:
+        with self:
+            self.driver.cuGraphLaunch(graph, self.stream)
+
+    def drop_graphs(self) -> None:
+        with self:
+            while self._graphs:
+                self.driver.cuGraphExecDestroy(self._graphs.pop())
 
     def _own(self, make: str, release: str, *arguments: object, kind: type = ctypes.c_void_p) -> int:
         with self:
             return self.at_close(getattr(self.driver, release), self.driver.new(make, *arguments, kind=kind))
 
-    def _copy(self, function: Callable[..., None], *ends: int, size: int) -> None:
+    def _copy(self, function: Callable[..., None], target: int, source: int, size: int) -> None:
         if size:
             with self:
-                function(*ends, size, self.stream)
+                function(target, source, size, self.stream)
 
     def _attempt(self, harmless: int, function: Callable[..., None], *arguments: object) -> bool:
         """Whether the call succeeded. Only one status may say that it did not."""

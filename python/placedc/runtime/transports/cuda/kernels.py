@@ -19,16 +19,20 @@ class Kernels:
         code = plan.manifest.cuda
         assert code is not None
         self._gpu, self._code = gpu, code
-        image = _image_for(gpu, code.architectures)
-        own = plan.images[image :: len(code.architectures) + 1]
-        architecture = [*code.architectures, PTX_ARCHITECTURE][image]
-        self._may_overlap = architecture >= OVERLAP_ARCHITECTURE and gpu.driver.version >= OVERLAP_DRIVER
         launches = (kernel.fallback if isinstance(kernel, Gemm) else kernel for kernel in code.kernels)
         used = {launch.module for launch in launches if launch and launch.blocks}
-        try:
-            self._modules = {number: gpu.load_module(own[number]) for number in used}
-        except CudaError as error:
-            raise PlanError(f"cannot load the plan's code on GPU {gpu.ordinal}: {error}") from None
+        # The driver compiles the PTX, which comes last, in place of a cubin that it cannot load.
+        for image in dict.fromkeys([_image_for(gpu, code.architectures), len(code.architectures)]):
+            own = plan.images[image :: len(code.architectures) + 1]
+            try:
+                self._modules = {number: gpu.load_module(own[number]) for number in used}
+                break
+            except CudaError as error:
+                refusal = error
+        else:
+            raise PlanError(f"cannot load the plan's code on GPU {gpu.ordinal}: {refusal}")
+        architecture = [*code.architectures, PTX_ARCHITECTURE][image]
+        self._may_overlap = architecture >= OVERLAP_ARCHITECTURE and gpu.driver.version >= OVERLAP_DRIVER
         self._ready: dict[int, Kernel] = {}
 
     def __getitem__(self, number: int) -> Kernel:

@@ -50,6 +50,11 @@ class Library:
         getattr(self, symbol)(ctypes.byref(result), *arguments)
         return result.value
 
+    def require_success(self, subject: str, status: int) -> None:
+        if status:
+            reason = (self._describe(status) or b"unknown error").decode()
+            raise CudaError(f"{subject} failed: {reason} (status {status})", status)
+
     def _describe(self, status: int) -> bytes | None:
         raise NotImplementedError
 
@@ -61,7 +66,6 @@ class Library:
     def _checked(self, symbol: str, function: Callable[..., int]) -> Callable[..., None]:
         def call(*arguments: object) -> None:
             if status := function(*arguments):
-                reason = (self._describe(status) or b"unknown error").decode()
-                raise CudaError(f"{symbol} failed: {reason} (status {status})", status)
+                self.require_success(symbol, status)
 
         return call

@@ -66,9 +66,13 @@ class MpiWorld(World):
             problem = f"the plan is for {needed} processes, one for each rank"
             self._raise_in_all(PlanError(f"{problem}, and the communicator has {self.group.size}"))
         host, cores = MPI.Get_processor_name(), sorted(os.sched_getaffinity(0))
-        here = [theirs for name, theirs in self.group.gather((host, cores), tuple[str, list[int]]) if name == host]
+        everyone = self.group.gather((host, cores), tuple[str, list[int]])
+        self._hosts, here = [name for name, _ in everyone], [theirs for name, theirs in everyone if name == host]
         users = Counter(core for theirs in here for core in theirs)
         return max(1, min(int(sum(1 / users[core] for core in cores) + 1e-6), available_cores(len(here))))
+
+    def place_on_host(self, rank: int) -> int:
+        return self._hosts[:rank].count(self._hosts[rank])
 
     def adopt(self, executor: Executor, threads: int) -> None:
         require_threads_allowed(threads)
