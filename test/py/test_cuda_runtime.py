@@ -18,6 +18,7 @@ from compare import Function, assert_matches, check
 from placedc import native
 from placedc.runtime.transports.cuda import device_buffers, driver, schedule
 from standin import StandIn
+from standin.tensors import Tensor
 from test_mpi import JOBS, MPIEXEC
 
 
@@ -195,7 +196,7 @@ def test_a_caller_that_keeps_its_results_gets_graphs_unless_copies_cost_more(sta
     monkeypatch.setattr(schedule, "STEP_BYTES", step_bytes)
     values = [torch.randn(8, 64) for _ in range(5)]
     with pc.load(compile_affine()) as run:
-        assert_matches([run(standin.arrays.tensor(x)).array.memory for x in values], list(map(affine, values)))
+        assert_matches([run(Tensor.of(standin.arrays, x)).array.memory for x in values], list(map(affine, values)))
     assert standin.calls["cuGraphLaunch"] == replays
 
 
@@ -204,13 +205,13 @@ def test_torch_tensors_wait_for_their_stream_and_stay_on_their_gpu(standin, plac
     x = torch.randn(8, 64)
     with pc.load(compile_affine(placement=placement, sbp={"*": sbp})) as run:
         for gpu in (0, 1):
-            for given in (standin.arrays.tensor(x, gpu), standin.arrays.tensor(x.T.contiguous(), gpu).T):
+            for given in (Tensor.of(standin.arrays, x, gpu), Tensor.of(standin.arrays, x.T.contiguous(), gpu).T):
                 result = run(given)
                 np.testing.assert_array_equal(result.array.memory, affine(x))
                 assert result.get_device() == gpu
         assert bool(standin.calls["cuMemHostAlloc"]) == (sbp == "S1")
         with pytest.raises(pc.InputError, match="not supported"):
-            run(standin.arrays.tensor(x.to(torch.complex64)))
+            run(Tensor.of(standin.arrays, x.to(torch.complex64)))
 
 
 @pytest.mark.parametrize(
