@@ -185,6 +185,17 @@ def test_sampling_follows_its_distribution(options, weights):
     np.testing.assert_allclose([counts[n] / 4000 for n in range(4)], np.divide(weights, sum(weights)), atol=0.025)
 
 
+@pytest.mark.parametrize("top_p", [1, 0.7])
+def test_sampling_from_a_large_vocabulary_inverts_the_running_total(top_p):
+    logits = np.random.default_rng(0).normal(0, 3, 3000).astype(np.float32)
+    weights = np.exp(logits.astype(np.float64) / 0.8)
+    falling = np.sort(weights)[::-1]
+    weights[weights < falling[np.searchsorted(falling.cumsum()[:-1], top_p * weights.sum())]] = 0
+    expected = np.searchsorted(weights.cumsum(), np.random.default_rng(1).random(200) * weights.sum())
+    sampling, random = pc.Sampling(0.8, top_p=top_p), np.random.default_rng(1)
+    assert [sampling.pick(logits, random) for _ in range(200)] == expected.tolist()
+
+
 def test_a_seed_repeats_and_no_seed_does_not(generator):
     def sample(seed):
         return list(generator.tokens(PROMPT, 20, pc.Sampling(2.0, seed=seed), stop=False))

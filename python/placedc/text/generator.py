@@ -48,6 +48,7 @@ class Generator:
         self._entries = {size: runner.entries[name] for size, name in description.entries.items()}
         self._switches = description.length_switches
         self._cached: list[int] = []
+        self._latest: list[int] | None = None  # a text that starts with `_cached`. Texts only ever grow.
         self._switches_passed = 0  # by the text that `_cached` was computed for
         self._is_blank = True  # the cache holds only zeros
         self._lock = threading.Lock()
@@ -143,11 +144,12 @@ class Generator:
             tokens = text[chunk.start : chunk.stop]
             logits = self._entries[len(chunk)](np.array([tokens], np.int64), np.array(chunk.start, np.int64), *length)
             self._cached += tokens
+            self._latest = text
         return logits
 
     def _known(self, text: list[int]) -> int:
         """How many tokens need not be fed again. The last always is, for its logits."""
         most = min(len(self._cached), len(text) - 1)
-        if self._cached[:most] == text[:most]:
+        if text is self._latest or self._cached[:most] == text[:most]:
             return most
         return next(position for position in range(most) if self._cached[position] != text[position])

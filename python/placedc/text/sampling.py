@@ -8,6 +8,8 @@ import numpy as np
 
 from placedc.errors import InputError
 
+_BLOCK = 512
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -35,17 +37,38 @@ class Sampling:
             )
         if not self.temperature:
             return best
-        tokens = np.arange(len(logits))
+        tokens = None  # all of them. A vocabulary is large, and one more pass over it takes as long as a GPU's layer.
         if self.top_k is not None and self.top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+        limits = np.finfo(np.float32)
         with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / self.temperature)
+            weights = (logits if tokens is None else logits[tokens]) - logits[best]
+            weights /= min(max(float(self.temperature), float(limits.tiny)), float(limits.max))
+            np.exp(weights, out=weights)
         if self.top_p < 1:
-            falling = np.sort(weights)[::-1]
-            totals = falling.cumsum()
-            weights[weights < falling[np.searchsorted(totals, self.top_p * totals[-1])]] = 0
-        totals = weights.cumsum()
-        return int(tokens[np.searchsorted(totals, random.random() * totals[-1], "right")])
+            kept = _nucleus(weights, float(self.top_p))
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        drawn = _draw(weights, random.random())
+        return drawn if tokens is None else int(tokens[drawn])
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The positions of the fewest largest weights that add up to this share, and of those that tie with the last."""
+    total = float(weights.sum())
+    # All those below this add up to less than what is left out, so they need not be sorted.
+    candidates = np.flatnonzero(weights >= min((1 - share) * total / len(weights), 1))
+    falling = np.sort(weights[candidates])[::-1]
+    last = np.searchsorted(falling.cumsum(dtype=np.float64)[:-1], share * total)
+    return candidates[weights[candidates] >= falling[last]]
+
+
+def _draw(weights: np.ndarray, fraction: float) -> int:
+    """Where the running total passes this fraction of the whole. It finds the block first, as a scan is slow."""
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
+    block = int(np.searchsorted(totals, target := fraction * totals[-1], "right"))
+    within = weights[block * _BLOCK :][:_BLOCK].cumsum(dtype=np.float64)
+    left = min(target - (totals[block - 1] if block else 0), np.nextafter(within[-1], 0))  # the sums round differently
+    return block * _BLOCK + int(np.searchsorted(within, left, "right"))
 
 
 def require_count(name: str, value: object, least: int) -> None:
