@@ -1,0 +1,54 @@
+"""What a token costs on a GPU: its launches, its blocks and the bytes that it reads."""
+
+import re
+
+import gpu_cases
+import numpy as np
+import pytest
+import torch
+
+import placedc as pc
+from compare import check
+from placedc.plan.program import Run
+
+DECODE_ONLY = (("cache_length", 4096), ("chunk_sizes", ()))
+
+
+def test_a_llama_layer_is_eight_launches_that_fill_the_gpu():
+    plan = gpu_cases.Decoding(lambda: gpu_cases.llama(1, 3), torch.bfloat16, DECODE_ONLY, is_large=True).compile(
+        "sm_90"
+    )
+    code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
+    launched = [code.kernels[step.kernel].symbol for step in steps if isinstance(step, Run)]
+    *_, second, third = (number for number, symbol in enumerate(launched) if symbol.startswith("attention"))
+    assert third - second <= 8
+    large = [kernel for kernel, usage in zip(code.kernels, code.usage, strict=True) if usage.moved > 1 << 20]
+    assert len(large) >= 6 and min(kernel.blocks for kernel in large) >= 128
+    assert not any(usage.spilled for usage in code.usage)
+
+
+def test_decoding_reads_the_weights_once_and_only_the_live_cache(interpreter):
+    case = gpu_cases.Decoding(lambda: gpu_cases.llama(1, 1, 256, 4, 96), torch.bfloat16, DECODE_ONLY)
+    model, _ = case.build()
+    weights, position = sum(x.nbytes for x in model.parameters()), 2 * 64 * 2  # a key and a value
+    with pc.load(case.compile()) as run:
+        for start in (0, 1000):
+            interpreter.driver.traffic.clear()
+            run(np.zeros((1, 1), np.int64), np.array(start))
+            needed = weights + (start + 1) * position
+            assert needed <= sum(launch.read for launch in interpreter.driver.traffic) <= 1.1 * needed
+
+
+def test_a_gated_activation_and_a_norm_are_part_of_the_matmul(standin):
+    def gated(x, norm, linear):
+        gate, up = linear(norm(x)).chunk(2, -1)
+        return gate.sigmoid() * up
+
+    model = gpu_cases.Function(gated, norm=torch.nn.RMSNorm(48), linear=torch.nn.Linear(48, 20, bias=False))
+    assert len(check(model, [torch.randn(2, 48)], placement="cuda:0").manifest.cuda.kernels) == 1
+
+
+def test_the_stand_in_catches_a_kernel_that_does_not_wait(standin):
+    standin.edit = lambda llvm_ir: re.sub(r".*griddepcontrol.wait.*\n", "", llvm_ir)
+    with pytest.raises(pc.RankError, match="does not wait for the kernel before it"):
+        check(torch.exp, [torch.randn(8)], placement="cuda:0")
