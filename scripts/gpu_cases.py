@@ -190,7 +190,7 @@ def llama(length, layers=16, width=2048, heads=32, vocabulary=128256):
     config = transformers.LlamaConfig(
         **{"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers},
         **{"num_attention_heads": heads, "num_key_value_heads": heads // 4},
-        **{"vocab_size": vocabulary, "tie_word_embeddings": True},
+        **{"vocab_size": vocabulary, "tie_word_embeddings": True, "max_position_embeddings": 131072},
     )
     return transformers.LlamaForCausalLM(config), tokens(1, length, vocabulary)
 
@@ -233,7 +233,7 @@ KERNELS = {
 BF16 = {"dtype": torch.bfloat16, "slack": 2, "is_large": True}
 MODELS = {
     "bert-1x128-bf16": Case(partial(language_model, "bert", 1), **BF16),
-    "llama-1b-bf16": Decoding(partial(llama, 132), options=(("cache_length", 2048), ("chunk_sizes", (128,))), **BF16),
+    "llama-1b-bf16": Decoding(partial(llama, 132), options=(("cache_length", 8192), ("chunk_sizes", (128,))), **BF16),
     "gpt2-training-8x1024": Training(
         partial(gpt2_loss, 8, 1024), options=(("precision", "bf16"),), slack=2, is_large=True
     ),

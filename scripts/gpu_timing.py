@@ -49,6 +49,8 @@ def time_model(case, plan, built, has_peer, reporter):
             weights = sum(x.nbytes for x in model.parameters())
             share = f", {weights / alone / bandwidth():.0%} of a copy's bandwidth" if isinstance(case, Decoding) else ""
         reporter.say(f"{alone:.3f} ms{share}")
+        if isinstance(case, Decoding):
+            _time_long_text(run, inputs[0][0].tolist(), weights, reporter)
         if has_peer:
             peer = warmed(_peer(case, copy.deepcopy(model), inputs))
             with reporter.alone():
@@ -62,6 +64,15 @@ def time_streaming(case, plan, reporter):
         inputs = [torch.randn_like(x, device="cuda") for x in draw(0)]
         rate = (len(inputs) + 1) * inputs[0].nbytes / milliseconds(warmed(lambda: run(*inputs)))[0]
         reporter.say(f"{rate / 1e6:.0f} GB/s, {rate / bandwidth():.0%} of a copy's")
+
+
+def _time_long_text(generator, prompt, weights, reporter):
+    """Only the weights count as bytes read, though the cache is read too."""
+    length = generator.cache_length // 2
+    call = warmed(_decoder(generator, list(itertools.islice(itertools.cycle(prompt), length))))
+    with reporter.alone():
+        (taken,) = milliseconds(call)
+        reporter.say(f"{taken:.3f} ms after {length} tokens, {weights / taken / bandwidth():.0%} of a copy's bandwidth")
 
 
 def _decoder(generator, prompt):

@@ -10,14 +10,15 @@ import torch
 import placedc as pc
 from compare import check
 from placedc.plan.program import Run
+from text_models import word_tokenizer
 
 DECODE_ONLY = (("cache_length", 4096), ("chunk_sizes", ()))
 
 
 def test_a_llama_layer_is_eight_launches_that_fill_the_gpu():
-    plan = gpu_cases.Decoding(lambda: gpu_cases.llama(1, 3), torch.bfloat16, DECODE_ONLY, is_large=True).compile(
-        "sm_90"
-    )
+    with torch.device("meta"):
+        model = gpu_cases.llama(1, 3)[0].eval().to(torch.bfloat16)
+    plan = pc.compile_generator(model, word_tokenizer(), placement="cuda:0", gpu="sm_90", **dict(DECODE_ONLY))
     code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
     launched = [code.kernels[step.kernel].symbol for step in steps if isinstance(step, Run)]
     *_, second, third = (number for number, symbol in enumerate(launched) if symbol.startswith("attention"))
