@@ -48,7 +48,7 @@ func.func @normalise(%x: !t) -> !t {
 // CHECK-LABEL: gpu.func @attention_0
 // CHECK: nvgpu.ldmatrix
 // CHECK: nvvm.mma.sync {{.*}} shape = #nvvm.shape<m = 16, n = 8, k = 16>
-// CHECK: math.exp2
+// CHECK: llvm.nvvm.ex2.approx.ftz
 // CHECK: nvgpu.ldmatrix {{.*}} transpose = true
 // CHECK-LABEL: gpu.func @attention_1
 // CHECK-NOT: nvvm.mma.sync

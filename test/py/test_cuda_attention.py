@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from gpu_kinds import TOLERANCES
+from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import placedc as pc
@@ -72,3 +73,14 @@ def test_only_the_open_keys_are_read(interpreter):
         assert_matches(run(*inputs), model(*inputs), 1e-5)
     (traffic,) = (x for x in interpreter.driver.traffic if x.kernel.startswith("attention"))
     assert traffic.read < (k.nbytes + v.nbytes) / 16
+
+
+def test_each_call_takes_the_tiling_for_its_sizes(standin, monkeypatch):
+    monkeypatch.setattr(attention_tiling, "ENOUGH_BLOCKS", 4)
+    batch, queries, keys = Dim("batch", max=3), Dim("queries", max=300), Dim("keys", max=300)
+    shapes = [tuple({0: batch, 2: length} for length in (queries, keys, keys, queries))]
+    example = operands(5, 6, 8, 8, torch.bfloat16, batch=2)
+    with pc.load(pc.compile(with_gradients("window"), example, placement="cuda:0", dynamic_shapes=shapes)) as run:
+        for *lengths, count in [(1, 1, 1), (37, 131, 1), (67, 5, 2), (211, 199, 2)]:
+            inputs = operands(*lengths, 8, 8, torch.bfloat16, count)
+            assert_matches(run(*inputs), expected("window", *inputs), TOLERANCES[torch.bfloat16])

@@ -148,7 +148,7 @@ def _shapes(problem: Problem) -> Iterator[Tiling]:
     tiling = replace(tiling, is_staged=is_staged)
     tiling = replace(tiling, holds=tiling.uses_tensor_cores and longest <= (64 if is_gradient else 128))
     if not is_gradient and longest * words <= 64:
-        yield replace(tiling, warp_rows=2 * STEP)
+        yield replace(tiling, warp_rows=2 * STEP, holds=False)
     for splits in (1, 2, 4):
         yield replace(tiling, warps=WARPS // splits, splits=splits)
     if not _fitted(replace(tiling, warps=1, splits=WARPS)):
