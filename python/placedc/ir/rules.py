@@ -141,7 +141,8 @@ def attention_gradient(op: placed.AttentionGradientOp) -> Factors:
     b, h = each("d", (batch, heads))
     (t,) = each("t", [queries], None if op.of.value == "query" else "sum")
     s, d = _unsplit("s", shape_of(op.key)[1]), UNSPLITTABLE
-    operands = (b, t, h, d), (b, t, h, d), (b, s, h, d), (b, s, h, d), *_mask_terms(op, (b, h, t, s))
+    saved = [(b, t, h, d)] * len(op.saved)
+    operands = (b, t, h, d), (b, t, h, d), (b, s, h, d), (b, s, h, d), *saved, *_mask_terms(op, (b, h, t, s))
     return Factors(operands, (b, t if op.of.value == "query" else s, h, d))
 
 

@@ -46,7 +46,7 @@ def bound_keys(module: ir.Module, options: Options) -> None:
                 with before(op):
                     mask = mask_recipe(op)
                     if mask not in known:
-                        known[mask] = _key_ranges(op, is_on_gpu and mask_shape(op)[2] >= MANY_QUERIES)
+                        known[mask] = _key_ranges(op, is_on_gpu and upper(mask_shape(op)[2]) >= MANY_QUERIES)
                     _replace_with_ranges(op, known[mask])
     clean_up(module)
 
