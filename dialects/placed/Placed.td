@@ -3,5 +3,6 @@
 include "placed/Attributes.td"
 include "placed/ComputeOps.td"
 include "placed/ViewOps.td"
+include "placed/LoopOps.td"
 include "placed/LayoutOps.td"
 include "placed/LocalOps.td"

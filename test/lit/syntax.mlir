@@ -62,6 +62,17 @@ func.func @sizes(%tokens: !tokens, %x: !vector, %count: tensor<i64>) {
   return
 }
 
+// CHECK-LABEL: @loops
+func.func @loops(%go: tensor<i1>) {
+  // CHECK: placed.carry "0" slot 0 %arg0
+  %0 = placed.carry "0" slot 0 %go : (tensor<i1>) -> tensor<i1>
+  // CHECK: placed.carry_next "0" slot 0 %arg0, %0
+  %1 = placed.carry_next "0" slot 0 %go, %0 : (tensor<i1>, tensor<i1>) -> tensor<i1>
+  // CHECK: placed.carried "0" slot 0 %0, %1
+  %2 = placed.carried "0" slot 0 %0, %1 : (tensor<i1>, tensor<i1>) -> tensor<i1>
+  return
+}
+
 // CHECK-LABEL: @gradients
 func.func @gradients(%g: tensor<1x2x4x8xf32>, %q: tensor<1x2x4x8xf32>, %k: tensor<1x5x4x8xf32>) {
   // CHECK: placed.attention_gradient key %arg0, %arg1, %arg2, %arg2 {scale = 2.500000e-01 : f64}

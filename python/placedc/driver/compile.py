@@ -141,7 +141,7 @@ def _build(
         shards = ShardTable()
         writer = ProgramWriter(module, shards)
         for entry in described:
-            entry.programs = writer.programs_of(entry.name)
+            writer.complete(entry)
         with tracker.step("codegen"):
             devices, cpu_code, code, cuda_code, images = {x.device for x in workers}, None, b"", None, list[bytes]()
             if "cuda" in devices:

@@ -6,10 +6,11 @@ from typing import NamedTuple, cast
 
 from mlir import ir
 from mlir.dialects import func
+from msgspec.structs import replace
 
 from placedc.codegen.kernel_key import kernel_key
 from placedc.driver.shards import ShardTable
-from placedc.ir.attributes import ARENA, GLOBAL_TYPE, INIT, OFFSET, RESULT
+from placedc.ir.attributes import ARENA, CONTROL, GLOBAL_TYPE, INIT, OFFSET, RESULT, VARIABLES
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
@@ -28,8 +29,22 @@ from placedc.ir.kernels import body_of, stored_value
 from placedc.ir.memory import destination_of, storage_of
 from placedc.ir.source import module_of, portable_source
 from placedc.ir.symbols import worker_symbols
-from placedc.ir.types import bytes_of, dtype_of, integer_from, integers_from, layout_in, size_from, symbol_from
-from placedc.plan.manifest import PlacedTensor
+from placedc.ir.types import (
+    bytes_of,
+    dtype_in,
+    dtype_of,
+    entries_from,
+    integer_from,
+    integers_from,
+    items_from,
+    layout_in,
+    shape_in,
+    size_from,
+    string_from,
+    symbol_from,
+)
+from placedc.passes.local.outline_loops import block_name
+from placedc.plan.manifest import Entry, Loop, PlacedTensor
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
 from placedc.sizes import Size, evaluate, is_static, size_text, upper
@@ -40,13 +55,19 @@ from placedc.targets.cuda.overlap import weights_of
 class ProgramWriter:
     def __init__(self, module: ir.Module, shards: ShardTable) -> None:
         self._functions = {function.name.value: function for function in functions(module)}
-        self._workers, self._shards = workers_of(module), shards
+        self._workers, self._shards, self._attributes = workers_of(module), shards, module.operation.attributes
         self._numbers: dict[Hashable, int] = {}
         self.kernels: dict[str, list[placed.KernelOp]] = {"cpu": [], "cuda": []}  # the distinct ones
 
-    def programs_of(self, entry: str) -> list[Program]:
-        own = (function for function in self._functions.values() if entry_of(function) == entry)
-        return [self._program(function, members) for function in own for members in _members(function)]
+    def complete(self, entry: Entry) -> None:
+        """Gives it its programs, and the order of its blocks."""
+        if CONTROL in self._attributes and (order := entries_from(self._attributes[CONTROL]).get(entry.name)):
+            types = entries_from(entries_from(self._attributes[VARIABLES])[entry.name])
+            entry.control = _control(items_from(order))
+            entry.variables = [_tensor(name, type_) for name, type_ in types.items()]
+        for block in _blocks(entry.control or [0]):
+            own = (x for x in self._functions.values() if entry_of(x) == block_name(entry.name, block))
+            entry.programs += [replace(self._program(x, members), block=block) for x in own for members in _members(x)]
 
     def _program(self, function: func.FuncOp, members: "_Members") -> Program:
         arguments, results = (
@@ -124,8 +145,7 @@ class ProgramWriter:
         return number
 
     def _shard_numbers(self, op: placed.ParameterOp, workers: list[int]) -> list[int]:
-        whole = downcast(downcast(op.attributes[GLOBAL_TYPE], ir.TypeAttr).value, ir.RankedTensorType)
-        tensor = PlacedTensor.of(op.key.value, tuple(whole.shape), dtype_of(op.result), layout_in(whole))
+        tensor = _tensor(op.key.value, op.attributes[GLOBAL_TYPE])
         packing = None if op.packing is None else Packing.from_integers(list(op.packing))
         return [self._shards.number(tensor, self._workers[worker].rank, packing) for worker in workers]
 
@@ -165,3 +185,19 @@ def _stacked_weights(op: ir.OpView) -> list[placed.ParameterOp]:
     sources = dict[ir.Value, ir.OpView | None](zip(body_of(op).arguments, map(producer, op.inputs), strict=True))
     weights = [weight for part in concat.inputs if isinstance(weight := sources.get(part), placed.ParameterOp)]
     return weights if len(weights) == len(concat.inputs) else []
+
+
+def _tensor(name: str, attribute: ir.Attribute) -> PlacedTensor:
+    type_ = downcast(downcast(attribute, ir.TypeAttr).value, ir.RankedTensorType)
+    return PlacedTensor.of(name, shape_in(type_), dtype_in(type_), layout_in(type_))
+
+
+def _control(items: Sequence[ir.Attribute]) -> list[int | Loop]:
+    return [
+        Loop(string_from(x[0]), _control(items_from(x)[1:])) if isinstance(x, ir.ArrayAttr) else integer_from(x)
+        for x in items
+    ]
+
+
+def _blocks(control: Sequence[int | Loop]) -> list[int]:
+    return [block for step in control for block in (_blocks(step.body) if isinstance(step, Loop) else [step])]

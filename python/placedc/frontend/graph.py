@@ -110,8 +110,7 @@ def _lower(node: Node, values: dict[str, Any], random: RandomStream, sizes: Data
         return known
     types = [_type_of(result) for result in pytree.tree_leaves(example)]
     if lowering is None:
-        is_control_flow = isinstance(_op_of(node), torch._ops.HigherOrderOperator)
-        raise Unsupported("control flow is not supported" if is_control_flow else "this op has no lowering")
+        raise Unsupported("this op has no lowering")
     with node_location(node) as location:
         args, kwargs = _arguments(node, lowering, values)
         try:

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM layers, unrolled over time, and packed sequences. They are written in ATen, so autograd sees them.
+"""RNN, GRU and LSTM layers, as scans over time, and packed sequences. They are written in ATen, so autograd sees them.
 
 PyTorch's own decompositions leave out the dropout between layers.
 """
@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 
 from placedc.errors import CompileError
 from placedc.frontend.aten.table import aten
+from placedc.frontend.capture.loops import Use, scan
 from placedc.frontend.capture.recorder import known_value, untraced
 
 State = tuple[Tensor, ...]  # the hidden state, which is also the output; for an LSTM, then the cell state
@@ -51,17 +52,22 @@ def _lstm_cell(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return output_gate.sigmoid() * memory.tanh(), memory
 
 
-def _unrolled(cell: Cell, steps: Sequence[Tensor], state: State, weights: _Weights) -> tuple[list[Tensor], State]:
-    """Each step's output, and the last state. Sequences that have no row in a step keep their state."""
-    outputs = []
-    for step in steps:
-        rows, is_full = len(step), len(step) == len(state[0])
-        active = state if is_full else tuple(x[:rows] for x in state)
-        hidden, *memory = cell(step, linear(active[0], weights.of_hidden, weights.hidden_bias), active)
-        outputs.append(hidden if weights.projection is None else linear(hidden, weights.projection))
-        new = (outputs[-1], *memory)
-        state = new if is_full else tuple(torch.cat([x, old[rows:]]) for x, old in zip(new, state, strict=True))
-    return outputs, state
+def _over_time(
+    cell: Cell, steps: Tensor, reaches: Tensor | None, state: State, weights: _Weights
+) -> tuple[Tensor, State]:
+    """Each step's output, and the last state. A sequence keeps its state in a step that it does not reach."""
+
+    def step(use: Use, old: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        bias = None if weights.hidden_bias is None else use(weights.hidden_bias)
+        hidden, *memory = cell(rows[0], linear(old[0], use(weights.of_hidden), bias), tuple(old))
+        new = [hidden if weights.projection is None else linear(hidden, use(weights.projection)), *memory]
+        kept = [x.to(before.dtype) for x, before in zip(new, old, strict=True)]
+        return kept if reaches is None else [torch.where(rows[1], *pair) for pair in zip(kept, old, strict=True)], new[
+            :1
+        ]
+
+    last, (outputs,) = scan(step, state, [steps] if reaches is None else [steps, reaches])
+    return outputs, tuple(last)
 
 
 def _weights_of(parameters: Sequence[Tensor], count: int, has_biases: bool) -> list[_Weights]:
@@ -86,8 +92,11 @@ def _layers(
     batch_first: bool = False,
 ) -> tuple[Tensor, ...]:
     """The outputs, then the last states. `x` is packed if there are `batch_sizes`."""
-    sizes, time = None if batch_sizes is None else _known(batch_sizes), int(batch_first)
-    orders = [slice(None), slice(None, None, -1)][: 1 + bidirectional]
+    reaches = None
+    if batch_sizes is not None:
+        x, lengths = _pad(x, batch_sizes, False, 0.0, 0)
+        reaches = (torch.arange(x.shape[0])[:, None] < lengths)[..., None].to(x.device)
+    x, orders = x.transpose(0, int(batch_first)), [[], [0]][: 1 + bidirectional]  # each flips these dimensions
     states = zip(*(each.unbind() for each in ([first] if isinstance(first, Tensor) else first)), strict=True)
     all_weights = iter(_weights_of(parameters, layers * len(orders), has_biases))
     last_states = []
@@ -98,11 +107,12 @@ def _layers(
         for order in orders:
             weights = next(all_weights)
             from_input = linear(x, weights.of_input, weights.input_bias)  # one product for all steps
-            steps = from_input.unbind(time) if sizes is None else from_input.split(sizes)
-            outputs, last = _unrolled(cell, steps[order], next(states), weights)
-            directions.append(torch.stack(outputs[order], time) if sizes is None else torch.cat(outputs[order]))
+            reached = None if reaches is None else reaches.flip(order)
+            outputs, last = _over_time(cell, from_input.flip(order), reached, next(states), weights)
+            directions.append(outputs.flip(order))
             last_states.append(last)
         x = torch.cat(directions, -1)
+    x = x.transpose(0, int(batch_first)) if batch_sizes is None else _pack(x, lengths, False)[0]
     return x, *map(torch.stack, zip(*last_states, strict=True))
 
 

@@ -128,6 +128,8 @@ INIT = _declare("init", "function", _builtin("a symbol", ir.FlatSymbolRefAttr), 
 GLOBAL_TYPE = _declare(
     "global", "parameter", _builtin("a type", ir.TypeAttr), _PARTITIONED, "The whole weight's type, with its layout"
 )
+CONTROL = _declare("control", "module", _TABLE, _PARTITIONED, "For each entry with loops, the order of its blocks")
+VARIABLES = _declare("variables", "module", _TABLE, _PARTITIONED, "For each, the types of what passes between blocks")
 SORTED = _declare("sorted", "sort", _INTEGER, _PARTITIONED, "Only this many of its first positions are read")
 
 _LINKED = Lifetime("link")

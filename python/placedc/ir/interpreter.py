@@ -11,6 +11,9 @@ from mlir.dialects import func
 from placedc import dtypes
 from placedc.errors import InputError
 from placedc.ir.dialect import placed
+from placedc.ir.functions import body_ops, terminator
+from placedc.ir.kernels import body_of, stored_values
+from placedc.ir.loops import Loop, has_loops, nested
 from placedc.ir.masks import Masked, evaluate_mask
 from placedc.ir.types import dtype_of, layout_from, shape_of, size_from
 from placedc.layout.shards import COMBINE, join_shards, take_shard
@@ -19,6 +22,7 @@ from placedc.sizes import evaluate as size_in
 
 Array = np.ndarray
 Shape = tuple[int, ...]
+Values = dict[ir.Value, Array]
 
 # Their attributes can name symbols, so their functions take the symbols' values too.
 _NAME_SIZES = (placed.SizeOp, placed.SliceOp, placed.ToLocalOp, placed.FromLocalOp)
@@ -34,15 +38,24 @@ def interpret(
 
     `sizes` has the value of each symbol in the arguments' shapes.
     """
-    return [np.array(result) for result in _run(function.entry_block, arguments, weights, dict(sizes or {}))]
+    values: Values = dict(zip(function.arguments, map(np.asarray, arguments), strict=True))
+    _run(nested(function) if has_loops(function) else body_ops(function), values, weights, dict(sizes or {}))
+    return [np.array(values[result]) for result in terminator(function).operands]
 
 
-def _run(
-    block: ir.Block, arguments: Sequence[Array], weights: Mapping[str, Array], sizes: dict[str, int]
-) -> list[Array]:
-    values: dict[ir.Value, Array] = dict(zip(block.arguments, map(np.asarray, arguments), strict=True))
-    *ops, end = block.operations
+def _repeat(loop: Loop, values: Values, weights: Mapping[str, Array], sizes: dict[str, int]) -> None:
+    values.update({op.result: values[op.input] for op in loop.carries.values()})
+    while values[loop.carries[0].result]:
+        _run(loop.body, values, weights, sizes)
+        values.update({op.result: values[loop.nexts[n].input] for n, op in loop.carries.items() if n in loop.nexts})
+    values.update({op.result: np.array(True) for op in loop.nexts.values()})
+
+
+def _run(ops: Sequence[ir.OpView | Loop], values: Values, weights: Mapping[str, Array], sizes: dict[str, int]) -> None:
     for op in ops:
+        if isinstance(op, Loop):
+            _repeat(op, values, weights, sizes)
+            continue
         operands = [values[operand] for operand in op.operands]
         if isinstance(op, placed.CheckOp):
             if not operands[0].all():
@@ -52,10 +65,13 @@ def _run(
         elif isinstance(op, placed.ParameterOp):
             values[op.result] = weights[op.key.value]
         elif isinstance(op, placed.KernelOp):
-            values.update(zip(op.results, _run(op.body.blocks[0], operands, weights, sizes), strict=True))
+            inner: Values = dict(zip(body_of(op).arguments, operands, strict=True))
+            _run(list(body_of(op).operations)[:-1], inner, weights, sizes)
+            values.update(zip(op.results, map(inner.__getitem__, stored_values(op)), strict=True))
+        elif isinstance(op, placed.CarriedOp):
+            values[op.result] = operands[0]
         else:
             values[op.result] = evaluate(op, operands, shape_of(op.result), sizes)
-    return [values[result] for result in end.operands]
 
 
 def evaluate(

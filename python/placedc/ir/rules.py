@@ -188,6 +188,18 @@ def identity(op: ir.OpView) -> Factors:
     return Factors((dims,), dims, _passes_partials())
 
 
+@rule(placed.CarryOp, placed.CarriedOp)
+def carry(op: placed.CarryOp | placed.CarriedOp) -> Factors:
+    dims = each("d", shape_of(op.result))
+    return Factors((dims, ())[: len(op.operands)], dims)
+
+
+@rule(placed.CarryNextOp)
+def carry_next(op: placed.CarryNextOp) -> Factors:
+    """`outline-loops` boxes the value to the layout of its slot."""
+    return Factors((each("d", shape_of(op.input)), ()), ())
+
+
 @rule(placed.TransposeOp)
 def transpose(op: placed.TransposeOp) -> Factors:
     dims = each("d", shape_of(op.input))

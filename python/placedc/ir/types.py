@@ -55,7 +55,10 @@ def tensor_type_of(value: ir.Value) -> ir.RankedTensorType:
 
 
 def shape_of(value: ir.Value) -> Shape:
-    type_ = tensor_type_of(value)
+    return shape_in(tensor_type_of(value))
+
+
+def shape_in(type_: ir.RankedTensorType) -> Shape:
     if _DYNAMIC not in (dims := type_.shape):
         return tuple(dims)
     extents = iter(_extents(str(type_.encoding))[0])
@@ -63,7 +66,11 @@ def shape_of(value: ir.Value) -> Shape:
 
 
 def dtype_of(value: ir.Value) -> DType:
-    element = tensor_type_of(value).element_type
+    return dtype_in(tensor_type_of(value))
+
+
+def dtype_in(type_: ir.RankedTensorType) -> DType:
+    element = type_.element_type
     if isinstance(element, ir.IntegerType):
         return dtypes.UINT8 if element.is_unsigned else _SIGNLESS_DTYPES[element.width]
     return _FLOAT_DTYPES[type(element)]

@@ -19,6 +19,7 @@ from placedc.passes.local.hoist_slices import hoist_slices
 from placedc.passes.local.legalize import legalize
 from placedc.passes.local.merge_kernels import merge_kernels
 from placedc.passes.local.merge_writes import merge_writes
+from placedc.passes.local.outline_loops import outline_loops
 from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
 from placedc.passes.local.scatter_in_place import scatter_in_place
@@ -121,6 +122,7 @@ SHARD = Phase(
 LOCAL = Phase(
     "local",
     (
+        outline_loops,
         partition,
         legalize,
         simplify,

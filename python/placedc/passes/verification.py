@@ -9,6 +9,7 @@ from placedc.errors import suggestion
 from placedc.ir.attributes import DECLARATIONS, PHASE_NAMES, Declaration, Lifetime, PhaseName
 from placedc.ir.dialect import placed
 from placedc.ir.functions import functions
+from placedc.ir.loops import LOOP_OPS
 from placedc.ir.masks import Masked
 from placedc.ir.source import SourceError
 from placedc.ir.types import entries_from, items_from
@@ -18,6 +19,7 @@ OP_LIFETIMES: dict[type, Lifetime] = {
     placed.ToGlobalOp: Lifetime("import", "shard"),
     placed.ToLocalOp: Lifetime("import", "local"),
     placed.FromLocalOp: Lifetime("import", "local"),
+    **dict.fromkeys(LOOP_OPS, Lifetime("import", "local")),
     placed.BoxingOp: Lifetime("shard", "local"),
     placed.PerWorkerOp: Lifetime("local"),
     placed.DynamicSliceOp: Lifetime("local"),

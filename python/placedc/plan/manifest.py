@@ -91,6 +91,13 @@ class Stage(NamedTuple):
     last_module: str
 
 
+class Loop(Struct):
+    """While the variable `predicate` is true, these blocks and loops run in turn."""
+
+    predicate: str
+    body: "list[int | Loop]"
+
+
 class Entry(Struct):
     name: str
     signature: dict[str, Any]  # see Signature
@@ -101,6 +108,13 @@ class Entry(Struct):
     microbatches: int = 1
     overview: Overview | None = None
     conditions: list[str] = []  # on the sizes of a call, beyond their bounds: "<extent> >= 0", or with == or !=
+    control: list[int | Loop] = []  # if it has loops, the order of its blocks
+    variables: list[PlacedTensor] = []  # which pass from block to block, whose programs see them as states
+
+    @property
+    def blocks(self) -> dict[int, list[Program]]:
+        numbers = sorted({program.block for program in self.programs})
+        return {number: [program for program in self.programs if program.block == number] for number in numbers}
 
     @property
     def symbols(self) -> list[Symbol]:

@@ -158,6 +158,7 @@ class Program(Struct):
     init: "Program | None" = None  # runs at load; its results are the `folded` buffers
     sizes: list[str] = []  # the symbols whose values each call puts in the table of sizes, as i64
     stacks: dict[int, list[int]] = {}  # of an init: the results that are just these parameters, one after another
+    block: int = 0  # of an entry that has loops
 
     @property
     def parts(self) -> "list[Program]":

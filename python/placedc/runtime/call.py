@@ -11,7 +11,7 @@ from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
 from placedc.runtime.io_buffers import IoBuffers
-from placedc.runtime.machine import Machine
+from placedc.runtime.machine import Machine, Runnable
 
 
 def new_call(entry: Entry, machine: Machine, overlaps: bool = False) -> "Call":
@@ -36,7 +36,12 @@ class Call:
 
         arguments = {(role, tensor.name): buffers_for(role, tensor, False) for role, tensor in entry.arguments}
         results = {(role, tensor.name): buffers_for(role, tensor, True) for role, tensor in entry.results}
-        self.schedule = machine.link(entry.programs, arguments, results, overlaps)
+        if entry.control:
+            from placedc.runtime.loops import Blocks
+
+            self.schedule: Runnable = Blocks(entry, machine, arguments, results)
+        else:
+            self.schedule = machine.link(entry.programs, arguments, results, overlaps)
         self.inputs = list(enumerate(arguments["input", name] for name in self._signature.input_names))
         self._outputs = [buffers for (role, _), buffers in results.items() if role == "output"]
         self._prepared = [buffers for buffers in self._outputs if buffers.is_prepared]

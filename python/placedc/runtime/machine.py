@@ -47,7 +47,8 @@ class Machine:
         self._weights: dict[tuple[Memory, tuple[int, ...]], Buffer] = {}
         self._folded: dict[tuple[int, Slot], Buffer] = {}  # by worker: entries share the equal ones
         self.states = {key: self.io_buffers(state, is_written=True) for key, state in self.manifest.states.items()}
-        inits = ([program.init for program in entry.programs if program.init] for entry in self.manifest.entries)
+        blocks = (programs for entry in self.manifest.entries for programs in entry.blocks.values())
+        inits = ([program.init for program in programs if program.init] for programs in blocks)
         self._inits = [self._link_init(programs) for programs in inits if programs]
 
     def fold_constants(self) -> None:

@@ -11,6 +11,7 @@ from placedc.errors import InputError, PlanError
 from placedc.plan.program import Run
 from placedc.report.roofline import Roofline, measure_roofline
 from placedc.runtime.call import Call
+from placedc.runtime.loops import Blocks
 from placedc.runtime.machine import Machine
 from placedc.runtime.schedule import RUN, Schedule
 
@@ -28,14 +29,16 @@ class Event(NamedTuple):
 
 @contextmanager
 def recording(calls: Mapping[str | None, list[Call]], entry: str) -> Iterator[list[Event]]:
-    """The events get their times from a call of the entry that is made meanwhile."""
+    """The events get their times from a call of the entry that is made meanwhile; in a loop, from its last round."""
     if not isinstance(entry, str) or entry not in calls:
         raise InputError(f"the plan has no entry {entry!r}, only {', '.join(filter(None, calls))}")
-    if not isinstance(schedule := calls[entry][0].schedule, Schedule):
+    whole = calls[entry][0].schedule
+    blocks = whole.schedules.values() if isinstance(whole, Blocks) else [whole]
+    if not (schedules := [schedule for schedule in blocks if isinstance(schedule, Schedule)]):
         raise PlanError("only a plan whose workers are all cpus can be profiled: for GPUs, use Nsight Systems")
     events, timed = [], []
     try:
-        for binding in schedule.bindings:
+        for schedule, binding in ((each, binding) for each in schedules for binding in each.bindings):
             program = schedule.table.programs[binding.worker]
             linked = (step for step in program.steps[: program.step_count] if step.action == RUN)
             for step, run in zip(linked, (x for x in binding.program.steps if isinstance(x, Run)), strict=True):
@@ -45,6 +48,7 @@ def recording(calls: Mapping[str | None, list[Call]], entry: str) -> Iterator[li
                     timed.append(step)
                     step.times = spans.ctypes.data
         yield events
+        events[:] = [event for event in events if event.spans.any()]  # a loop may not have run at all
     finally:
         for step in timed:
             step.times = 0

@@ -37,7 +37,8 @@ def _calls_in_flight(manifest: Manifest) -> int:
     """
     changed = (x for entry in manifest.entries for role, x in entry.results if role != "output")
     stages = max(len(entry.stages) for entry in manifest.entries)
-    if stages < 2 or manifest.cuda or any(tensor.name != RANDOM_STATE for tensor in changed):
+    is_native = not manifest.cuda and not any(entry.control for entry in manifest.entries)
+    if stages < 2 or not is_native or any(tensor.name != RANDOM_STATE for tensor in changed):
         return 1
     return min(stages + 1, QUEUE)
 

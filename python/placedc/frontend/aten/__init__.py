@@ -11,6 +11,7 @@ from placedc.frontend.aten import (  # noqa: F401 (each fills in its part of the
     indexing,
     layouts,
     linear,
+    loops,
     losses,
     nearest,
     normalization,

@@ -71,5 +71,6 @@ def remove_unused(graph: Graph, kept: Container[Node]) -> None:
 def has_effect(node: Node) -> bool:
     """An op without results, such as an assertion, is there for its effect. The profiler's are not needed."""
     if isinstance(node.target, torch._ops.OpOverload):
-        return not node.target._schema.returns and node.target.namespace != "profiler"
+        ends_loop = node.target.name() == "placedc::end_loop"  # there may be assertions in it
+        return ends_loop or (not node.target._schema.returns and node.target.namespace != "profiler")
     return isinstance(node.target, torch._ops.HigherOrderOperator)

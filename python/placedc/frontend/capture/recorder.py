@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -49,6 +50,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         self.origins, self.draws = origins, 0
         self.failures: list[Exception] = []  # that an eager call would not have. The model may have caught them
         self.lifted: list[tuple[torch.Tensor, Any]] = []  # each tensor that was made from an array, and its fake
+        self.loops: list[tuple[str, Node]] = []  # that are being recorded: the name of each, and the node before it
+        self._loop_numbers = itertools.count()
         self._first_op = self.graph.placeholder("start")
         self.symbols = Symbols(self.failures)
         self._shapes = FakeTensorMode(shape_env=self.symbols, static_shapes=True)
@@ -97,6 +100,29 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         with untraced():
             return evaluate(node, self._real_of)
 
+    def open_loop(self) -> str:
+        """Gives its name."""
+        outer = f"{self.loops[-1][0]}/" if self.loops else ""
+        self.loops.append((f"{outer}{next(self._loop_numbers)}", next(reversed(self.graph.nodes))))
+        return self.loops[-1][0]
+
+    def close_loop(self) -> None:
+        self.loops.pop()
+
+    def record_again(self, node: Node, args: Any, kwargs: Any) -> Node:
+        """The same op on other operands. A random one draws the same values."""
+        copy = self.create_node(node.op, node.target, args, kwargs)
+        copy.meta |= {key: node.meta[key] for key in ("val", DRAW) if key in node.meta}
+        return copy
+
+    def require_local(self, x: torch.Tensor) -> None:
+        """A body is traced once, so it may change in place only what it has made."""
+        node = self.node_of(x)
+        while isinstance(node.target, OpOverload) and node.target.is_view:
+            node = node.args[0]
+        if node <= self.loops[-1][1] or _is_carry(node):
+            raise CompileError("a loop or a branch changes a tensor from outside it in place: return the new value")
+
     def finish(self, results: Any) -> Graph:
         """With a check of each fact about the data that tracing took on trust."""
         self.graph.erase_node(self._first_op)
@@ -118,6 +144,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         origin = self.origins.current()
         node.meta.update(origin.call.meta, **{_ORIGIN: origin})
         node.meta[_DEPENDENCE] = max((x.meta[_DEPENDENCE] for x in node.all_input_nodes), default=Dependence.NOTHING)
+        if _is_carry(node):
+            node.meta[_DEPENDENCE] = Dependence.DATA
         if _draws(node):
             node.meta |= {DRAW: self.draws, _DEPENDENCE: Dependence.DATA}
             self.draws += 1
@@ -172,6 +200,9 @@ class _Functional(FunctionalTensorMode):
         if _reads_data(op) and (results := self._evaluated(op, args, kwargs)) is not None:
             with self:
                 return pytree.tree_map_only(torch.Tensor, torch.ops.aten.lift_fresh.default, results)
+        if self._recorder.loops and op._schema.is_mutable and not self._recorder.origins.is_backward:
+            for x in _written(op, args, kwargs):
+                self._recorder.require_local(x)
         results = super().__torch_dispatch__(op, types, args, kwargs)
         if op in UNIQUES:
             bound_by_input(results[0], args[0])
@@ -197,9 +228,13 @@ def origin_of(node: Node) -> Origin:
     return node.meta[_ORIGIN]
 
 
+def current_recorder() -> Recorder:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY).tracer
+
+
 def known_value(x: torch.Tensor) -> torch.Tensor | None:
     """The real value of a tensor of the present trace, if it follows from constants alone."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY).tracer.known_value(x)
+    return current_recorder().known_value(x)
 
 
 def is_real(x: object) -> bool:
@@ -230,6 +265,16 @@ def _order_in_memory(x: torch.Tensor) -> list[int]:
 def _reads_data(op: OpOverload) -> bool:
     tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
     return op is not torch.ops.aten.index.Tensor and any(tag in op.tags for tag in tags)
+
+
+def _written(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    values = [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+    return [x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def _is_carry(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.name() == "placedc::carry"
 
 
 def _draws(node: Node) -> bool:

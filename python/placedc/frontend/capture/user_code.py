@@ -1,7 +1,7 @@
 """Stands between the model's code and each torch function that it calls."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
+from placedc.frontend.capture.control_flow import CONTROL_FLOW
 from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
 from placedc.frontend.capture.guards import guard_squeeze
+from placedc.frontend.capture.loops import Use
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
 from placedc.frontend.tensors import type_text
@@ -36,6 +38,7 @@ class UserCode(TorchFunctionMode):
     def __init__(self, recorder: Recorder, fakes: Fakes) -> None:
         super().__init__()
         self.recorder, self._fakes = recorder, fakes
+        self._use: Use = lambda x: x  # what the loops that the model is in read in place of a tensor
         self._indexing = _NonStrictTorchFunctionHandler()  # which knows how to index by a number from data
 
     def __torch_function__(self, fn: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,7 +70,7 @@ class UserCode(TorchFunctionMode):
 
     def _faked(self, x: Any) -> Any:
         if isinstance(x, Tensor):
-            return self._fakes.traced(x)
+            return self._use(self._fakes.traced(x))
         if type(x) in (tuple, list):
             return type(x)(map(self._faked, x))
         if type(x) is dict:
@@ -126,12 +129,19 @@ class UserCode(TorchFunctionMode):
         return fn(x, *args, **kwargs)
 
     def _control_flow(self, op: HigherOrderOperator, *args: Any) -> Any:
-        if op.name() != "cond":
-            raise CompileError(f"torch.{op.name()}: control flow is not supported")
-        # Lowering refuses it. Meanwhile one branch gives the shapes, so that one error can list all that is refused.
-        self.recorder.create_node("call_function", op, (), {})
-        with self:
-            return args[1](*args[3])
+        if op.name() not in CONTROL_FLOW:
+            raise CompileError(f"torch.{op.name()} is not supported, though torch.cond, while_loop and scan are")
+        return CONTROL_FLOW[op.name()](self._enter, *args)
+
+    def _enter(self, use: Use, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        outer = self._use
+        self._use = lambda x: use(outer(x))
+        try:
+            with self:
+                results = function(*args)
+            return self._faked(results)
+        finally:
+            self._use = outer
 
 
 def _device(device: Any) -> Any:

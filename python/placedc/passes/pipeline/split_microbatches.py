@@ -24,6 +24,7 @@ from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Signature, exact_choice
 from placedc.ir.functions import arguments_of, body_ops, functions, terminator
+from placedc.ir.loops import LOOP_OPS
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
@@ -96,7 +97,7 @@ class _Splitter:
         """One that takes an operand in the pieces that it has, if there is any."""
         split = [(position, self.pieces[x].split) for position, x in enumerate(op.operands) if x in self.pieces]
         asked = sbp_from(op.sbp) if isinstance(op, placed.ToGlobalOp) and op.sbp is not None else ()
-        if not split or op not in rule or not _is_plain(asked):
+        if not split or op not in rule or isinstance(op, LOOP_OPS) or not _is_plain(asked):
             return None
         factors = factors_of(op)
         choices = (exact_choice(factors.operands[position], sbp) for position, sbp in split)

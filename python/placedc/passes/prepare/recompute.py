@@ -13,6 +13,7 @@ from placedc.ir.attributes import REGION
 from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.loops import ops_in_loops
 from placedc.ir.markers import barrier
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops
 from placedc.ir.training import TaskMark, set_task_mark, settings_of, task_mark_of
@@ -23,11 +24,13 @@ from placedc.passes.options import Options
 def recompute(module: ir.Module, options: Options) -> None:
     for function in filter(settings_of, functions(module)):
         regions: dict[int, _Region] = {}
-        for op in body_ops(function):
+        in_loops = ops_in_loops(function)  # whose gradient already computes each step again
+        for op, is_in_loop in [(op, op in in_loops) for op in body_ops(function)]:  # an op's hash changes below
             if REGION in op.attributes:
                 number = integer_from(op.attributes[REGION])
                 del op.attributes[REGION]
-                regions.setdefault(number, _Region(number)).add(op)
+                if not is_in_loop and not isinstance(op, placed.CarriedOp):
+                    regions.setdefault(number, _Region(number)).add(op)
         drop_dead_ops(function)
 
 

@@ -14,6 +14,7 @@ from mlir import ir
 
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.loops import ops_in_loops
 from placedc.ir.rewrite import before, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import bytes_of, dtype_of, integer, layout_of, size_of, tensor_type
@@ -28,12 +29,12 @@ BUCKET_BYTES = 2**20
 
 def bucket_boxings(module: ir.Module, options: Options) -> None:
     for function in filter(settings_of, functions(module)):
-        for bucket in _buckets([*body_ops(function), terminator(function)]):
+        for bucket in _buckets([*body_ops(function), terminator(function)], ops_in_loops(function)):
             if len(bucket) > 1:
                 _join(bucket)
 
 
-def _buckets(ops: list[ir.OpView]) -> list[list[placed.BoxingOp]]:
+def _buckets(ops: list[ir.OpView], in_loops: set[ir.OpView]) -> list[list[placed.BoxingOp]]:
     closed, kinds = [], dict[ir.Value, Hashable]()
     open_: dict[Hashable, list[placed.BoxingOp]] = defaultdict(list)
 
@@ -46,7 +47,7 @@ def _buckets(ops: list[ir.OpView]) -> list[list[placed.BoxingOp]]:
         for operand in op.operands:
             if operand in kinds:
                 close(kinds[operand])
-        if _is_small_all_reduce(op):
+        if _is_small_all_reduce(op) and op not in in_loops:
             kinds[op.result] = kind = layout_of(op.input), layout_of(op.result), dtype_of(op.result)
             open_[kind].append(op)
             if sum(bytes_of(member.result) for member in open_[kind]) >= BUCKET_BYTES:

@@ -19,6 +19,7 @@ from placedc.ir.attributes import GUARD
 from placedc.ir.build import boxing
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
+from placedc.ir.loops import ops_in_loops
 from placedc.ir.rewrite import before
 from placedc.ir.state import Update, select, update_only_if, updates_of
 from placedc.ir.symbols import symbols_named_by
@@ -45,12 +46,13 @@ def commit_state(module: ir.Module, options: Options) -> None:
 def _take_unguarded(function: func.FuncOp) -> list[placed.CheckOp]:
     """The checks that can fail in a call, and that no state depends on yet. Removes the marks of the guards."""
     varying, checks = set[ir.Value](function.arguments), []
+    in_loops = ops_in_loops(function)  # where a failure ends the call at once
     for op in body_ops(function):
         if GUARD in op.attributes:
             del op.attributes[GUARD]
         elif not varying.isdisjoint(op.operands) or _communicates(op) or symbols_named_by(op):
             varying.update(op.results)
-            if isinstance(op, placed.CheckOp):
+            if isinstance(op, placed.CheckOp) and op not in in_loops:
                 checks.append(op)
     return checks
 

@@ -27,6 +27,7 @@ from placedc.ir.functions import (
     terminator,
     update_type,
 )
+from placedc.ir.loops import has_loops
 from placedc.ir.rewrite import users
 from placedc.ir.rules import before_broadcast, factors_of
 from placedc.ir.source import SourceError
@@ -37,18 +38,21 @@ from placedc.passes.options import Options
 from placedc.passes.shard.layout_overrides import Overrides
 
 Settled = dict[tuple[str, Placement], Layout]  # weights and state, which all entries share
+Slots = dict[tuple[str, int], Layout]  # by loop and slot
 
 
 def infer_sbp(module: ir.Module, options: Options) -> None:
     settled: Settled = {}
     overrides = Overrides(module)
     for function in functions(module):
-        _Inference(function, settled, overrides).run()
+        slots = _Inference(function, settled, Overrides(module), {}).slot_layouts() if has_loops(function) else {}
+        _Inference(function, settled, overrides, slots).run()
     overrides.finish()
 
 
 class _Inference:
-    def __init__(self, function: func.FuncOp, settled: Settled, overrides: Overrides) -> None:
+    def __init__(self, function: func.FuncOp, settled: Settled, overrides: Overrides, slots: Slots) -> None:
+        self.slots = slots
         self.function, self.settled, self.overrides = function, settled, overrides
         self.layouts: dict[ir.Value, Layout] = {}
         self.given: set[ir.Value] = set()  # whose layout is not ours to choose
@@ -57,12 +61,21 @@ class _Inference:
         self.signatures: dict[ir.OpView, tuple[Factors, list[Signature]]] = {}
         self.keys: dict[ir.Value, str] = {}
 
-    def run(self) -> None:
-        ops, arguments = body_ops(self.function), list(self.function.arguments)
+    def slot_layouts(self) -> Slots:
+        """A loop's slot should start as an iteration leaves it, or else it is boxed in each."""
+        self._sweep_forwards()
+        nexts = (op for op in body_ops(self.function) if isinstance(op, placed.CarryNextOp))
+        return {(op.loop.value, op.slot.value): self.layouts[op.input].combined() for op in nexts}
+
+    def _sweep_forwards(self) -> None:
         for argument, port in arguments_of(self.function):
             self._start(argument, port.sbp, argument.location, port.name if port.role == "state" else None)
-        for op in ops:
+        for op in body_ops(self.function):
             self._forwards(op)
+
+    def run(self) -> None:
+        ops, arguments = body_ops(self.function), list(self.function.arguments)
+        self._sweep_forwards()
         for op in reversed(ops):
             self._backwards(op)
         for argument in arguments:
@@ -107,6 +120,9 @@ class _Inference:
                 self.layouts[op.result] = _carried_over(
                     self.layouts[op.input], placement_of(op.result), shape_of(op.input)
                 )
+            self.needs[op] = [self.layouts[op.result]]
+        elif isinstance(op, placed.CarryOp) and (slot := self.slots.get((op.loop.value, op.slot.value))):
+            self._start(op.result, _carried_over(slot, placement_of(op.result), shape_of(op.result)).sbp, op.location)
             self.needs[op] = [self.layouts[op.result]]
         else:
             self._choose(op)
