@@ -49,7 +49,10 @@ def layout_request(
     ranks: int | None,
     cpu: str,
     precision: str | None,
+    padding: str | None = None,
 ) -> Request:
+    if not isinstance(padding, str | None):
+        raise CompileError(f"`padding` must be the name of the input that marks it, such as 'mask', not {padding!r}")
     if not isinstance(auto, bool):
         raise CompileError(f"`auto` must be True or False, not {auto!r}")
     if isinstance(sbp, str) and sbp.strip().lower() == "auto":
@@ -74,6 +77,7 @@ def layout_request(
         pass_options(placement, cpu, stages, microbatches, memory_limit, precision),
         search=auto or ranks is not None,
         chosen=chosen,
+        padding=padding,
         hardware=figures if hardware is None else Hardware.read(hardware),
     )
     return Request([options] if ranks is None else list(_arrangements(options, device, ranks)), sbp or {}, stage_of)

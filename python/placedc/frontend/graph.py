@@ -1,8 +1,8 @@
 """Lowers the nodes of an FX graph, and collects the ones that cannot be."""
 
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from placedc.frontend.data_sizes import DataSizes
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import dtype_from
 from placedc.frontend.value import Value, as_value
-from placedc.ir import build, source
+from placedc.ir import source
+from placedc.ir.rewrite import marked
 from placedc.layout import Shape
 from placedc.layout.limits import shape_problem
 from placedc.sizes import Size, SizeError, is_static, upper
@@ -74,23 +75,6 @@ def lower_graph(
                 refusals.add(node, str(reason))
                 values[node.name] = _REFUSED
     return list(torch.fx.map_arg(graph.output_node().args[0], lambda node: _as_operand(node, values.get(node.name))))
-
-
-@contextmanager
-def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
-    """Gives these attributes to the ops that are added meanwhile."""
-    if not attributes:
-        yield
-        return
-    # A block is a linked list: counting or indexing its ops would make the import quadratic.
-    bookmark = build.defining_op(build.constant(0, dtypes.BOOL))
-    yield
-    op = ir.InsertionPoint.after(bookmark).ref_operation
-    while op is not None:
-        for name, attribute in attributes.items():
-            op.attributes[name] = attribute
-        op = ir.InsertionPoint.after(op).ref_operation
-    bookmark.erase()
 
 
 def _lower(node: Node, values: dict[str, Any], random: RandomStream, sizes: DataSizes) -> Any:

@@ -7,6 +7,8 @@ from mlir import ir
 from mlir.dialects import func
 from mlir.passmanager import PassManager
 
+from placedc import dtypes
+from placedc.ir import build
 from placedc.ir.dialect import placed
 
 
@@ -15,6 +17,23 @@ def before(op: ir.OpView) -> Iterator[None]:
     """New ops go in front of `op`, and take its location."""
     with ir.InsertionPoint(op), op.location:
         yield
+
+
+@contextmanager
+def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
+    """Gives these attributes to the ops that are added meanwhile."""
+    if not attributes:
+        yield
+        return
+    # A block is a linked list: counting or indexing its ops would make the import quadratic.
+    bookmark = build.defining_op(build.constant(0, dtypes.BOOL))
+    yield
+    op = ir.InsertionPoint.after(bookmark).ref_operation
+    while op is not None:
+        for name, attribute in attributes.items():
+            op.attributes[name] = attribute
+        op = ir.InsertionPoint.after(op).ref_operation
+    bookmark.erase()
 
 
 def copy_op(op: ir.OpView, operands: Sequence[ir.Value], types: Sequence[ir.Type] | None = None) -> ir.OpView:

@@ -16,6 +16,7 @@ class Options:
     microbatches: int = 1
     memory_limit: int | None = None  # bytes for each rank
     precision: Precision | None = None
+    padding: str | None = None  # the name of the input whose zeros mark padding
     hardware: Hardware = BUILT_IN
     search: bool = False  # for the layouts that the user left open
     budget: int | None = None  # for the search's estimate of memory, where it is not the limit

@@ -41,6 +41,7 @@ from placedc.passes.place.verify import verify_place
 from placedc.passes.prepare.expand_attention import expand_attention
 from placedc.passes.prepare.guard_state import guard_state
 from placedc.passes.prepare.narrow_weights import narrow_weights
+from placedc.passes.prepare.pack_tokens import pack_tokens
 from placedc.passes.prepare.recompute import recompute
 from placedc.passes.prepare.verify import verify_prepare
 from placedc.passes.shard.bucket_boxings import bucket_boxings
@@ -79,6 +80,7 @@ class Phase(NamedTuple):
 PREPARE = Phase(
     "prepare",
     (
+        pack_tokens,
         narrow_weights,
         recompute,
         guard_state,

@@ -16,7 +16,7 @@ from placedc.errors import CompileError
 from placedc.frontend.capture.models import Captured, Entry
 from placedc.frontend.capture.recorder import origin_of
 from placedc.frontend.frames import node_location
-from placedc.frontend.graph import lower_graph, marked
+from placedc.frontend.graph import lower_graph
 from placedc.frontend.importer import Imported, Importer, Results, Scope
 from placedc.frontend.marks import checkpointed_call
 from placedc.frontend.stages import StageClaims
@@ -27,6 +27,7 @@ from placedc.ir import source
 from placedc.ir.attributes import ORIGIN, REGION, ZERO_STATES
 from placedc.ir.build import defining_op
 from placedc.ir.functions import Port, functions
+from placedc.ir.rewrite import marked
 from placedc.ir.stages import stage_attributes
 from placedc.ir.training import Settings, TaskMark, set_settings
 from placedc.ir.types import integer, set_where

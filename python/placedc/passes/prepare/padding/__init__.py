@@ -1,0 +1,1 @@
+"""What `pack-tokens` is made of."""
