@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hardware", metavar="TOML", help="the cost model's figures, as from `placedc calibrate`")
     parser.add_argument("--layout", metavar="TOML", help="compile the layout in this file, without a search")
     parser.add_argument("--save-layout", metavar="TOML", help="write the plan's layout")
+    parser.add_argument("--padding", metavar="INPUT", help="the mask whose zeros mark padding, which is not computed")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
     parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
     parser.add_argument("--text-only", action="store_true", help="for hf:MODEL, drop its encoders of images and sound")
@@ -72,8 +73,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
     if (name := arguments.model.removeprefix("hf:")) != arguments.model:
-        if arguments.max or arguments.static:
-            raise CompileError("--max and --static are only for a .pt2 file")
+        if arguments.max or arguments.static or arguments.padding:
+            raise CompileError("--max, --static and --padding are only for a .pt2 file")
         options = {"cache_length": arguments.cache_length, "text_only": arguments.text_only}
         return functools.partial(placedc.compile_generator, name, **options)
     if arguments.cache_length is not None or arguments.text_only:
@@ -81,7 +82,9 @@ def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
     if arguments.max and arguments.static:
         raise CompileError("give either --max or --static, not both")
     bounds, dynamic_shapes = dict(map(_bound, arguments.max)), dict[str, object]() if arguments.static else None
-    return functools.partial(placedc.compile, arguments.model, dynamic_shapes=dynamic_shapes, max_sizes=bounds)
+    return functools.partial(
+        placedc.compile, arguments.model, dynamic_shapes=dynamic_shapes, max_sizes=bounds, padding=arguments.padding
+    )
 
 
 def _bound(option: str) -> tuple[str, int]:

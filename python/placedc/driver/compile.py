@@ -41,6 +41,7 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: object = None,
+    padding: str | None = None,
     max_sizes: Mapping[str, int] | None = None,
     placement: Where | None = None,
     sbp: Mapping[str, object] | str | None = None,
@@ -64,6 +65,7 @@ def compile(
     `dynamic_shapes` says which sizes vary, as in torch.export. Each needs a bound, as in `Dim("batch", max=64)`.
     An exported program keeps its own, unless `dynamic_shapes={}`. Where one has no bound, the example's size is the
     bound, or its number in `max_sizes`.
+    `padding` names a [batch, positions] input whose zeros mark padding, which is then not computed.
     `placement` is where whatever has no other placement lives: by default the first stage, or cpu:0.
     `sbp` maps globs over the names of parameters, buffers and inputs to their SBPs, and the rest are inferred.
     With `auto=True` the rest are searched for, and with `sbp="auto"` all of them.
@@ -80,7 +82,19 @@ def compile(
     `progress` shows a bar on long compiles; by default, only on a terminal.
     """
     request = layout_request(
-        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, precision
+        placement,
+        sbp,
+        auto,
+        stages,
+        stage_of,
+        microbatches,
+        memory_limit,
+        hardware,
+        layout,
+        ranks,
+        cpu,
+        precision,
+        padding,
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     examples = entry_examples(args, kwargs, entries, dynamic_shapes, max_sizes)

@@ -33,6 +33,7 @@ def compile_training(
     zero: int = 0,
     clip_grad_norm: float | None = None,
     dynamic_shapes: object = None,
+    padding: str | None = None,
     placement: Where | None = None,
     sbp: Mapping[str, object] | str | None = None,
     auto: bool = False,
@@ -68,7 +69,7 @@ def compile_training(
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and 0 < clip_grad_norm < math.inf):
         raise CompileError(f"`clip_grad_norm` must be a positive number, not {clip_grad_norm!r}")
     request = layout_request(
-        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None
+        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None, padding
     )
     for options in request.candidates:
         _require_schedule(schedule, options)

@@ -49,7 +49,7 @@ def layout_request(
     ranks: int | None,
     cpu: str,
     precision: str | None,
-    padding: str | None = None,
+    padding: str | None,
 ) -> Request:
     if not isinstance(padding, str | None):
         raise CompileError(f"`padding` must be the name of the input that marks it, such as 'mask', not {padding!r}")
