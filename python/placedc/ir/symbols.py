@@ -1,6 +1,6 @@
 """Which run-time sizes an op depends on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mlir import ir
 from mlir.dialects import func
@@ -8,13 +8,29 @@ from mlir.dialects import func
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, class_of
-from placedc.ir.types import shape_of, size_from
+from placedc.ir.types import shape_of, size_from, where_of
 from placedc.sizes import Size, Symbol, symbols_in
 
 
 def symbols_named_by(op: ir.OpView) -> list[Symbol]:
     """In its types, its attributes and its regions. An op that names any is no constant, whatever its operands."""
     return symbols_in(_sizes(op))
+
+
+def prerequisites(ops: Sequence[ir.OpView]) -> list[list[int]]:
+    """For each op, the positions of those that must stay ahead of it: they give its operands, or set its symbols."""
+    makers = {result: number for number, op in enumerate(ops) for result in op.results}
+    setters: dict[tuple[str, object], int] = {}
+    found = []
+    for number, op in enumerate(ops):
+        found.append([makers[operand] for operand in op.operands if operand in makers])
+        if isinstance(op, placed.SetSizeOp):
+            setters[str(size_from(op.symbol)), where_of(op.value)] = number
+        elif setters:
+            homes = dict.fromkeys(map(where_of, (*op.operands, *op.results)))
+            needed = ((symbol.name, home) for symbol in symbols_named_by(op) for home in homes)
+            found[-1] += [setters[key] for key in needed if key in setters]
+    return found
 
 
 def worker_symbols(function: func.FuncOp) -> list[dict[str, int]]:

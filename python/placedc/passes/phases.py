@@ -37,6 +37,7 @@ from placedc.passes.pipeline.verify import verify_pipeline
 from placedc.passes.place.assign_placements import assign_placements
 from placedc.passes.place.cut_stages import cut_stages
 from placedc.passes.place.refine_splits import refine_splits
+from placedc.passes.place.spread_sizes import spread_sizes
 from placedc.passes.place.verify import verify_place
 from placedc.passes.prepare.expand_attention import expand_attention
 from placedc.passes.prepare.guard_state import guard_state
@@ -93,6 +94,7 @@ PLACE = Phase(
     (
         cut_stages,
         assign_placements,
+        spread_sizes,
         refine_splits,
     ),
     (verify_place,),

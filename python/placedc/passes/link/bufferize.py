@@ -3,10 +3,11 @@
 Before:  %new = kernel scatter (%cache, ...);  return %x, %new
 After:   %new = kernel scatter (%cache, ...);  %copy = kernel rows (%x) {placed.result = [0]};  return %copy, %new
 
-Three things write to memory that another value may hold, or read it late:
+Four things write to memory that another value may hold, or read it late:
 
 - A peer reads a sent piece some time after the exchange. So a piece of a state, or of a received piece, is sent from a
   copy.
+- Kernels read a size long after its `set_size`. So a size that lies in a state, or in a scatter's target, is copied.
 - A scatter overwrites its operand. So the operand is copied, unless it is ours and nothing needs it afterwards.
 - A kernel writes a result of the function straight to its place. The place of a state's next value holds the old one,
   so that write must wait until the old one has been read.
@@ -30,9 +31,19 @@ from placedc.passes.options import Options
 def bufferize(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         states = {port.name: old for port, old, _ in written_back(function) if port.role == "state"}
+        _protect_sizes(function, set(states.values()))
         _protect_sent(function, set(states.values()))
         _protect_scattered(function, set(states.values()))
         _ResultWriter(function, states).run()
+
+
+def _protect_sizes(function: func.FuncOp, states: set[ir.Value]) -> None:
+    ops = body_ops(function)
+    overwritten = states | {storage_of(op.results[0])[0] for op in ops if is_scatter(op)}
+    for op in ops:
+        if isinstance(op, placed.SetSizeOp) and storage_of(op.value)[0] in overwritten:
+            with before(op):
+                op.operands[0] = copy_kernel(op.value)
 
 
 def _protect_sent(function: func.FuncOp, states: set[ir.Value]) -> None:

@@ -11,9 +11,10 @@ from its wave to that of its last user, so the buffers between stages are bounde
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.build import changes_placement, producer
+from placedc.ir.build import changes_placement
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
+from placedc.ir.symbols import prerequisites
 from placedc.passes.options import Options
 
 
@@ -26,8 +27,7 @@ def schedule(module: ir.Module, options: Options) -> None:
 
 
 def _reorder(function: func.FuncOp, ops: list[ir.OpView], microbatches: list[int]) -> None:
-    numbers = {op: number for number, op in enumerate(ops)}
-    sources = [[numbers[source] for source in map(producer, op.operands) if source is not None] for op in ops]
+    sources = prerequisites(ops)
     moves = [changes_placement(op) for op in ops]
 
     # An op that needs a later microbatch than its own starts a new round, with a pipeline of its own.

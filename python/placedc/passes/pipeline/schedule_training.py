@@ -15,10 +15,11 @@ from collections import defaultdict
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.build import anchor_of, changes_placement, producer
+from placedc.ir.build import anchor_of, changes_placement
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, terminator
 from placedc.ir.stages import take_microbatch
+from placedc.ir.symbols import prerequisites
 from placedc.ir.training import settings_of, take_task_mark
 from placedc.ir.types import where_of
 from placedc.passes.options import Options
@@ -36,8 +37,7 @@ class _Scheduler:
         self.function, self.ops = function, body_ops(function)
         self.marks = [take_task_mark(op) for op in self.ops]
         self.microbatches = [take_microbatch(op) for op in self.ops]
-        numbers = {op: number for number, op in enumerate(self.ops)}
-        self.sources = [[numbers[x] for x in map(producer, op.operands) if x is not None] for op in self.ops]
+        self.sources = prerequisites(self.ops)
 
     def run(self, schedule: str) -> None:
         tasks, homes = self._tasks(schedule)
