@@ -13,7 +13,7 @@ func.func @f(%count: tensor<i64>) -> !some {
   %0 = placed.iota : !some
   %1 = placed.broadcast %count [] : tensor<i64> -> !some
   %2 = placed.elementwise add %0, %1 : !some, !some -> !some
-  %3 = placed.to_global %2 {placement = #placed.placement<cpu, [1]>} : !some -> !some
+  %3 = placed.to_global %2 {placement = #placed.placement<cpu, [1]>} : !some to !some
   %4 = placed.elementwise neg %3 : !some -> !some
   return %4 : !some
 }

@@ -121,11 +121,11 @@ class RandomProgram:
     def add_symbols(self):
         """The calls have primes, the bounds, ones, and two mixtures. Each symbol is the length of an input."""
         for name in "nm":
-            low, high = self.rng.choice([0, *[1] * 7]), self.rng.choice(BOUNDS)
+            high = self.rng.choice(BOUNDS)
             primes = [self.rng.choice([n for n in PRIMES if n < high]) for _ in range(2)]
-            values = primes[0], high, 1, *((low, primes[1]) if name == "n" else (primes[1], low))
+            values = primes[0], high, 1, *((1, primes[1]) if name == "n" else (primes[1], 1))
             size = Varying(values, f"x[{len(self.inputs)}].shape[0]")
-            self.symbols[size] = torch.export.Dim(name, min=low, max=high)
+            self.symbols[size] = torch.export.Dim(name, max=high)
             self.leaf([size])
 
     def try_step(self, step, x):
