@@ -7,8 +7,9 @@ checked and timed, and STREAMING is only timed. `gpu_kinds.py` says what a case 
 from functools import partial
 
 import torch
-from gpu_kinds import TOLERANCES, Case, Decoding, Training  # noqa: F401
+from gpu_kinds import TOLERANCES, Case, Decoding, Training, TwoGpus  # noqa: F401
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -121,6 +122,11 @@ def ordered():
     return Function(run, table=nn.Embedding(50, 40)), (torch.randn(3, 1500), torch.randint(50, (77,)))
 
 
+def sized_encoder():
+    shapes = [(3, 10), (1, 2), (5, 70), (2, 33), (2, 40)]
+    return encoder()[0], lambda call: (torch.randn(*shapes[call], 64),)
+
+
 def convolutions():
     layers = [nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
     layers += [nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 8, 1), nn.AdaptiveAvgPool2d(1)]
@@ -208,6 +214,7 @@ def streaming(function, count):
 
 
 SPLIT = {"linear1.weight": "S(0)", "linear2.weight": "S(1)", "*.in_proj_weight": "S(0)"}
+ANY_SIZE = "dynamic_shapes", {"src": {0: Dim("batch", max=8), 1: Dim("length", max=128)}}
 KERNELS = {
     **{
         f"{make.__name__}-{name}": Case(make, dtype)
@@ -227,7 +234,9 @@ KERNELS = {
     "attention-training-bf16": Training(attention_training, options=(("precision", "bf16"),), slack=300),
     "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),
     "matmuls-fp64": Case(matmuls, torch.float64),
-    "tensor-parallel": Case(encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT))),
+    "tensor-parallel": TwoGpus(encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT))),
+    "sizes": Case(sized_encoder, torch.bfloat16, (ANY_SIZE,), calls=4),
+    "sizes-parallel": TwoGpus(sized_encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT), ANY_SIZE), calls=4),
     "data-parallel": Case(encoder, options=(("placement", "cuda:0,1"), ("sbp", {"src": "S(0)"}))),
 }
 BF16 = {"dtype": torch.bfloat16, "slack": 2, "is_large": True}

@@ -23,7 +23,7 @@ from gpu_cases import KERNELS, MODELS, STREAMING  # noqa: E402
 from gpu_jobs import run_jobs  # noqa: E402
 from gpu_timing import time_model, time_streaming  # noqa: E402
 
-PARTS = ("checks", "sanitizer", "benchmarks", "peers")
+PARTS = ("checks", "processes", "sanitizer", "benchmarks", "peers")
 TOOLS = ("memcheck", "racecheck", "synccheck")
 CASES_PER_SANITIZER = 10  # it takes as long to start as to run several
 
@@ -73,11 +73,28 @@ def sanitize(tool, names, reporter):
     reporter.say(f"{'FAILED' if status else 'clean'} on {', '.join(names)}", not status)
 
 
-def check_in_process(cases):
+def check_processes(names, reporter):
+    program = shutil.which("mpiexec")
+    if program is None:
+        return reporter.say("NOT RUN: mpiexec is not on the PATH", passed=False)
+    status = subprocess.run([program, "-n", "2", sys.executable, __file__, "--mpi", "--cases", *names]).returncode
+    return reporter.say(f"{'FAILED' if status else 'ok'} on {', '.join(names)}", not status)
+
+
+def join_processes():
+    """The options of `pc.load`. NCCL refuses two processes on one GPU, unless it takes them for two hosts."""
+    from mpi4py import MPI
+
+    if torch.cuda.device_count() == 1:
+        os.environ |= {"NCCL_HOSTID": f"rank-{MPI.COMM_WORLD.rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    return {"comm": MPI.COMM_WORLD, "timeout": 60}
+
+
+def check_in_process(cases, **options):
     """The number that fail."""
     shares = []
     for name, case in cases.items():
-        shares.append(case.check(plan_of(name)))
+        shares.append(case.check(plan_of(name), **options))
         print(f"{name}: {shares[-1]:.2f} of the tolerance", flush=True)
     return sum(share > 1 for share in shares)
 
@@ -89,6 +106,8 @@ def jobs_for(parts, kernels, models, streaming):
         jobs |= {name: partial(examine_model, name, case, parts) for name, case in models.items()}
     if "checks" in parts:
         jobs |= {name: partial(check, name, case) for name, case in kernels.items()}
+    if "processes" in parts and (names := list(chosen(kernels, ["*-parallel"]))):
+        jobs["processes"] = partial(check_processes, names)
     if "sanitizer" in parts:
         count = len(range(0, len(kernels), CASES_PER_SANITIZER))
         groups = list(enumerate(list(kernels)[first::count] for first in range(count)))
@@ -108,6 +127,7 @@ def main():
         "--jobs", type=int, default=len(os.sched_getaffinity(0)), help="at a time (default: one a core)"
     )
     parser.add_argument("--in-process", action="store_true", help="only check the kernels, one by one, for a debugger")
+    parser.add_argument("--mpi", action="store_true", help="the same, as one of the two processes of an MPI job")
     arguments = parser.parse_args()
     kernels, models, streaming = (
         {name: case for name, case in chosen(cases, arguments.cases).items() if plan_of(name).exists()}
@@ -115,8 +135,8 @@ def main():
     )
     if not (kernels or models or streaming):
         return f"{HERE / 'plans'} has no plan for those cases: gpu_pack.py makes them"
-    if arguments.in_process:
-        return check_in_process(kernels)
+    if arguments.in_process or arguments.mpi:
+        return check_in_process(kernels, **(join_processes() if arguments.mpi else {}))
     import torch._inductor.config  # noqa: F401  # every job would take seconds to import it
 
     arguments.logs.mkdir(parents=True, exist_ok=True)

@@ -5,16 +5,18 @@ Every call has inputs of its own, so a call that does nothing cannot pass on wha
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import placedc as pc
+from placedc.runtime.transports.cuda import machine, schedule
 
 # Of an output's largest value, against the same model and inputs in fp32 or wider.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -88,16 +90,16 @@ class Case:
             model, draw = self.build()
         return self._compile(model, draw(0), **{"placement": "cuda:0", "gpu": gpu, **dict(self.options)})
 
-    def check(self, plan, where="cpu", built=None):
+    def check(self, plan, where="cpu", built=None, **options):
         """The largest error of any call, as a share of the tolerance. `built` is from `build`."""
         model, draw = built or self.build("cuda" if self.is_large else "cpu")
         reference = copy.deepcopy(model).to(self._wide)
         tolerance = TOLERANCES[torch.bfloat16 if ("precision", "bf16") in self.options else self.dtype]
-        with self.load(plan, model) as run:
+        with self.load(plan, model, **options) as run:
             return max(self._errors(run, reference, draw, where)) / (tolerance * self.slack)
 
-    def load(self, plan, model):
-        return pc.load(plan, weights=model.state_dict())
+    def load(self, plan, model, **options):
+        return pc.load(plan, weights=model.state_dict(), **options)
 
     @property
     def _wide(self):
@@ -115,6 +117,28 @@ class Case:
             got = call_with(run, inputs := draw(call), where)
             expected = reference(*(inputs := self._widened(inputs))), inputs
             yield from (error_of(*pair) for pair in zip(tree_leaves(got), tree_leaves(expected), strict=True))
+
+
+@dataclass(frozen=True)
+class TwoGpus(Case):
+    """Two ranks, whose exchanges must stay inside one graph. A machine with one GPU passes it off as two."""
+
+    @contextmanager
+    def load(self, plan, model, **options):
+        with (
+            mock.patch.object(machine, "Driver", _Doubling),
+            mock.patch.object(schedule, "in_segment_graphs", side_effect=AssertionError("the capture was refused")),
+            super().load(plan, model, **options) as run,
+        ):
+            yield run
+
+
+class _Doubling(machine.Driver):
+    def __init__(self):
+        super().__init__()
+        if self.gpu_count == 1:
+            self.gpu_count, get = 2, self.cuDeviceGet
+            self.cuDeviceGet, self.cuDeviceCanAccessPeer = lambda result, _: get(result, 0), lambda *_: None
 
 
 @dataclass(frozen=True)
@@ -152,8 +176,8 @@ class Decoding(Case):
 
     arguments = ("cpu",)
 
-    def load(self, plan, model):
-        return pc.load_generator(plan, weights=model.state_dict())
+    def load(self, plan, model, **options):
+        return pc.load_generator(plan, weights=model.state_dict(), **options)
 
     def _compile(self, model, inputs, **options):
         import tokenizers

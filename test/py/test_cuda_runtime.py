@@ -1,7 +1,6 @@
-"""The CUDA runtime on the stand-in device: graphs, the caller's device arrays, several GPUs, cpus and processes."""
+"""The CUDA runtime on the stand-in device: loading, graphs, checks and the caller's device arrays."""
 
 import importlib.metadata
-import os
 import subprocess
 import sys
 import types
@@ -11,15 +10,14 @@ import gpu_headers
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import placedc as pc
-from compare import Function, assert_matches, check
+from compare import Function, assert_matches
 from placedc import native
 from placedc.runtime.transports.cuda import device_buffers, driver, schedule
 from standin import StandIn
+from standin.driver import HOST
 from standin.tensors import Tensor
-from test_mpi import JOBS, MPIEXEC
 
 
 def affine(x):
@@ -32,23 +30,6 @@ def random(*shape):
 
 def compile_affine(shape=(8, 64), **options):
     return pc.compile(Function(affine), (torch.empty(shape),), **{"placement": "cuda:0", **options})
-
-
-def perceptron():
-    return nn.Sequential(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 8)), torch.randn(6, 16)
-
-
-SPLIT = {"0.weight": "S(0)", "2.weight": "S(1)"}
-
-
-class Roaming(nn.Module):
-    """Its value visits every kind of neighbour: the host and a GPU, of its own rank and of another."""
-
-    def forward(self, ids, x):
-        x = x[ids]
-        for where, sbp in [("cuda:0,1", "S1"), ("cuda:1,0", "S0"), ("cpu:0,1", "S1"), ("cpu:1", "B"), ("cuda:0", "B")]:
-            x = pc.to_global(x, where, sbp).sin() + 1
-        return x, pc.to_global(x, "cpu:1", "B") * 2
 
 
 def test_the_declarations_agree_with_the_header(monkeypatch):
@@ -79,54 +60,6 @@ def test_each_gpu_gets_the_closest_cubin_or_else_the_ptx(standin, monkeypatch, t
     assert "sm_80, sm_89, sm_90" in plan.explain()
 
 
-def test_ranks_on_one_gpu_replay_one_graph_and_leave_nothing_behind(standin):
-    model, x = perceptron()
-    with pc.load(pc.compile(model, x, placement="cuda:0,1,2", sbp=SPLIT), devices=[1, 1, 1]) as run:
-        run(x), run(x)
-        standin.calls.clear()
-        assert_matches(run(-x), model(-x).detach())
-        work = {name: count for name, count in standin.calls.items() if "Ctx" not in name}
-        copies = {"cuMemcpyHtoDAsync_v2": 1, "cuMemcpyDtoHAsync_v2": 1}
-        assert work == {"cuGraphLaunch": 1, "cuStreamSynchronize": 1, **copies}
-        assert standin.driver.retained == [0, 1]
-    assert not (standin.driver.objects or standin.driver.blocks or any(standin.driver.retained))
-
-
-class Deep(nn.Module):
-    def __init__(self, layers):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8)) for _ in range(layers))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x).sin()
-        return x
-
-
-def host_calls(standin, layers):
-    """Of one later call on two GPUs."""
-    model, splits = Deep(layers), {f"*.{name}": sbp for name, sbp in SPLIT.items()}
-    with pc.load(pc.compile(model, torch.randn(6, 8), placement="cuda:0,1", sbp=splits)) as run:
-        for x in torch.randn(5, 6, 8):
-            standin.calls.clear()
-            assert_matches(run(x), model(x).detach())
-        return standin.calls.copy()
-
-
-def test_the_host_s_work_for_two_gpus_does_not_grow_with_the_layers(standin):
-    calls = host_calls(standin, 1)
-    assert calls == host_calls(standin, 3) and calls["cuGraphLaunch"] == 1
-
-
-def test_what_the_driver_refuses_to_capture_is_issued(standin):
-    standin.driver.refuses = {"peer copies"}
-    calls = host_calls(standin, 1)
-    assert calls["cuGraphLaunch"] > 1 and calls["cuMemcpyDtoDAsync_v2"] and not calls["cuLaunchKernelEx"]
-    standin.driver.refuses = {"graphs"}
-    calls = host_calls(standin, 1)
-    assert calls["cuLaunchKernelEx"] and not (calls["cuGraphLaunch"] or calls["cuStreamBeginCapture_v2"])
-
-
 def test_a_cubin_that_does_not_load_gives_way_to_the_ptx(standin):
     standin.driver.refuses, x = {"cubins"}, random(8, 64)
     with pc.load(compile_affine()) as run:
@@ -155,23 +88,6 @@ def test_all_checks_come_to_the_host_in_one_copy_and_the_first_that_fails_is_nam
 def test_bad_devices_are_refused(standin, devices, error):
     with pytest.raises(error, match=r"rank|devices"):
         pc.load(compile_affine(placement="cuda:0,1"), devices=devices)
-
-
-@pytest.mark.parametrize("devices", [[0, 0], [0, 1]])
-def test_one_plan_on_cpus_and_gpus(standin, devices):
-    inputs = torch.tensor([4, 0, 2, 2, 1]), torch.randn(6, 7)
-    with pc.load(pc.compile(Roaming(), inputs), devices=devices) as run:
-        for scale in (1, 2, 3):
-            assert_matches(run(inputs[0], inputs[1] * scale), Roaming()(inputs[0], inputs[1] * scale))
-            with pytest.raises(pc.InputError, match="ind"):
-                run(inputs[0] + 2, inputs[1])
-        on_gpu, on_host = run(*(standin.arrays.asarray(x.numpy()) for x in inputs))
-        assert_matches([on_gpu.memory, on_host], Roaming()(*inputs))
-
-
-def test_a_pipeline_with_microbatches_over_a_cpu_and_two_gpus(standin):
-    model, x = perceptron()
-    check(model, [x], stages=["cuda:0", "cpu:0", "cuda:1"], stage_of={"0": 0, "1": 1, "2": 2}, microbatches=3)
 
 
 def test_large_device_arrays_that_come_again_are_used_where_they_lie(standin, monkeypatch):
@@ -234,6 +150,28 @@ def test_device_arrays_of_any_strides_alignment_and_gpu(standin, monkeypatch, pl
             run(put(x.astype(np.complex64)))
 
 
+def test_one_graph_serves_all_sizes_and_copies_follow_them(standin):
+    rows = torch.export.Dim("rows", max=4096)
+    with pc.load(compile_affine(dynamic_shapes=[({0: rows},)])) as run:
+        for count in (3, 70, 1, 9):
+            x, standin.driver.copied = torch.randn(count, 64), 0
+            assert_matches([run(x), run(Tensor.of(standin.arrays, x)).array.memory], [affine(x)] * 2)
+            assert standin.driver.copied == 4 * x.nbytes
+        pinned = [array.size for array, where in standin.driver.blocks.values() if where == HOST]
+        assert max(pinned) <= 2 * 70 * 256
+    assert (standin.calls["cuGraphInstantiateWithFlags"], standin.calls["cuGraphLaunch"]) == (1, 7)
+
+
+def test_a_result_whose_size_comes_from_data_stays_on_the_gpu(standin):
+    def positive(x):
+        return x[x > 0], x + 1
+
+    with pc.load(pc.compile(Function(positive), (torch.randn(40),), placement="cuda:0")) as run:
+        for x in (*torch.randn(2, 40), -torch.ones(40)):
+            assert_matches(run(x), positive(x))
+            assert_matches([y.array.memory for y in run(Tensor.of(standin.arrays, x))], positive(x))
+
+
 def offering(array, *names):
     """An array of a library that has only these parts of DLPack and the array API."""
     return types.SimpleNamespace(**{name: getattr(array, name) for name in names})
@@ -278,16 +216,6 @@ def test_a_device_array_that_the_model_mutates(standin):
         with pytest.raises(pc.InputError, match="cannot share memory"):
             run(whole[:4], whole[3:7], ids)
     np.testing.assert_array_equal(whole.memory, np.pad(x, (0, 4)) + np.stack([x, 0 * x], 1).ravel())
-
-
-def test_processes_use_nccl_between_gpus_and_mpi_otherwise(standin, tmp_path):
-    inputs = torch.tensor([4, 0, 2, 2, 1]), torch.randn(6, 7)
-    pc.compile(Roaming(), inputs).save(tmp_path / "roaming.plan")
-    np.savez(tmp_path / "values.npz", *inputs, *Roaming()(*inputs))
-    command = [MPIEXEC, "-n", "2", sys.executable, JOBS / "gpus.py", tmp_path]
-    environment = {**os.environ, "PYTHONPATH": str(JOBS.parent)}
-    finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
-    assert (finished.returncode, finished.stdout.count("done")) == (0, 2), finished.stderr
 
 
 def test_a_plan_with_only_cuda_ranks_needs_no_compiled_part(standin, monkeypatch):
