@@ -101,16 +101,15 @@ def test_a_pipeline_with_microbatches_over_a_cpu_and_two_gpus(standin):
 
 
 class Regrouping(nn.Module):
-    """Two all-gathers, of which the second has uneven pieces, and an all-to-all."""
+    """An all-to-all and two all-gathers. On three ranks, the pieces of the second are uneven."""
 
     def __init__(self, where):
         super().__init__()
         self.where = where
 
     def forward(self, x):
-        for sbp in ("B", "S1", "B", "S0", "S1"):
-            x = pc.to_global(x.sin(), self.where, sbp)
-        return x.cos()
+        by_columns = pc.to_global(x.sin(), self.where, "S1").cos()
+        return pc.to_global(x * 2, self.where, "B"), pc.to_global(by_columns, self.where, "B")
 
 
 def compile_regrouping(where, **options):
@@ -147,8 +146,6 @@ def test_processes_use_collectives_inside_one_graph(standin, tmp_path):
     compile_regrouping("cuda:0,1,2").save(tmp_path / "fixed.plan")
     compile_regrouping("cuda:0,1,2", dynamic_shapes=ANY_ROWS).save(tmp_path / "sized.plan")
     compile_regrouping("cuda:2,1").save(tmp_path / "two.plan")
-    x = torch.randn(9, 16)
-    np.savez(tmp_path / "values.npz", x, Regrouping("cuda:0")(x))
     run_job(3, "gpu_collectives.py", tmp_path)
 
 

@@ -9,20 +9,19 @@ from mpi4py import MPI
 import placedc as pc
 from standin import StandIn
 
-folder, rank = Path(sys.argv[1]), MPI.COMM_WORLD.rank
-x, expected = np.load(folder / "values.npz").values()
+folder, rank, random = Path(sys.argv[1]), MPI.COMM_WORLD.rank, np.random.default_rng(0)
 MPI.Get_processor_name = lambda: "second" if rank else "first"
 
 
-def calls_of(name, starts=(0, 1, 2), stops=(6, 7, 8), refuses=()):
+def calls_of(name, counts=(6, 6, 6), refuses=()):
     """All of them, and those of the last call of the plan."""
     standin = StandIn().install()
     standin.driver.refuses = set(refuses)
     with pc.load(folder / f"{name}.plan", comm=MPI.COMM_WORLD, timeout=200) as run:
         assert standin.driver.retained == ([0, 0] if (name, rank) == ("two", 0) else [rank != 2, rank == 2])
-        for rows in map(slice, starts, stops):
-            before = standin.calls.copy()
-            np.testing.assert_allclose(run(x[rows]), expected[rows], atol=1e-5)
+        for rows in counts:
+            x, before = random.standard_normal((rows, 16), np.float32), standin.calls.copy()
+            np.testing.assert_allclose(run(x), [x * 2, np.cos(np.sin(x))], atol=1e-5)
         last = standin.calls - before
     assert not standin.driver.objects
     return standin.calls, last
@@ -32,6 +31,6 @@ calls, last = calls_of("fixed")
 assert calls["ncclAllGather"] and calls["ncclBroadcast"] and calls["ncclSend"]
 assert last["cuGraphLaunch"] == 1 and not last["ncclGroupStart"]
 assert calls_of("fixed", refuses=["graphs"] if rank == 1 else [])[1]["ncclGroupStart"]
-assert not calls_of("sized", (0, 0, 0, 0), (9, 1, 5, 7))[1]["ncclGroupStart"]
+assert not calls_of("sized", (9, 1, 5, 7))[1]["ncclGroupStart"]
 assert calls_of("two")[1]["cuGraphLaunch"] == bool(rank)
 print("done")

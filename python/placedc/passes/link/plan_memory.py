@@ -13,6 +13,7 @@ a GPU, pieces are copied instead, and each that is received gets an offset too.
 import bisect
 import math
 from collections import defaultdict
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -48,22 +49,39 @@ def plan_memory(module: ir.Module, options: Options) -> None:
         last = last_uses(function)
         _keep_sent(ops, last, done_by[entry_of(function)])
         temporaries = [
-            (x, Lifetime(time, last[x], round_up(most_bytes(x))))
+            (x, Lifetime(time, last[x], _room(x)))
             for time, op in enumerate(ops)
             for x in op.results
             if is_temporary(x) and not is_scatter(op)
         ]
         exchanges = _exchanges(ops) if has_gpu else []
-        pieces = [Lifetime(time, last[x], round_up(most_bytes(x))) for time, op in exchanges for x in op.received]
+        runs = {op: _side_by_side(op) for _, op in exchanges}
+        pieces = [
+            Lifetime(time, max(last[x] for x in run), sum(map(_room, run)))
+            for time, op in exchanges
+            for run in runs[op]
+        ]
         offsets, size = _allocate([*(lifetime for _, lifetime in temporaries), *pieces])
         unused = iter(offsets)
         for value, _ in temporaries:
             set_destination(value, OFFSET, next(unused))
         for _, op in exchanges:
-            op.attributes[RECEIVE_OFFSETS] = integers([next(unused) for _ in op.received])
+            starts = (accumulate(map(_room, run[:-1]), initial=next(unused)) for run in runs[op])
+            op.attributes[RECEIVE_OFFSETS] = integers(chain.from_iterable(starts))
         if not has_gpu:
             _stream_sent(ops)
         function.attributes[ARENA] = integer(size)
+
+
+def _room(value: ir.Value) -> int:
+    return round_up(most_bytes(value))
+
+
+def _side_by_side(exchange: placed.ExchangeOp) -> list[list[ir.Value]]:
+    """The pieces that it receives, in runs that lie together. NCCL's all-gather needs all of them in one."""
+    pieces = list(exchange.received)
+    is_gather = len(pieces) == len(exchange.pieces) and len(set(exchange.pieces)) == 1
+    return [pieces] if is_gather else [[piece] for piece in pieces]
 
 
 def _exchanges(ops: list[ir.OpView]) -> list[tuple[int, placed.ExchangeOp]]:
