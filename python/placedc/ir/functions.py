@@ -35,6 +35,14 @@ def functions(module: ir.Module) -> list[func.FuncOp]:
     return [op for op in module.body.operations if isinstance(op, func.FuncOp)]
 
 
+def is_on_gpu(function: func.FuncOp) -> bool:
+    return DEVICE in function.attributes and device_of(function) == "cuda"
+
+
+def cuda_functions(module: ir.Module) -> list[func.FuncOp]:
+    return list(filter(is_on_gpu, functions(module)))
+
+
 def body_ops(function: func.FuncOp) -> list[ir.OpView]:
     """The ops before the return."""
     return list(function.entry_block.operations)[:-1]

@@ -7,6 +7,7 @@ from placedc.ir.attributes import IN_PLACE, RESULT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
+from placedc.ir.functions import written_back
 from placedc.ir.types import bytes_of, dtype_of, integers
 from placedc.sizes import upper
 
@@ -64,6 +65,12 @@ def storage_of(value: ir.Value, through_scatters: bool = True) -> tuple[ir.Value
             break
         value = op.operands[0]
     return value, offset
+
+
+def replaced_states(function: func.FuncOp) -> dict[ir.Value, ir.Value]:
+    """By the owner of the memory in which a state's next value is computed, its old value."""
+    changes = (change for change in written_back(function) if change[0].role == "state")
+    return {storage_of(new)[0]: old for _, old, new in changes}
 
 
 def first_uses(function: func.FuncOp) -> dict[ir.Value, int]:

@@ -56,12 +56,15 @@ from placedc.passes.shard.widen_partials import widen_partials
 from placedc.targets.cpu.pack_weights import pack_weights
 from placedc.targets.cpu.winograd import winograd
 from placedc.targets.cuda.defer_checks import defer_checks
+from placedc.targets.cuda.fuse_horizontally import fuse_horizontally
 from placedc.targets.cuda.fuse_prologues import fuse_prologues
 from placedc.targets.cuda.merge_matmuls import merge_matmuls
+from placedc.targets.cuda.merge_reductions import merge_reductions
 from placedc.targets.cuda.narrow_attention import narrow_attention
 from placedc.targets.cuda.narrow_factors import narrow_factors
 from placedc.targets.cuda.pad_matmuls import pad_matmuls
 from placedc.targets.cuda.save_softmax import save_softmax
+from placedc.targets.cuda.split_concats import split_concats
 from placedc.targets.cuda.split_keys import split_keys
 from placedc.targets.cuda.split_matmuls import split_matmuls
 
@@ -145,11 +148,14 @@ LOCAL = Phase(
         narrow_factors,
         split_matmuls,
         split_reductions,
+        split_concats,
         fuse,
         overlap_exchanges,
         merge_kernels,
         fuse_prologues,
         split_keys,
+        merge_reductions,
+        fuse_horizontally,
     ),
     (verify_local,),
 )

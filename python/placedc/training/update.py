@@ -1,6 +1,7 @@
 """From the gradients to the next parameters: their layouts under ZeRO, clipping, and the optimizer's step."""
 
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -99,4 +100,7 @@ def clipped(gradients: Mapping[str, Value], layouts: Mapping[str, Layouts], limi
 
 def _sum(terms: list[Value]) -> Value:
     dtype = dtypes.FLOAT64 if any(term.dtype == dtypes.FLOAT64 for term in terms) else dtypes.FLOAT32
-    return functools.reduce(operator.add, (term.cast(dtype) for term in terms))
+    terms = [term.cast(dtype) for term in terms]
+    while len(terms) > 1:  # in pairs, since a long chain would be cut into several kernels
+        terms = [functools.reduce(operator.add, pair) for pair in itertools.batched(terms, 2, strict=False)]
+    return terms[0]

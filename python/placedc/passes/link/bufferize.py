@@ -16,14 +16,14 @@ Four things write to memory that another value may hold, or read it late:
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.attributes import DEVICE, IN_PLACE, RESULT
-from placedc.ir.build import producer
+from placedc.ir.attributes import IN_PLACE, RESULT
+from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
-from placedc.ir.functions import body_ops, device_of, functions, result_ports, terminator, written_back
-from placedc.ir.kernels import body_of, copy_kernel, reduces
+from placedc.ir.functions import body_ops, functions, is_on_gpu, result_ports, terminator, written_back
+from placedc.ir.kernels import body_of, copy_kernel, reduces, stored_values
 from placedc.ir.memory import is_scatter, is_temporary, last_uses, set_destination, storage_of
-from placedc.ir.rewrite import before
+from placedc.ir.rewrite import before, users
 from placedc.ir.types import size_of
 from placedc.passes.options import Options
 
@@ -119,7 +119,7 @@ class _ResultWriter:
             return
         kernel, last_read = downcast(producer(storage), placed.KernelOp), self.last_use[old]
         is_dead = last_read < self.made_at[storage]
-        is_in_place = last_read == self.made_at[storage] and _can_work_in_place(kernel, old)
+        is_in_place = last_read == self.made_at[storage] and _can_work_in_place(kernel, old, storage)
         is_returned = last_read == len(self.ops)
         if (is_dead or is_in_place) and size_of(storage) == size_of(new):
             set_destination(storage, RESULT, number)
@@ -138,16 +138,24 @@ class _ResultWriter:
         return copy
 
 
-def _can_work_in_place(kernel: placed.KernelOp, state: ir.Value) -> bool:
-    """Whether the kernel reads each element of the state only to store the element at the same place."""
+def _can_work_in_place(kernel: placed.KernelOp, state: ir.Value, result: ir.Value) -> bool:
+    """Whether the kernel reads each element of the state only to store the element of `result` at the same place."""
+    pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
+    from_state: set[ir.Value] = {argument for value, argument in pairs if storage_of(value)[0] == state}
+    if kernel.kind.value == "combo":
+        writer = defining_op(stored_values(kernel)[downcast(result, ir.OpResult).result_number])
+        readers = {user for argument in from_state for user, _ in users(argument)}
+        kernel = downcast(writer, placed.KernelOp)
+        pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
+        from_state = {argument for value, argument in pairs if value in from_state}
+        if readers != {kernel} or reduces(kernel):
+            return False
     if kernel.kind.value != "rows":
         return False
     # Where a GPU reduces, a team's threads read while one of them stores. Where a CPU does, it stores a row of one
     # result before it computes that of the next.
     if reduces(kernel) and (_is_on_gpu(kernel) or len(kernel.results) > 1):
         return False
-    pairs = zip(kernel.inputs, body_of(kernel).arguments, strict=True)
-    from_state: set[ir.Value] = {argument for value, argument in pairs if storage_of(value)[0] == state}
     for op in body_of(kernel).operations:
         if not from_state.isdisjoint(op.operands):
             if not isinstance(op, placed.ElementwiseOp | placed.ReshapeOp | placed.YieldOp):
@@ -157,5 +165,4 @@ def _can_work_in_place(kernel: placed.KernelOp, state: ir.Value) -> bool:
 
 
 def _is_on_gpu(kernel: placed.KernelOp) -> bool:
-    function = downcast(downcast(kernel.parent, ir.Operation).opview, func.FuncOp)
-    return DEVICE in function.attributes and device_of(function) == "cuda"
+    return is_on_gpu(downcast(downcast(kernel.parent, ir.Operation).opview, func.FuncOp))

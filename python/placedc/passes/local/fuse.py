@@ -7,6 +7,7 @@ Ops are visited last to first, and each knows at which positions, in which loops
 algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
 it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
 that reads it once and in order, as its epilogue; one that a GPU's library runs, only if the library has that epilogue.
+On a GPU, an elementwise op also goes into several kernels, if that takes less memory traffic than storing it.
 
 A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library can run gets the kind `gemm`.
 """
@@ -23,7 +24,7 @@ from placedc.ir import build
 from placedc.ir.access import dense_source, is_view, reads
 from placedc.ir.attributes import DEVICE
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions, terminator
+from placedc.ir.functions import body_ops, device_of, functions, is_on_gpu, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, new_kernel
 from placedc.ir.masks import Masked, attention_key
@@ -37,6 +38,9 @@ from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, is_tiled, is_worth_fusing, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
+from placedc.targets.cuda.partial_reductions import may_join
+from placedc.targets.cuda.recomputation import worth_recomputing
+from placedc.targets.cuda.target import MAX_OPERANDS
 
 # A layer norm reads its input in three passes, from the first-level cache. That beats storing it.
 MAX_EVALUATIONS = 3.5
@@ -55,6 +59,7 @@ class Group:
     kind: str = "rows"
     ops: list[ir.OpView] = field(default_factory=list)  # last first
     reduces: bool = False
+    operands: set[ir.Value] = field(default_factory=set)  # what its ops read and it does not compute
     siblings: list[ir.OpView] = field(default_factory=list)  # further ops whose results it stores, last first
 
 
@@ -133,11 +138,29 @@ def _is_too_much_code(uses: list[Use]) -> bool:
     return most_reads > MAX_READS or any(use.depth >= MAX_DEPTH for use in uses)
 
 
-def _joins_rows(op: placed.ReduceOp, uses: list[Use]) -> bool:
+def _has_too_many_operands(op: ir.OpView, uses: list[Use]) -> bool:
+    """Half of what a GPU's kernel can take is left for the op that needs a loop nest of its own, and for merging."""
+    most = max(len(use.group.operands) for use in uses)
+    return len(op.operands) > 1 and most + len(op.operands) > MAX_OPERANDS // 2
+
+
+def _can_each_compute(op: ir.OpView, uses: list[Use]) -> bool:
+    """Whether rows kernels are all that read the op, and none of them too often. Widening is as good as free."""
+    groups = {use.group for use in uses}
+    if any(group.kind != "rows" for group in groups):
+        return False
+    most = max(_repeats(op, [use for use in uses if use.group is group]) for group in groups)
+    return most <= MAX_EVALUATIONS or (build.widens(op) and not isinstance(build.producer(op.inputs[0]), MATMULS))
+
+
+def _joins_rows(op: placed.ReduceOp, uses: list[Use], on_gpu: bool) -> bool:
     """Whether a reduction should run inside the kernel that reads it."""
     group = uses[0].group
     if group.kind != "rows" or any(use.is_indirect for use in uses):
         return False
+    if on_gpu:
+        others = sum(isinstance(other, placed.ReduceOp) for other in group.ops)
+        return _repeats(op, uses) <= 1 and may_join(op, group.root.result, others)
     # Alone it has results enough for all threads, and inside a kernel with few results it would not.
     would_lose_threads = is_lopsided(op, group.root) and not is_lopsided(op, op)
     return _repeats(op, uses) <= 1 and not would_lose_threads
@@ -182,6 +205,8 @@ class _Fuser:
         self.groups: list[Group] = []
         self.attentions: dict[Hashable, Group] = {}
         self.aliases: list[tuple[ir.OpView, ir.Value, int]] = []
+        self.is_on_gpu = is_on_gpu(function)
+        self.recomputed = worth_recomputing(body_ops(function)) if self.is_on_gpu else set()
 
     def run(self) -> None:
         for op in reversed(body_ops(self.function)):
@@ -209,18 +234,22 @@ class _Fuser:
         """Whether all the op's users should compute it themselves. If not, they read it from memory."""
         if _is_too_much_code(uses) or op.result in self.opaque:
             return False
+        if self.is_on_gpu and _has_too_many_operands(op, uses):
+            return False
         if op.result in self.stored:
             # Reading through a view costs no more than reading its copy. A concat's conditions do.
             return _is_free(op) and not isinstance(op, placed.ConcatOp)
         if _is_free(op):
             return True
-        # Arithmetic goes into one kernel only, and only where that kernel's generator can emit it.
+        if op.result in self.recomputed and _can_each_compute(op, uses):
+            return True
+        # Other arithmetic goes into one kernel only, and only where that kernel's generator can emit it.
         if type(op) in OWN_LOOPS or len({use.group for use in uses}) > 1 or any(use.views_only for use in uses):
             return False
         if isinstance(op, MATMULS):
             return _takes_epilogue(op, uses)
         if isinstance(op, placed.ReduceOp):
-            return _joins_rows(op, uses)
+            return _joins_rows(op, uses, self.is_on_gpu)
         return _repeats(op, uses) <= MAX_EVALUATIONS
 
     def _store(self, op: ir.OpView) -> None:
@@ -248,6 +277,8 @@ class _Fuser:
         group = use.group
         if not group.ops or group.ops[-1] != op:
             group.ops.append(op)
+            group.operands.discard(op.result)
+            group.operands.update(op.operands)
         if isinstance(op, MATMULS):
             group.kind = "matmul"
             self._read_factors(op, group)

@@ -15,38 +15,34 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc.codegen.vectorise import choose_walk
-from placedc.ir import build
 from placedc.ir.access import Reach, reach_into
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions, result_ports, terminator
-from placedc.ir.kernels import body_of, empty_kernel, reduces, stored_values, unpack
+from placedc.ir.kernels import body_of, reduces, stored_values
 from placedc.ir.memory import storage_of
-from placedc.ir.rewrite import before, clean_up, users
+from placedc.ir.merging import NO_WORK, drop_unused_results, is_rows, is_sent, joined, substitute
+from placedc.ir.rewrite import before, clean_up
 from placedc.ir.types import shape_of, size_of
 from placedc.passes.options import Options
 from placedc.sizes import estimate
+from placedc.targets.cuda.target import MAX_OPERANDS
 
 MAX_RESULTS = 4  # each is a stream of memory for the prefetcher to follow
 MAX_ROW = 8192  # elements. A longer row would leave the first-level cache before it is read again.
 _LANES = 16  # any width tells a dense walk from one that gathers
 
-_NO_WORK = (placed.AliasOp, placed.ParameterOp, placed.FoldedOp, placed.PerWorkerOp)
-
 
 def merge_kernels(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         _Merger(function).run()
+        for op in body_ops(function):
+            if is_rows(op) and not reduces(op):
+                drop_unused_results(op)
     clean_up(module)
 
 
 def _elements(value: ir.Value) -> int:
     return estimate(size_of(value))
-
-
-def _is_sent(value: ir.Value) -> bool:
-    readers = [user for user, _ in users(value)]
-    aliases = (user.result for user in readers if isinstance(user, placed.AliasOp))
-    return any(isinstance(user, placed.ExchangeOp) for user in readers) or any(map(_is_sent, aliases))
 
 
 def _reach(kernel: placed.KernelOp, storages: Set[ir.Value]) -> Reach:
@@ -64,13 +60,13 @@ class _Merger:
         # The elementwise kernels whose results nothing has read yet, each with the large arrays that it touches.
         movable: list[tuple[placed.KernelOp, set[ir.Value]]] = []
         for op in body_ops(self.function):
-            if isinstance(op, _NO_WORK):
+            if isinstance(op, NO_WORK):
                 continue
-            if not isinstance(op, placed.KernelOp) or op.kind.value != "rows":
+            if not is_rows(op):
                 movable = []
                 continue
             # A peer should not wait for more than its piece.
-            may_merge = _elements(op.results[0]) > 1 and not any(map(_is_sent, op.results))
+            may_merge = _elements(op.results[0]) > 1 and not any(map(is_sent, op.results))
             read, remaining = {storage_of(x)[0] for x in op.inputs}, []
             for earlier, touched in reversed(movable):
                 if read.isdisjoint(touched):
@@ -87,6 +83,8 @@ class _Merger:
     def _belong_together(self, first: placed.KernelOp, second: placed.KernelOp, shared: set[ir.Value]) -> bool:
         size, results = size_of(first.results[0]), set(first.results)
         if size_of(second.results[0]) != size or len(first.results) + len(second.results) > MAX_RESULTS:
+            return False
+        if len(first.inputs) + len(second.inputs) + MAX_RESULTS > MAX_OPERANDS:
             return False
         if any(storage_of(x)[0] in results and size_of(x) != size for x in second.inputs):
             return False
@@ -107,30 +105,7 @@ class _Merger:
 
 def _merged(first: placed.KernelOp, second: placed.KernelOp) -> placed.KernelOp:
     """Takes the place of both, where `second` is."""
-    outside = (x for x in (*first.inputs, *second.inputs) if storage_of(x)[0] not in set(first.results))
-    inputs, results = list(dict.fromkeys(outside)), [*first.results, *second.results]
     with before(second):
-        merged, block = empty_kernel("rows", inputs, results)
-        inner: dict[ir.Value, ir.Value] = dict(zip(inputs, block.arguments, strict=True))
-        with ir.InsertionPoint(block):
-            for kernel in (first, second):
-                given = [
-                    inner[x] if x in inner else build.reshape(inner[storage_of(x)[0]], shape_of(x))
-                    for x in kernel.inputs
-                ]
-                inner.update(zip(kernel.results, unpack(kernel, given), strict=True))
-            placed.YieldOp([inner[x] for x in results])
-    for old, new in zip(results, merged.results, strict=True):
-        old.replace_all_uses_with(new)
-    second.operation.erase()
-    first.operation.erase()
-    for result in merged.results:
-        _move_aliases_after(result)
+        merged = joined(first, second)
+    substitute(merged, [first, second])
     return merged
-
-
-def _move_aliases_after(value: ir.Value) -> None:
-    for user, _ in users(value):
-        if isinstance(user, placed.AliasOp):
-            user.operation.move_after(build.defining_op(value).operation)
-            _move_aliases_after(user.result)

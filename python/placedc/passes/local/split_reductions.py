@@ -2,6 +2,8 @@
 
 Before:  %s = reduce sum %x over [0, 1] : tensor<1000x1000> -> tensor<>
 After:   %r = reduce sum %x over [1] -> tensor<1000>;  %s = reduce sum %r over [0]
+
+A GPU has far more threads to fill. It also splits long columns, and takes as many steps as it needs.
 """
 
 import math
@@ -12,12 +14,13 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, functions
+from placedc.ir.functions import body_ops, functions, is_on_gpu
 from placedc.ir.markers import pin
 from placedc.ir.rewrite import before, replace
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 from placedc.sizes import estimate, span
+from placedc.targets.cuda.partial_reductions import in_steps
 
 FEW_RESULTS = 16
 LONG = 2**17  # elements, which keep a second thread busy for longer than it takes to start
@@ -27,8 +30,12 @@ BLOCK = 2**12
 def split_reductions(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         for op in body_ops(function):
+            if is_on_gpu(function):
+                with before(op):
+                    if isinstance(op, placed.ReduceOp) and (total := in_steps(op)) is not None:
+                        replace(op, total)
             # A 16-bit result between the steps would be rounded.
-            if is_lopsided(op, op) and dtypes.accumulator(dtype_of(op.result)) == dtype_of(op.result):
+            elif is_lopsided(op, op) and dtypes.accumulator(dtype_of(op.result)) == dtype_of(op.result):
                 with before(op):
                     replace(op, _in_two_steps(op.combiner.value, op.input, list(op.dims)))
 

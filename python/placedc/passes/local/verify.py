@@ -58,5 +58,5 @@ def _require_kernel(kernel: placed.KernelOp, foreign: tuple[type, ...]) -> None:
             raise SourceError(op.location, "a GPU needs what attention saved for its gradient: run save-softmax")
         kinds.add(kind_for(op))
     needed = sorted(kinds - {"rows"}) or ["rows"]
-    if needed != ["matmul" if kernel.kind.value == "gemm" else kernel.kind.value]:
+    if needed != [{"gemm": "matmul", "combo": "rows"}.get(kernel.kind.value, kernel.kind.value)]:
         raise SourceError(kernel.location, f"a {kernel.kind.value} kernel has the body of {' and '.join(needed)}")

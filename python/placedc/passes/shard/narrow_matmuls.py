@@ -12,9 +12,9 @@ from placedc import dtypes
 from placedc.ir.build import placed_cast, retyped
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
-from placedc.ir.rewrite import before, copy_op, replace
+from placedc.ir.rewrite import before, copy_op, replace, users
 from placedc.ir.training import settings_of
-from placedc.ir.types import dtype_of
+from placedc.ir.types import dtype_of, layout_of
 from placedc.passes.options import Options
 
 
@@ -26,4 +26,13 @@ def narrow_matmuls(module: ir.Module, options: Options) -> None:
                 with before(op):
                     factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
                     product = copy_op(op, factors, [retyped(op.result, dtypes.BFLOAT16)]).result
-                    replace(op, placed_cast(product, dtypes.FLOAT32))
+                    replace(op, wide := placed_cast(product, dtypes.FLOAT32))
+                if layout_of(wide).placement.device == "cuda":
+                    _pin_narrow(wide, product)
+
+
+def _pin_narrow(wide: ir.Value, narrow: ir.Value) -> None:
+    """A gradient that is kept until the update is kept in bf16, since each kernel of a GPU widens what it reads."""
+    for pin in (user for user, _ in users(wide) if isinstance(user, placed.PinOp)):
+        with before(pin):
+            replace(pin, placed_cast(copy_op(pin, [narrow], [narrow.type]).result, dtypes.FLOAT32))

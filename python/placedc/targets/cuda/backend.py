@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from placedc.codegen.kernel_cost import kernel_cost
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
+from placedc.ir.kernels import members_of
 from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
 from placedc.plan.program import CudaKernel, Gemm, Launch, Usage
@@ -61,7 +62,7 @@ def compile_module(llvm_ir: str, target: GpuTarget) -> CompiledModule:
 
 
 def _usage(kernel: placed.KernelOp, record: CudaKernel, modules: Sequence[CompiledModule]) -> Usage:
-    moved = sum(kernel_cost(kernel).sizes)
+    moved = sum(sum(kernel_cost(member).sizes) for member in members_of(kernel))
     if not isinstance(record, Launch) or not record.blocks:
         return Usage(moved)
     registers, spilled = zip(*(usage[record.symbol] for usage in modules[record.module].usage), strict=True)

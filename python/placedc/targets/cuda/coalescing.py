@@ -1,11 +1,12 @@
 """How a kernel's loads lie in memory, and so which vectors and tiles suit it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlir import ir
 
-from placedc.ir.access import all_reads
+from placedc.ir.access import all_reads, any_position
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
@@ -28,7 +29,7 @@ class Transposition(NamedTuple):
 
 def widest_dividing(most: int, *sizes: Size) -> int:
     """The lanes, a power of two up to `most`, that go into each size in every call."""
-    return min(most, *(alignment & -alignment or most for size in sizes for alignment in [Index(size).alignment]))
+    return math.gcd(most, *(Index(size).alignment for size in sizes))
 
 
 def vector_width(kernel: placed.KernelOp) -> int:
@@ -44,6 +45,12 @@ def loads(value: ir.Value, position: Position) -> Iterator[tuple[ir.Value, Index
     for source, place in all_reads([(value, position)]):
         if producer(source) is None and estimate(size_of(source)) * MINOR >= estimate(size_of(value)):
             yield source, flatten(place, shape_of(source))
+
+
+def has_dense_rows(value: ir.Value) -> bool:
+    """Whether a step along the last dimension is at most one in all that the value is computed from."""
+    position = any_position(value)
+    return all(x.stride(column) in (0, 1) for _, x in loads(value, position) for column in position[-1].variables)
 
 
 def has_aligned_rows(value: ir.Value, width: int) -> bool:

@@ -1,6 +1,5 @@
 """Kernels whose reductions all have the same tasks, so that they can store results both before and after reducing."""
 
-from collections.abc import Container
 from typing import NamedTuple
 
 from mlir import ir
@@ -39,8 +38,8 @@ class Domain(NamedTuple):
         return (outer * self.depth(value) + step) * self.inner + inner
 
 
-def domain_of(kernel: placed.KernelOp, inputs: Container[ir.Value] = ()) -> Domain | None:
-    """The kernel's domain, if each task reads only its own part of the reductions, of the results, and of `inputs`."""
+def domain_of(kernel: placed.KernelOp) -> Domain | None:
+    """The kernel's domain, if each task reads only its own part of the reductions and of the results."""
     reductions, stored = reductions_in(kernel), stored_values(kernel)
     domain, *others = dict.fromkeys(map(Domain.of, reductions)) or [None]
     if domain is None or others or not all(divides(domain.tasks, size_of(value)) for value in stored):
@@ -52,9 +51,7 @@ def domain_of(kernel: placed.KernelOp, inputs: Container[ir.Value] = ()) -> Doma
     ]
     own = {*stored, *(op.result for op in reductions)}
     for value, position in all_reads(elements):
-        if value in own or value in inputs:
-            if not divides(domain.tasks, size_of(value)):
-                return None
+        if value in own:
             line, place = divmod(flatten(position, shape_of(value)), domain.inner)
             if ((line // domain.depth(value)).recombined(), place) != (outer, inner):
                 return None

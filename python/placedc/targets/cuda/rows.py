@@ -12,13 +12,29 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import reductions_in, stored_values
 from placedc.ir.types import dtype_of, shape_of, size_of
-from placedc.sizes import Size, ceil_div, estimate
-from placedc.targets.cuda.coalescing import Transposition, transposition_in, vector_width, widest_dividing
+from placedc.sizes import Size, ceil_div, estimate, upper
+from placedc.targets.cuda.coalescing import (
+    Transposition,
+    has_dense_rows,
+    transposition_in,
+    vector_width,
+    widest_dividing,
+)
 from placedc.targets.cuda.domain import Domain, domain_of
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.target import BUSY_BLOCKS, SECTOR_BYTES, WARP
-from placedc.targets.cuda.team import HELD_ITEMS, MAX_BLOCK, Items, Team, Teams, interleaving, team_size
+from placedc.targets.cuda.team import (
+    HELD_ITEMS,
+    MAX_BLOCK,
+    MIN_BLOCK,
+    Items,
+    Team,
+    Teams,
+    interleaving,
+    power_of_two,
+    team_size,
+)
 
 # The tile of a block that transposes: lines of the result, and vectors in each.
 TILE_LINES, TILE_VECTORS = 32, 8
@@ -39,17 +55,17 @@ def schedule_rows(kernel: placed.KernelOp) -> RowsSchedule:
     values, reductions, most = stored_values(kernel), reductions_in(kernel), vector_width(kernel)
     reduced = max((estimate(size_of(op.input)) // max(estimate(size_of(op.result)), 1) for op in reductions), default=1)
     domain = domain_of(kernel)
-    if domain and (deep := [value for value in values if domain.depth(value) != 1]):
-        depths = [domain.depth(value) for value in deep]
-        if domain.inner == 1:
-            return _along_rows(domain, depths, reduced, most)._replace(reduces_first=True)
-        return _across_columns(domain, max(reduced, *map(estimate, depths)), most)._replace(reduces_first=True)
+    deep = [depth for value in values if domain and (depth := domain.depth(value)) != 1]
+    if domain and domain.inner == 1 and (deep or all(has_dense_rows(op.input) for op in reductions)):
+        return _along_rows(domain, deep, reduced, most)._replace(reduces_first=True)
+    if domain and deep:
+        return _across_columns(domain, max(reduced, *map(estimate, deep)), most)._replace(reduces_first=True)
 
     rows, columns, _, _, has_row_work, _ = choose_walk(values, most)
     if has_row_work:
         return _along_rows(Domain(rows, 1), [columns], reduced, most)
     if columns == 1:
-        return RowsSchedule(Domain(rows, 1), 1, Teams(rows, team_size(rows, ceil_div(reduced, most))))
+        return _along_rows(Domain(rows, 1), [], reduced, most)
     if not reductions and (turned := transposition_in(values, most)):
         tiles = turned.batches * ceil_div(turned.lines, TILE_LINES) * ceil_div(turned.vectors, TILE_VECTORS)
         teams = Teams(tiles, TILE_LINES * TILE_VECTORS)
@@ -60,12 +76,12 @@ def schedule_rows(kernel: placed.KernelOp) -> RowsSchedule:
 def _along_rows(domain: Domain, lengths: Sequence[Size], reduced: int, most: int) -> RowsSchedule:
     """A team reduces a row, and then stores it. Few rows that are far longer than what they reduce are cut up."""
     width = widest_dividing(most, *lengths)
-    items, held = max(map(estimate, lengths)) // width, MAX_BLOCK * HELD_ITEMS
-    is_cut = estimate(domain.outer) < BUSY_BLOCKS and reduced <= held * most < items * width
-    pieces = ceil_div(items, held // HELD_ITEMS) if is_cut else 1
-    tasks = domain.outer * pieces
-    size = team_size(tasks, max(ceil_div(items, pieces), reduced // width))
-    return RowsSchedule(domain, width, Teams(tasks, size), pieces)
+    items, reduced_items = max(map(estimate, lengths), default=0) // width, ceil_div(reduced, width)
+    if estimate(domain.outer) < BUSY_BLOCKS and reduced_items <= MAX_BLOCK * HELD_ITEMS < items:
+        size = min(max(power_of_two(reduced_items), MIN_BLOCK), MAX_BLOCK)
+        pieces = ceil_div(max(map(upper, lengths)) // width, size)
+        return RowsSchedule(domain, width, Teams(domain.outer * pieces, size), pieces)
+    return RowsSchedule(domain, width, Teams(domain.outer, team_size(domain.outer, max(items, reduced_items))))
 
 
 def _across_columns(domain: Domain, depth: int, most: int) -> RowsSchedule:

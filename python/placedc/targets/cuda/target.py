@@ -17,6 +17,7 @@ MAX_SHARED_BYTES = 99 * 1024  # of a block on sm_89, which has the least
 # About half the threads that an A100 or an H100 holds. A kernel with fewer gives each of its tasks more threads.
 BUSY_THREADS = 128 * 1024
 BUSY_BLOCKS = 128  # about one for each multiprocessor
+MAX_OPERANDS = 480  # a kernel has 4 KiB of parameters, and some go to run-time sizes
 SECTOR_BYTES = 32  # the least that memory delivers
 
 
