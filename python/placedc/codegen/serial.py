@@ -51,25 +51,16 @@ def scan_reduction(emitter: Emitter, op: placed.ScanOp) -> Reduction:
     return Reduction(emitter.nest, op.combiner.value, dtypes.FLOAT64 if dtypes.is_float(dtype) else dtype)
 
 
-def scan_step(
-    emitter: Emitter, op: placed.ScanOp, result: Buffer | None, row: Index
-) -> Callable[[Index, Registers], Registers]:
-    """The body of a loop along a row that carries the running total, and stores it if there is a `result`."""
+def _scan(emitter: Emitter, op: placed.ScanOp, result: Buffer, row: Index) -> None:
     (*outer, size), reduction = shape_of(op.input), scan_reduction(emitter, op)
 
     def step(i: Index, carried: Registers) -> Registers:
         element = emitter.at(op.input, (*unflatten(row, outer), i))
         total = reduction.combine(carried[0], element.resize(carried[0].element))
-        if result is not None:
-            result[row * size + i] = total.resize(element.element)
+        result[row * size + i] = total.resize(element.element)
         return [total]
 
-    return step
-
-
-def _scan(emitter: Emitter, op: placed.ScanOp, result: Buffer, row: Index) -> None:
-    start = scan_reduction(emitter, op).identity(0)
-    emitter.nest.fold(shape_of(op.input)[-1], [start], scan_step(emitter, op, result, row))
+    emitter.nest.fold(size, [reduction.identity(0)], step)
 
 
 def sorts_before(emitter: Emitter, op: placed.SortOp, row: Index, a: Register, b: Register) -> Register:

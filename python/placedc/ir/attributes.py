@@ -131,6 +131,8 @@ GLOBAL_TYPE = _declare(
 CONTROL = _declare("control", "module", _TABLE, _PARTITIONED, "For each entry with loops, the order of its blocks")
 VARIABLES = _declare("variables", "module", _TABLE, _PARTITIONED, "For each, the types of what passes between blocks")
 SORTED = _declare("sorted", "sort", _INTEGER, _PARTITIONED, "Only this many of its first positions are read")
+SORTED_RUNS = _declare("sorted_runs", "sort", _INTEGER, _PARTITIONED, "Each run of this many elements is in order")
+GROUPED = _declare("grouped", "scatter", _FLAG, _PARTITIONED, "Picks that have the same indices are adjacent")
 
 _LINKED = Lifetime("link")
 ARENA = _declare("arena", "function", _INTEGER, _LINKED, "The size of its arena in bytes")

@@ -67,6 +67,7 @@ from placedc.targets.cuda.save_softmax import save_softmax
 from placedc.targets.cuda.split_concats import split_concats
 from placedc.targets.cuda.split_keys import split_keys
 from placedc.targets.cuda.split_matmuls import split_matmuls
+from placedc.targets.cuda.split_ordered import split_ordered
 
 Pass = Callable[[ir.Module, Options], None]
 
@@ -144,6 +145,7 @@ LOCAL = Phase(
         pack_weights,
         merge_matmuls,
         pad_matmuls,
+        split_ordered,
         fold_constants,
         narrow_factors,
         split_matmuls,

@@ -22,7 +22,7 @@ from mlir.dialects import func
 
 from placedc.ir import build
 from placedc.ir.access import dense_source, is_view, reads
-from placedc.ir.attributes import DEVICE
+from placedc.ir.attributes import DEVICE, GROUPED
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions, is_on_gpu, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
@@ -331,8 +331,11 @@ class _Fuser:
         for position, operand in enumerate(op.operands):
             if isinstance(op, placed.ScatterOp) and position == 0:
                 self.stored.add(operand)
-            else:
-                self._read_operand(operand, group)
+            else:  # a GPU's scan reads each element once, and so does a scatter that only has to put its updates in order
+                is_computed = (self.is_on_gpu and isinstance(op, placed.ScanOp)) or (
+                    GROUPED in op.attributes and position == 1
+                )
+                self._read_operand(operand, group, views_only=not is_computed)
 
     def _rewrite(self) -> None:
         """Builds all kernels from the old ops first, and only then points everything at the new values."""

@@ -3,8 +3,8 @@
 Before:  %mean = kernel rows (%x);  %scale = kernel rows (%x, %mean);  %y = kernel rows (%x, %mean, %scale)
 After:   %mean, %scale, %y = kernel rows (%x)
 
-So a norm keeps its statistics for the gradient, cross entropy and its gradient are one kernel, and the kernel that makes
-a gradient also starts to sum it for the bias. The later kernel moves up to the earlier one, and never past an exchange.
+So a norm keeps its statistics for the gradient, cross entropy and its gradient are one kernel, and the kernel that
+makes a gradient also starts to sum it for the bias. The later kernel moves up, but never past an exchange.
 """
 
 from typing import TYPE_CHECKING

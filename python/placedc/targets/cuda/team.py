@@ -193,6 +193,26 @@ class Team:
             own = reduction.combine(own, last)
         return self.combine(own, reduction.combine, reduction.dtype)
 
+    def scan(self, x: Register, reduction: Reduction) -> tuple[Register, Register]:
+        """The combination of the earlier members' values, and that of all. Teams must not alternate."""
+        nest, combine, earlier = self.nest, reduction.combine, reduction.identity(0)
+        member, warps = nest.compute(self.member), self.size // WARP
+        for distance in (1 << step for step in range(min(self.size, WARP).bit_length() - 1)):
+            other = shuffled(x, distance)
+            earlier, x = ((member & distance) > 0).select(combine(other, earlier), earlier), combine(x, other)
+        if warps <= 1:
+            return earlier, x
+        totals = self.frame.shared(self.frame.threads // WARP, reduction.dtype)
+        with nest.only_if(nest.compute(self.thread % WARP) < 1):
+            totals[self.thread // WARP] = x
+        gpu.barrier()
+        before = total = reduction.identity(0)
+        for warp in range(warps):
+            total = combine(total, totals[self._band * warps + warp])
+            before = (member >= (warp + 1) * WARP).select(total, before)
+        gpu.barrier()  # a loop may come back here
+        return combine(before, earlier), total
+
     def _held(self, count: Size) -> Items:
         """All the thread's items, if they are few. With a count of 0 there would be no last item to repeat."""
         steps = ceil_div(upper(count), self.size)
