@@ -331,11 +331,10 @@ class _Fuser:
         for position, operand in enumerate(op.operands):
             if isinstance(op, placed.ScatterOp) and position == 0:
                 self.stored.add(operand)
-            else:  # a GPU's scan reads each element once, and so does a scatter that only has to put its updates in order
-                is_computed = (self.is_on_gpu and isinstance(op, placed.ScanOp)) or (
-                    GROUPED in op.attributes and position == 1
-                )
-                self._read_operand(operand, group, views_only=not is_computed)
+            elif (self.is_on_gpu and isinstance(op, placed.ScanOp)) or (GROUPED in op.attributes and position == 1):
+                self._read_operand(operand, group, views_only=False)  # the generator reads each element once
+            else:
+                self._read_operand(operand, group)
 
     def _rewrite(self) -> None:
         """Builds all kernels from the old ops first, and only then points everything at the new values."""

@@ -1,4 +1,4 @@
-"""Scan, sort and scatter, spread over threads in ways that keep their order. `split-ordered` prepares the large ones."""
+"""Scan, sort and scatter, spread over threads in ways that keep their order. `split-ordered` prepares large ones."""
 
 import functools
 import itertools
