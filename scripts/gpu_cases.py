@@ -127,6 +127,21 @@ def sized_encoder():
     return encoder()[0], lambda call: (torch.randn(*shapes[call], 64),)
 
 
+def spread():
+    """Large enough to be split into steps."""
+
+    def run(long, tall, ids, rows, table):
+        image, hot = tall[:288].view(2, 12, 12, 260), ids % 7 // 5
+        return (
+            *(long.sum(), long.softmax(-1), long.cumsum(-1), tall.sum(0), tall.amax(0), tall.T.contiguous()),
+            *(image.permute(0, 3, 1, 2).contiguous(), image.var((0, 2)), *long[0, :6001].sort(stable=True)),
+            *(table.weight.index_add(0, ids, rows), table.weight.index_add(0, hot, rows)),
+        )
+
+    inputs = torch.randn(2, 20003), torch.randn(521, 260), torch.randint(50, (150,)), torch.randn(150, 40)
+    return Function(run, table=nn.Embedding(50, 40)), inputs
+
+
 def convolutions():
     layers = [nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
     layers += [nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 8, 1), nn.AdaptiveAvgPool2d(1)]
@@ -233,6 +248,7 @@ KERNELS = {
     "attention-training": Training(attention_training, slack=10),
     "attention-training-bf16": Training(attention_training, options=(("precision", "bf16"),), slack=300),
     "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),
+    "spread-fp32": Case(spread),
     "matmuls-fp64": Case(matmuls, torch.float64),
     "tensor-parallel": TwoGpus(encoder, options=(("placement", "cuda:0,1"), ("sbp", SPLIT))),
     "sizes": Case(sized_encoder, torch.bfloat16, (ANY_SIZE,), calls=4),

@@ -1,5 +1,6 @@
 """Kernels whose reductions all have the same tasks, so that they can store results both before and after reducing."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mlir import ir
@@ -38,8 +39,8 @@ class Domain(NamedTuple):
         return (outer * self.depth(value) + step) * self.inner + inner
 
 
-def domain_of(kernel: placed.KernelOp) -> Domain | None:
-    """The kernel's domain, if each task reads only its own part of the reductions and of the results."""
+def domain_of(kernel: placed.KernelOp, also: Iterable[ir.Value] = ()) -> Domain | None:
+    """The kernel's domain, if each task reads only its own part of the reductions, and `also` of these values."""
     reductions, stored = reductions_in(kernel), stored_values(kernel)
     domain, *others = dict.fromkeys(map(Domain.of, reductions)) or [None]
     if domain is None or others or not all(divides(domain.tasks, size_of(value)) for value in stored):
@@ -49,7 +50,7 @@ def domain_of(kernel: placed.KernelOp) -> Domain | None:
         (value, unflatten(domain.offset(value, outer, Index.of(Variable(domain.depth(value))), inner), shape_of(value)))
         for value in stored
     ]
-    own = {*stored, *(op.result for op in reductions)}
+    own = {*also, *(op.result for op in reductions)}
     for value, position in all_reads(elements):
         if value in own:
             line, place = divmod(flatten(position, shape_of(value)), domain.inner)

@@ -120,7 +120,7 @@ def _both(first: placed.KernelOp, second: placed.KernelOp) -> placed.KernelOp | 
     with before(first):
         both = joined(first, second)
     is_light = len(both.inputs) + len(both.results) <= MAX_OPERANDS and len(_large_operands(both)) <= MAX_LARGE_OPERANDS
-    if is_light and domain_of(both) and schedule_rows(both).pieces == 1:
+    if is_light and domain_of(both, stored_values(both)) and schedule_rows(both).pieces == 1:
         enough = min(BUSY_BLOCKS, _largest(both) // LONG_ROW, max(_blocks(first), _blocks(second)))
         if _blocks(both) >= enough:
             return both

@@ -34,6 +34,8 @@ def narrow_attention(module: ir.Module, options: "Options") -> None:
             is_attention = isinstance(op, placed.AttentionOp | placed.AttentionGradientOp)
             if is_attention and dtype_of(op.query) == FLOAT32 and upper(shape_of(op.query)[1]) >= STEP:
                 _narrow(op)
+        for op in filter(build.is_cast, body_ops(function)):
+            _skip_round_trip(op)
     clean_up(module)
 
 
@@ -43,6 +45,15 @@ def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
     with before(op):
         operands = [_rounded(x, needed) for x in (*gradient, op.query, op.key, op.value)]
         replace(op, build.cast(copy_op(op, operands, [build.retyped(op.result, BFLOAT16)]).result, FLOAT32))
+
+
+def _skip_round_trip(op: placed.ElementwiseOp) -> None:
+    """The next matmul rounds the result to bf16 again."""
+    chain = view_chain(op.inputs[0], _REARRANGING)
+    widening = build.producer(chain.source)
+    if widening and build.widens(widening) and dtype_of(widening.inputs[0]) == dtype_of(op.result):
+        with before(op):
+            replace(op, chain.applied_to(widening.inputs[0]))
 
 
 def _rounded(x: ir.Value, needed: int) -> ir.Value:

@@ -61,6 +61,7 @@ def schedule_rows(kernel: placed.KernelOp) -> RowsSchedule:
     if domain and deep:
         return _across_columns(domain, max(reduced, *map(estimate, deep)), most)._replace(reduces_first=True)
 
+    assert len(set(map(size_of, values))) == 1, "results of several sizes need a domain"
     rows, columns, _, _, has_row_work, _ = choose_walk(values, most)
     if has_row_work:
         return _along_rows(Domain(rows, 1), [columns], reduced, most)
