@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from fnmatch import fnmatchcase
@@ -77,7 +78,11 @@ def check_processes(names, reporter):
     program = shutil.which("mpiexec")
     if program is None:
         return reporter.say("NOT RUN: mpiexec is not on the PATH", passed=False)
-    status = subprocess.run([program, "-n", "2", sys.executable, __file__, "--mpi", "--cases", *names]).returncode
+    command = [program, "-n", "2", sys.executable, __file__, "--mpi", "--cases", *names]
+    with tempfile.TemporaryDirectory() as home:
+        user = "nobody" if os.getuid() == 0 else None  # Open MPI is not for root
+        shutil.chown(home, user or os.getuid())
+        status = subprocess.run(command, user=user, cwd=home, env={**os.environ, "HOME": home}).returncode
     return reporter.say(f"{'FAILED' if status else 'ok'} on {', '.join(names)}", not status)
 
 

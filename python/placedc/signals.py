@@ -49,6 +49,10 @@ class Postponed:
 
 def _handlers() -> dict[int, Handler]:
     """Those of the program's own that can interrupt this thread."""
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
-    current = zip(numbers, map(_signal.getsignal, numbers), strict=True)
-    return {n: handler for n, handler in current if callable(handler) and handler is not _signal.default_int_handler}
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    current = list(map(_signal.getsignal, _SIGNALS))
+    if list(filter(callable, current)) == [_signal.default_int_handler]:  # most programs have none
+        return {}
+    pairs = zip(_SIGNALS, current, strict=True)
+    return {n: handler for n, handler in pairs if callable(handler) and handler is not _signal.default_int_handler}

@@ -112,7 +112,8 @@ class _LayerCache(torch.nn.Module):
         super().__init__()
         for name in ("keys", "values"):
             batch, heads, _, depth = (tensor := getattr(example, name)).shape
-            self.register_buffer(name, tensor.new_zeros(batch, heads, length, depth), persistent=False)
+            device = "cpu" if tensor.is_meta else tensor.device  # no `weights` will bring its values later
+            self.register_buffer(name, tensor.new_zeros(batch, heads, length, depth, device=device), persistent=False)
         self._is_sliding = example.is_sliding
 
     def static(self, start: torch.Tensor) -> cache_utils.StaticLayer:

@@ -145,7 +145,7 @@ class Runner:
                 raise PlanError("a signal's handler cannot start a call inside another" if calls else self._refusal)
             try:
                 self._is_calling = True
-                if self._is_native and len(calls) == 1:
+                if len(calls) == 1 and not self._world.job:
                     call = calls[0]
                     given, values = call.accept(args, kwargs)
                 else:

@@ -33,6 +33,7 @@ class DeviceBuffers(IoBuffers):
         self.may_lend = may_borrow and bool(self._gpus) and tensor.bytes >= IN_PLACE_BYTES
         self.array: DeviceArray | None = None  # the caller's, that the value comes from or is for
         self._moving: Sequence[ShardBuffer] = ()  # the shards that the schedule is to copy
+        self._inputs: Sequence[Any] = ()  # of the call that a result is yet to be made for
         self.is_prepared, self._is_output = True, False
 
     def resize(self, tensor: PlacedTensor) -> None:
@@ -54,10 +55,15 @@ class DeviceBuffers(IoBuffers):
             self._machine.synchronize()
 
     def prepare(self, inputs: Sequence[Any], sharded: bool) -> None:
-        """An output that the plan leaves on a GPU stays on one, if the library of an argument there can make it."""
-        self._is_output, self.array = True, None
+        self._is_output, self.array, self._inputs = True, None, () if sharded else inputs
         self._moving = (self._shards if sharded else self._distinct) if self._gpus else ()
-        for value in inputs if not sharded and self.layout.placement.device == "cuda" else ():
+        if self.may_lend:  # others can wait until the GPUs are at work
+            self.make_result()
+
+    def make_result(self) -> None:
+        """An output that the plan leaves on a GPU stays on one, if the library of an argument there can make it."""
+        inputs, self._inputs = self._inputs, ()
+        for value in inputs if self.layout.placement.device == "cuda" else ():
             if isinstance(value, DeviceArray) and (made := value.new(self.shape, self.dtype)):
                 self.array = made
                 break
@@ -103,6 +109,7 @@ class DeviceBuffers(IoBuffers):
 
     def collect(self, inputs: Sequence[Any], sharded: bool) -> None:
         self.prepare(inputs, sharded)
+        self.make_result()
         self._fetch_now()
 
     def read(self) -> Any:

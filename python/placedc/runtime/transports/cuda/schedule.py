@@ -32,12 +32,13 @@ class CudaSchedule:
         outputs: Sequence[DeviceBuffers],
         machine: "CudaMachine",
     ) -> None:
-        self._machine, self._inputs, self._outputs, self._ports = machine, inputs, outputs, [*inputs, *outputs]
+        self._machine, self._inputs, self._outputs = machine, inputs, outputs
         self._order = order = Order(programs, bindings, machine)
         self._tables = [(x.buffers["size"][0], x.program.sizes) for x in bindings if x.program.sizes]
         # A piece may be moved at more than its live size. And NCCL needs all processes to capture in the same call.
         may_lend = not (order.piece_sizes.vary or machine.uses_nccl)
-        self._lenders = [port for port in self._ports if may_lend and port.may_lend]
+        self._lenders = [port for port in (*inputs, *outputs) if may_lend and port.may_lend]
+        self._early = [*inputs, *self._lenders]  # whose arrays the first action may touch
         self._most_copied = STEP_BYTES * sum(len(binding.program.steps) for binding in bindings)
         self._issued = [self._watched(action) for action in order.actions]
         self._replays: dict[Key, Sequence[Action]] = {}
@@ -61,12 +62,15 @@ class CudaSchedule:
         with self._context:  # entering it again within costs no call of the driver
             try:
                 actions = self._choose()
-                machine.wait_for_callers(self._ports)
+                machine.wait_for_callers(self._early)
                 for port in self._inputs:
                     port.stage()
                 for action in actions:
                     message = action()
                     failure = failure or message
+                for port in self._outputs:
+                    port.make_result()
+                machine.wait_for_callers(self._outputs)
                 for port in self._outputs:
                     port.fetch()
             except BaseException:
