@@ -3,14 +3,18 @@
     python scripts/opinfo.py --write docs/ops.md      all of them, whole and split over three ranks
     python scripts/opinfo.py 'nn.functional.conv*'    some of them
     python scripts/opinfo.py nn.LSTM --interpret      the front end alone, in the reference interpreter
+    python scripts/opinfo.py --dynamic --draw 50      50 of them, with sizes that vary from call to call
 
 It fails if a result or a gradient is wrong, if anything crashes, or if what runs in inference does not train.
 """
 
 import argparse
 import logging
+import random
 import sys
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "test" / "py"))
 
 import torch
 from conformance.checks import Settings
@@ -29,23 +33,31 @@ def main() -> int:
     parser.add_argument("--dtype", choices=dtypes.NAMES, default="float32")
     parser.add_argument("--record", type=Path, metavar="FILE", help="keep the verdicts here, and resume from them")
     parser.add_argument("--rounded", action="store_true", help="round the inputs, to reach ties and kinks")
+    parser.add_argument("--dynamic", action="store_true", help="compile for sizes that vary, and call with several")
+    parser.add_argument("--draw", type=int, metavar="N", help="take only so many ops and modules, at random")
+    parser.add_argument("--seed", type=int, default=0, help="for --draw")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--interpret", action="store_true", help="import and interpret, without compiling or splitting")
     mode.add_argument("--write", type=Path, metavar="FILE", help="write the page of supported ops")
     options = parser.parse_args()
     if not (chosen := subjects(options.globs, options.dtype)):
         parser.error(f"no op or module matches {' '.join(options.globs)}")
+    if options.draw:
+        chosen = random.Random(options.seed).sample(chosen, min(options.draw, len(chosen)))
     logging.disable(logging.CRITICAL)
     # A pool of threads would not survive the forks.
     torch.set_num_threads(1)
-    torch.autograd.set_multithreading_enabled(False)
-    settings = Settings(options.samples, options.splits, options.dtype, options.rounded, options.interpret)
+    # Nor would autograd's. Started after a trace, it has a thread for the GPU that fake tensors pretend to have.
+    torch.ones((), requires_grad=True).backward()
+    settings = Settings(
+        options.samples, options.splits, options.dtype, options.rounded, options.interpret, options.dynamic
+    )
     verdicts = []
     for verdict in sweep(chosen, settings, options.record):
         verdicts.append(verdict)
         inference, training = verdict.inference, verdict.training
         print(f"{verdict.name}: inference {inference.status}, training {training.status}", flush=True)
-        if detail := inference.detail or training.detail:
+        for detail in filter(None, dict.fromkeys([inference.detail, training.detail])):
             print("   ", detail, flush=True)
     print(summary(verdicts))
     if options.write:

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from conformance.programs import Inference, compiled_gradients, compiled_results, eager_gradients, eager_results
+from conformance.programs import Inference, Program, compile_gradients, compile_results, eager_gradients, eager_results
 from conformance.samples import Sample
 from conformance.subjects import Op, Subject
 from placedc.errors import CompileError
@@ -31,6 +31,7 @@ class Settings:
     dtype: str
     rounded: bool
     interpret: bool
+    dynamic: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Case:
+class Case:
     sample: Sample
     expected: Any
     has_fixed_values: bool
@@ -60,25 +61,25 @@ class _RandomWatch(TorchDispatchMode):
 
 
 def check_inference(subject: Subject, settings: Settings) -> Outcome:
-    return _check(_cases(subject, settings, eager_results, training=False), compiled_results, settings)
+    return _check(cases_of(subject, settings, eager_results, training=False), compile_results, settings)
 
 
 def check_training(subject: Subject, settings: Settings) -> Outcome:
-    cases = [case for case in _cases(subject, settings, eager_gradients, training=True) if case.expected]
-    cases = [replace(case, exact=_exact_gradients(case.sample)) for case in cases]
-    return _check(cases, compiled_gradients, settings)
+    cases = [case for case in cases_of(subject, settings, eager_gradients, training=True) if case.expected]
+    cases = [replace(case, exact=exact_gradients(case.sample)) for case in cases]
+    return _check(cases, compile_gradients, settings)
 
 
-def _exact_gradients(sample: Sample) -> dict[str, torch.Tensor] | None:
+def exact_gradients(sample: Sample, largest: Sample | None = None) -> dict[str, torch.Tensor] | None:
     try:
-        return eager_gradients(sample.in_float64())
+        return eager_gradients(sample.in_float64(), (largest or sample).in_float64())
     except (RuntimeError, ValueError):
         return None
 
 
 def is_core(subject: Subject, settings: Settings) -> bool:
     """Whether PyTorch's default decompositions turn an op into the ops of Core ATen alone."""
-    samples = [case.sample for case in _cases(subject, settings, eager_results, training=False)]
+    samples = [case.sample for case in cases_of(subject, settings, eager_results, training=False)]
     trace = make_fx(dispatch_functionalize(Inference(samples)), _core_decompositions(), tracing_mode="fake")
     try:
         with enable_python_dispatcher():
@@ -89,7 +90,7 @@ def is_core(subject: Subject, settings: Settings) -> bool:
     return all(torch.Tag.core in op.tags or op in _BOOKKEEPING or "assert" in op.name() for op in ops)
 
 
-def _cases(subject: Subject, settings: Settings, eager: Callable[[Sample], Any], training: bool) -> list[_Case]:
+def cases_of(subject: Subject, settings: Settings, eager: Callable[[Sample], Any], training: bool) -> list[Case]:
     cases = []
     for sample in subject.samples(settings.samples, getattr(torch, settings.dtype), training):
         sample = sample.rounded() if settings.rounded else sample
@@ -100,7 +101,7 @@ def _cases(subject: Subject, settings: Settings, eager: Callable[[Sample], Any],
         except (RuntimeError, AssertionError, ValueError):
             continue  # a few samples are of layouts or devices that eager PyTorch itself rejects here
         is_uninitialized = isinstance(subject, Op) and "empty" in subject.name
-        cases.append(_Case(sample, expected, not watch.has_drawn and not is_uninitialized))
+        cases.append(Case(sample, expected, not watch.has_drawn and not is_uninitialized))
     return cases
 
 
@@ -119,29 +120,30 @@ def _is_static(sample: Sample) -> bool:
     return not any(isinstance(size, torch.SymInt) for x in results if isinstance(x, torch.Tensor) for size in x.shape)
 
 
-def _check(cases: list[_Case], compiled: Callable[[list[Sample], bool], list[Any]], settings: Settings) -> Outcome:
+def _check(cases: list[Case], compiled: Callable[..., Program], settings: Settings) -> Outcome:
     if not cases:
         return Outcome("untested")
     laid_out = cases if settings.interpret else cases + _split(cases, settings.splits)
+    samples = [case.sample for case in laid_out]
     try:
-        results = compiled([case.sample for case in laid_out], settings.interpret)
+        results = compiled(samples, samples, settings.interpret)(samples)
     except CompileError as error:
         # A sample whose shapes or control flow depend on its data says nothing about the others.
         static = [case for case in cases if _is_static(case.sample)]
         if len(static) < len(cases):
             return _check(static, compiled, settings)
-        return Outcome("crash", str(error)) if "cannot lower" in str(error) else Outcome("refused", _reasons(error))
+        return refusal(error)
     except Exception:
         return Outcome("crash", traceback.format_exc(limit=-4))
     for actual, case in zip(results, laid_out, strict=True):
         try:
-            _compare(actual, case)
+            compare(actual, case)
         except AssertionError as error:
             return Outcome("wrong", f"{case.sample}: {error}")
     return Outcome("passed")
 
 
-def _split(cases: list[_Case], most: int) -> list[_Case]:
+def _split(cases: list[Case], most: int) -> list[Case]:
     """Each sample starts one dimension further on, so that few splits still reach every dimension."""
     split = []
     for start, case in enumerate(cases):
@@ -159,7 +161,7 @@ def _allowed_error(expected: torch.Tensor) -> float:
     return max(relative * float(expected.nan_to_num(0, 0, 0).abs().max()), 1e-6)
 
 
-def _compare(actual: Any, case: _Case) -> None:
+def compare(actual: Any, case: Case) -> None:
     named = pytree.tree_leaves_with_path(case.expected)
     exact = pytree.tree_leaves(case.exact) if case.exact else [x for _, x in named]
     for got, (path, expected), truth in zip(pytree.tree_leaves(actual), named, exact, strict=True):
@@ -172,6 +174,10 @@ def _compare(actual: Any, case: _Case) -> None:
         close = {"rtol": 0, "atol": _allowed_error(expected), "equal_nan": True}
         if case.has_fixed_values and not (case.exact and torch.allclose(got, truth.to(got.dtype), **close)):
             torch.testing.assert_close(got, expected, **close, msg=lambda text, where=where: f"{where} {text}")
+
+
+def refusal(error: CompileError) -> Outcome:
+    return Outcome("crash", str(error)) if "cannot lower" in str(error) else Outcome("refused", _reasons(error))
 
 
 def _reasons(error: CompileError) -> str:

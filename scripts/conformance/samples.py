@@ -1,7 +1,7 @@
 """One call of an op or a module."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ class Sample:
     leaves: list[Any]
     structure: pytree.TreeSpec
     dim: int | None = None
+    varying: tuple[tuple[int, int, int], ...] = ()  # a tensor's position, a dimension, and its size in PyTorch's sample
 
     @staticmethod
     def of(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Sample":
@@ -37,6 +38,23 @@ class Sample:
     def rounded(self) -> "Sample":
         """With whole numbers, which tie with each other and fall on the kinks of functions."""
         return replace(self, leaves=[x.round() if _is_float(x) else x for x in self.leaves])
+
+    def with_varying(self, sizes: Collection[int]) -> "Sample":
+        """All dimensions that have one of these sizes vary, and those of one size together."""
+        dims = ((i, dim, size) for i, x in enumerate(self.tensors) for dim, size in enumerate(x.shape))
+        return replace(self, varying=tuple(each for each in dims if each[2] in sizes))
+
+    def resized(self, sizes: Mapping[int, int]) -> "Sample":
+        """Elements are repeated or dropped, so they stay valid. Repeated numbers shrink a little, so as not to tie."""
+        tensors = self.copies()
+        for position, dim, old in self.varying:
+            x, sources = tensors[position].movedim(dim, -1), torch.arange(sizes[old]) * old // sizes[old]
+            repeats = torch.arange(sizes[old]) - torch.searchsorted(sources, sources)
+            x = x[..., sources]
+            if _is_float(x) and not torch.equal(x, x.round()):
+                x = x * (1 - repeats * (dim + 1) / 257).to(x.dtype)
+            tensors[position] = x.movedim(-1, dim)
+        return replace(self, leaves=pytree.tree_leaves(self.arguments(tensors)))
 
     def in_float64(self) -> "Sample":
         callee = copy.deepcopy(self.callee).double() if isinstance(self.callee, torch.nn.Module) else self.callee

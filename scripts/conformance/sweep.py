@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.checks import Outcome, Settings, check_inference, check_training, is_core
+from conformance.dynamic import check_dynamic
 from conformance.subjects import Module, Subject, subjects
 
 SECONDS_PER_CHECK = 300
@@ -58,8 +59,10 @@ def _read(record: Path, settings: Settings) -> dict[str, Verdict]:
 
 def _judge(subject: Subject, settings: Settings) -> Verdict:
     group = "module" if isinstance(subject, Module) else "core" if is_core(subject, settings) else "other"
-    inference = check_inference(subject, settings)
-    training = check_training(subject, settings) if inference.status == "passed" else Outcome("untested")
+    inference = check_dynamic(subject, settings, False) if settings.dynamic else check_inference(subject, settings)
+    if inference.status != "passed":
+        return Verdict(subject.name, group, inference, Outcome("untested"))
+    training = check_dynamic(subject, settings, True) if settings.dynamic else check_training(subject, settings)
     return Verdict(subject.name, group, inference, training)
 
 

@@ -350,15 +350,14 @@ def test_errors_name_the_users_line(fn, message):
 def test_one_error_lists_everything_unsupported():
     class Unsupported(nn.Module):
         def forward(self, x):
-            a = x.nonzero().sum()
+            a = torch.ones(x.long().sum().item()).sum()
             b = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
             c = torch.fft.fft(x).abs()
             d = torch.linalg.inv(b + c)
-            return a + d + x[x > 0].sum()
+            return a + d
 
     with pytest.raises(CompileError) as caught:
         Interpreted(Unsupported(), (randn(2, 2),))
     listed = re.findall(r"test_frontend.py:\d+: (.*)\n +(\w+) ", str(caught.value))
     for line, reason in [("a", "depends on the data"), ("b", "torch.cond"), ("c", "complex64"), ("d", "no lowering")]:
         assert any(reason in text for text, start in listed if start == line)
-    assert "return" in dict(listed).values()

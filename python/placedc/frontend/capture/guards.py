@@ -53,11 +53,13 @@ def _answer_above_one(question: Any) -> bool | None:
 
 
 def _is_idle_in_transformers(frame: FrameType) -> bool:
-    """Its attention drops `is_causal` for a single query, which matters only if there are more keys and no mask."""
-    if (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
-        "transformers.integrations.sdpa_attention",
-        "sdpa_attention_forward",
-    ):
-        return False
-    query, key, mask, is_causal = map(frame.f_locals.get, ("query", "key", "attention_mask", "is_causal"))
-    return mask is not None or is_causal is False or str(query.shape[2]) == str(key.shape[2])
+    """Nearly every model of the library goes through these two functions."""
+    match frame.f_globals.get("__name__"), frame.f_code.co_name:
+        case "transformers.masking_utils", "_preprocess_mask_arguments":  # which expands the positions to the batch
+            return True
+        case "transformers.integrations.sdpa_attention", "sdpa_attention_forward":
+            # It drops `is_causal` for a single query, which matters only if there are more keys and no mask.
+            given = frame.f_locals
+            has_more_keys = not statically_known_true(given["query"].shape[2] == given["key"].shape[2])
+            return not (has_more_keys and given["attention_mask"] is None and given["is_causal"])
+    return False

@@ -132,7 +132,8 @@ class Recorder(proxy_tensor.PythonKeyTracer):
             insert_deferred_runtime_asserts(module, self.symbols, "forward", export=True)
             # A check belongs where the value that it checks does.
             for node in (node for node in self.graph.nodes if _ORIGIN not in node.meta and node.op == "call_function"):
-                origin = origin_of(max(node.all_input_nodes)) if node.all_input_nodes else self.origins.current()
+                operands = [x for x in node.all_input_nodes if _ORIGIN in x.meta]
+                origin = origin_of(max(operands)) if operands else Origin(self.origins.current().call, False)
                 node.meta.update(origin.call.meta, **{_ORIGIN: origin})
         self.symbols.settle(self.graph)
         return self.graph
