@@ -149,7 +149,8 @@ def _inputs(samples: Sequence[Sample]) -> Inputs:
 def compile_results(examples: Sequence[Sample], largest: Sequence[Sample], interpret: bool) -> Program:
     model, args, varying = Inference(examples), (_inputs(examples),), dynamic_shapes(largest)
     if interpret:
-        return lambda samples, run=Interpreted(model, args, None, varying): run(_inputs(samples))
+        interpreted = Interpreted(model, args, None, varying)
+        return lambda samples: interpreted(_inputs(samples))
     plan = pc.compile(model, args, dynamic_shapes=varying, placement=PLACEMENT, sbp=_split_inputs(examples))
 
     def results(samples: Sequence[Sample]) -> list[Any]:

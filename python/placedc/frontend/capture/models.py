@@ -4,8 +4,10 @@ import functools
 import inspect
 import os
 import threading
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -95,6 +97,8 @@ def capture(
         finally:
             start.restore()
     _require_constant_assumptions(list(calls.values()), held)
+    for remark in (remark for call in calls.values() for remark in call.symbols.remarks.values()):
+        warnings.warn(remark, skip_file_prefixes=(str(Path(__file__).parents[2]),))
     weights = WeightTable(held.registered, held.saved)
     return Captured([_entry(name, call, weights) for name, call in calls.items()], weights, _module_paths(model))
 

@@ -20,6 +20,7 @@ from placedc.frontend.capture.guards import general_answer
 from placedc.frontend.conditions import is_from_data, is_proved
 from placedc.frontend.dynamic_shapes import Dimension, Variable, missing_bound
 from placedc.frontend.frames import calling_frame, trace_location
+from placedc.ir import source
 from placedc.ir.source import SourceError
 from placedc.layout import Shape
 from placedc.plan.call_sizes import Condition
@@ -42,6 +43,7 @@ class Symbols(ShapeEnv):
         super().__init__()
         self.conditions: list[Condition] = []
         self.example: dict[str, int] = {}  # the value of each symbol of the inputs
+        self.remarks: dict[str, str] = {}  # for the user, on each whose bounds the model has narrowed
         self._failures = failures
         self._variables: dict[str, tuple[Variable, torch.SymInt]] = {}
         self._lines: list[str] = []  # for each guard, as a stack trace
@@ -57,9 +59,9 @@ class Symbols(ShapeEnv):
     def _variable(self, variable: Variable) -> torch.SymInt:
         if variable.name not in self._variables:
             hint = max(variable.example, 2)  # at 1, PyTorch could not tell strides apart
-            source = ConstantSource(variable.name)
-            root = self.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
-            self._variables[variable.name] = variable, self.create_symintnode(root, hint=hint, source=source)
+            origin = ConstantSource(variable.name)
+            root = self.create_symbol(hint, origin, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            self._variables[variable.name] = variable, self.create_symintnode(root, hint=hint, source=origin)
         size = self._variables[variable.name][1]
         self._update_var_to_range(size.node._expr, ValueRanges(variable.low, variable.high or int_oo))
         return size
@@ -92,7 +94,7 @@ class Symbols(ShapeEnv):
             sizes = {root: symbol(x.name, x.low, x.high or NO_BOUND) for root, x in variables.items()}
             self._expressions = Expressions(sizes | from_data)
             guards = [x for x in self._conditions(self._expressions) if not is_proved(x[0])]
-            narrowed = {root: _narrowed(variable, guards) for root, variable in variables.items()}
+            narrowed = {root: _narrowed(variable, guards, self.remarks) for root, variable in variables.items()}
             if narrowed == variables:
                 break
             variables = narrowed
@@ -164,7 +166,7 @@ def _symbols_of_shapes(graph: Graph) -> set[sympy.Symbol]:
     return {each for size in sizes for each in size.free_symbols if each.is_integer}
 
 
-def _narrowed(variable: Variable, guards: Sequence[tuple[Condition, str]]) -> Variable:
+def _narrowed(variable: Variable, guards: Sequence[tuple[Condition, str]], remarks: dict[str, str]) -> Variable:
     """Without the values at each end that a guard rules out."""
     own = [x for x in guards if [each.name for each in symbols_in([x[0].size])] == [variable.name]]
 
@@ -180,6 +182,10 @@ def _narrowed(variable: Variable, guards: Sequence[tuple[Condition, str]]) -> Va
         high = next(value for value in range(high, 0, -1) if objection(value) is None)
     if own and low == high and not variable.may_be_fixed:
         raise _fixed(variable, low, objection(low + 1) or objection(low - 1) or "")
+    if (low, high) != (variable.low, variable.high) and low != high:
+        line = objection(low - 1 if low != variable.low else (high or 0) + 1) or ""
+        message = f"because of this line, the plan takes {variable.name} from {low} to {high} only"
+        remarks[variable.name] = source.describe(trace_location(line), message)
     return replace(variable, low=low, high=high)
 
 
