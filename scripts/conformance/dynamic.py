@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from conformance.checks import Case, Outcome, Settings, cases_of, compare, exact_gradients, refusal
 from conformance.programs import (
@@ -61,6 +62,8 @@ def _check(case: Case, number: int, settings: Settings, training: bool) -> Outco
             expected = eager_gradients(call, largest) if training else eager_results(call)
         except _EAGER_ERRORS:
             continue
+        if training and _is_finite(eager_results(sample)) and not _is_finite(eager_results(call)):
+            continue  # as where a window holds only padding, and PyTorch's gradient goes to some other element
         try:
             exact = exact_gradients(call, largest) if training else None
             compare(program([call])[0], Case(call, expected, case.has_fixed_values, exact))
@@ -73,6 +76,10 @@ def _check(case: Case, number: int, settings: Settings, training: bool) -> Outco
     if any(call is sample for call in declined):
         return Outcome("wrong", f"{sample}: the plan does not take its own example")
     return Outcome("passed", f"but not for {len(declined)} of the calls, such as {declined[0]}" if declined else "")
+
+
+def _is_finite(results: Any) -> bool:
+    return all(x.isfinite().all() for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor))
 
 
 def _free_sizes(sample: Sample) -> list[int]:

@@ -49,10 +49,11 @@ class Sample:
         tensors = self.copies()
         for position, dim, old in self.varying:
             x, sources = tensors[position].movedim(dim, -1), torch.arange(sizes[old]) * old // sizes[old]
-            repeats = torch.arange(sizes[old]) - torch.searchsorted(sources, sources)
+            is_repeated = torch.arange(sizes[old]) > torch.searchsorted(sources, sources)
             x = x[..., sources]
             if _is_float(x) and not torch.equal(x, x.round()):
-                x = x * (1 - repeats * (dim + 1) / 257).to(x.dtype)
+                noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(dim))
+                x = x * (1 - is_repeated * noise / 8).to(x.dtype)
             tensors[position] = x.movedim(-1, dim)
         return replace(self, leaves=pytree.tree_leaves(self.arguments(tensors)))
 

@@ -184,7 +184,7 @@ def test_a_plan_returns_and_checks_sizes_from_data():
     calls = [(torch.tensor(x),) for x in ([2.0, 0, 3], [0.0], [5.0] * 12)]
     with pc.load(check_calls(Function(function), calls, ({0: ROWS},))) as run:
         for bad in (-1.0, 1e6):
-            with pytest.raises(pc.InputError, match="test_dynamic_shapes.py"):
+            with pytest.raises(pc.InputError, match=r"test_dynamic_shapes\.py"):
                 run(torch.tensor([bad]))
 
 

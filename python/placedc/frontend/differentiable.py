@@ -99,6 +99,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if scale is None and isinstance(query.shape[-1], torch.SymInt):
+        query, scale = query * query.shape[-1] ** -0.5, 1.0
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))

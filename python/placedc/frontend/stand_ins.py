@@ -1,5 +1,6 @@
 """Ops whose gradient, as autograd would trace it, cannot be compiled, is quadratic, or is not eager PyTorch's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._decomp import decomposition_table
 
 from placedc.frontend.aten.losses import MEAN, NONE
 from placedc.frontend.aten.table import aten
+from placedc.frontend.capture.selections import picked_by_positions
 from placedc.frontend.differentiable import STAND_INS
 
 
@@ -51,6 +53,9 @@ def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Te
 def _index_fill(x: Tensor, dim: int, index: Tensor, fill: Tensor) -> Tensor:
     shape = [size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)]
     return torch.where(x.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True), fill.to(x), x)
+
+
+STAND_INS[aten.masked_select.default] = functools.partial(picked_by_positions, aten.masked_select.default)
 
 
 class _MaskedPut(torch.autograd.Function):

@@ -294,6 +294,10 @@ def _symbols(atom: Atom) -> Iterator[Symbol]:
 def _bounds(extent: Extent) -> tuple[int, int]:
     """Taking the atoms as unrelated gives one answer. Writing one out in terms of what it is made of gives another."""
     low, high = _at_corners(extent)
+    if any(len(set(monomial)) < len(monomial) for monomial in extent.terms):
+        # Counted from their lower bounds, the terms of a square such as (n - 2) * (n - 2) no longer pull two ways.
+        least, most = _at_corners(extent.fold(_from_lower_bound))
+        low, high = max(low, least), min(high, most)
     expansions = [(atom, found) for atom in extent.atoms if (found := _expansion(atom))]
     for atom, (multiple, scale) in expansions[: 1 if len(expansions) > MAX_EXPANSIONS else None]:
         power = max(monomial.count(atom) for monomial in extent.terms)
@@ -304,6 +308,11 @@ def _bounds(extent: Extent) -> tuple[int, int]:
         least, most = bounds_of(scaled)
         low, high = max(low, -(-least // scale**power)), min(high, most // scale**power)
     return low, high
+
+
+def _from_lower_bound(atom: Atom) -> Size:
+    low, high = atom.bounds
+    return Extent.of(Symbol(_name(atom), 0, high - low)) + low
 
 
 def _expansion(atom: Atom) -> tuple[Size, int] | None:

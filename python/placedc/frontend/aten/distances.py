@@ -32,6 +32,6 @@ def pdist_backward(call: Call, gradient: Value, x: Value, order: float, distance
     row, column = positions((rows, rows), 0), positions((rows, rows), 1)
     first, second = row.min(column), row.max(column)
     # The pairs above the diagonal are listed in row-major order. Those below it are the same pairs.
-    place = first * (2 * rows - 3 - first) / 2 + second - 1
+    place = first * (-first + (2 * rows - 3)) / 2 + second - 1
     gradient, distances = (where(row.eq(column), 0, pairs.gather(place)) for pairs in (gradient, distances))
     return cdist_backward(call, gradient, x, x, order, distances)

@@ -36,7 +36,7 @@ def _padded(position: Value, size: Size, padding: int, align_corners: bool) -> t
         folded = apply("abs", position - low) % maximum(2 * span, 1)
         is_returning = folded >= span
         slope = where(is_returning.ne(position < low), -slope, slope)
-        position = where(is_returning, 2 * span - folded, folded) + low
+        position = where(is_returning, -folded + 2 * span, folded) + low
     return position.max(0).min(size - 1), where((position > 0) & (position < size - 1), slope, 0)
 
 

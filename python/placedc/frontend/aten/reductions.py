@@ -151,6 +151,6 @@ def pdist(call: Call, x: Value, order: float) -> Value:
     rows, (pairs,) = x.shape[0], call.shape
     row, column = positions((rows, rows), 0), positions((rows, rows), 1)
     # The pairs above the diagonal, in row-major order.
-    place = where(row < column, row * (2 * rows - 3 - row) / 2 + column - 1, -1)
+    place = where(row < column, row * (-row + (2 * rows - 3)) / 2 + column - 1, -1)
     first, second = (iota(pairs).scatter("set", [place], index) for index in (row, column))
     return norm_of(x.gather(first) - x.gather(second), order)

@@ -24,6 +24,18 @@ _CHECKS = {
 }
 
 
+def _of_input_size(gradient: torch.Tensor, output_size: object, input_size: list[int], *_: object) -> torch.Tensor:
+    return gradient.new_empty(input_size)
+
+
+# Ops with lowerings, whose results PyTorch can work out only for constant sizes.
+RESULT_TYPES: dict[OpOverload, Callable[..., Any]] = {
+    getattr(torch.ops.aten, f"{name}{axes}d_backward").default: _of_input_size
+    for name in ("upsample_nearest", "_upsample_nearest_exact")
+    for axes in (1, 3)
+}
+
+
 def _checked(decomposition: Callable[..., Any], is_valid: Callable[..., Any], problem: str) -> Callable[..., Any]:
     def checked(*args: Any, **kwargs: Any) -> Any:
         torch._assert_async(is_valid(*args).all(), problem)

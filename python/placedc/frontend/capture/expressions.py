@@ -49,6 +49,8 @@ class Expressions:
             return int(expr)
         if expr in self._symbols:
             return self._symbols[expr]
+        if expr.is_Symbol:
+            raise SizeError("a size or a place in memory depends on the data, in a way that a plan cannot follow")
         if kind in _ROUNDINGS:
             return self._compared(expr, _ROUNDINGS[kind](*self._quotient(expr.args[0])))
         if kind in _INTEGER_FUNCTIONS:

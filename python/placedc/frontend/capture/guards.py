@@ -1,17 +1,19 @@
 """Tells a question about sizes that decides a result from one that only picks a route to it.
 
-PyTorch asks of nearly every size whether it is 1: to find strides, to broadcast, to save a copy. The route for larger
-sizes gives the same values at 1, so that question gets no guard. The same question in the model's own code does.
+PyTorch asks of nearly every size whether it is 0 or 1, or equals another: to find strides, to broadcast, to save a copy.
+The route that it takes if not gives the same values if so, and needs no guard. The model's own questions all get one.
 """
 
 import inspect
+import itertools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _TORCH = f"{Path(torch.__file__).parent}/"
@@ -19,20 +21,34 @@ _PASSING_ON = (__file__, f"{Path(__file__).parent}/symbols.py", f"{_TORCH}fx/exp
 # Their code works out strides and result types. Where one of ours is the nearest frame, PyTorch's C++ is asking.
 _ROUTING = (
     *(_TORCH + name for name in ("_subclasses/", "_meta_registrations", "_prims", "_ops.py", "autograd/", "overrides")),
+    *(_TORCH + name for name in ("functional.py", "_tensor.py")),
     *(f"{Path(__file__).parent}/{name}.py" for name in ("recorder", "user_code", "overrides")),
 )
+# They look for overlap in the target of a copy, only to raise an error.
+_WRITING = ("meta_copy_", "multi_device_op_default")
 _ASSERTIONS = ("expect_true", "_check_with")
 
 
-def general_answer(question: Any) -> bool | None:
-    """What to answer without a guard, if this asks whether a size is 1 only to pick a route."""
-    if not question.is_Relational or (answer := _answer_above_one(question)) is None:
+def general_answer(question: Any, hint: bool) -> bool | None:
+    """What to answer without a guard, if the question only picks a route. `hint` is the answer for the example."""
+    if not question.is_Relational or (frame := _asking_frame()) is None:
         return None
+    # While nothing is recorded, a decomposition runs only to give the shapes of an op that stays whole.
+    is_routing = frame.f_code.co_filename.startswith(_ROUTING) or get_proxy_mode() is None
+    if (answer := _answer_above_one(question)) is not None:
+        return answer if is_routing or _is_idle_in_transformers(frame) else None
+    if any(caller.f_code.co_name in _WRITING for caller, _ in itertools.islice(traceback.walk_stack(frame), 3)):
+        return hint
+    return hint if is_routing and question.rel_op == ("!=" if hint else "==") else None
+
+
+def _asking_frame() -> FrameType | None:
+    """None for an assertion."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name in _ASSERTIONS:
             break
         if not frame.f_code.co_filename.startswith(_PASSING_ON):
-            return answer if frame.f_code.co_filename.startswith(_ROUTING) or _is_idle_in_transformers(frame) else None
+            return frame
     return None
 
 
@@ -42,6 +58,13 @@ def guard_squeeze(input: torch.Tensor, dim: int | Sequence[int] | None = None) -
     for size in (input.shape[dim] for dim in dims if input.ndim):
         if isinstance(size, torch.SymInt) and not statically_known_true(size == 1):
             torch._check(size == 1 if size.node.hint == 1 else size != 1)
+
+
+def guard_signs(indices: Iterable[object]) -> None:
+    """Unless it knows from which end a slice counts, PyTorch takes the slice's length for data."""
+    for index in indices:
+        if isinstance(index, torch.SymInt) and index.node.hint is not None:
+            torch._check(index >= 0 if index.node.hint >= 0 else index < 0)
 
 
 def _answer_above_one(question: Any) -> bool | None:

@@ -19,11 +19,18 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from placedc.frontend.capture.guards import guard_signs
 from placedc.errors import CompileError
 from placedc.frontend.capture.dataflow import CONSTANT, DRAW, LABEL, evaluate
-from placedc.frontend.capture.decompositions import decompositions, whole_composites
+from placedc.frontend.capture.decompositions import RESULT_TYPES, decompositions, whole_composites
 from placedc.frontend.capture.origins import Origin, Origins
-from placedc.frontend.capture.selections import UNIQUES, bound_by_input, picked_by_positions, picks_by_mask
+from placedc.frontend.capture.selections import (
+    UNIQUES,
+    bound_by_input,
+    drop_claims_on_offsets,
+    picked_by_positions,
+    picks_by_mask,
+)
 from placedc.frontend.capture.symbols import Symbols, hint_of
 from placedc.frontend.dynamic_shapes import Dimension
 
@@ -55,7 +62,9 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         self._first_op = self.graph.placeholder("start")
         self.symbols = Symbols(self.failures)
         self._shapes = FakeTensorMode(shape_env=self.symbols, static_shapes=True)
-        table = decompositions() | {op: functools.partial(self._record_whole, op) for op in whole_composites()}
+        table = decompositions() | {
+            op: functools.partial(self._record_whole, op) for op in (*whole_composites(), *RESULT_TYPES)
+        }
         self._recording = proxy_tensor.ProxyTorchDispatchMode(self, "fake", decomposition_table=table)
         self._functional = _Functional(self, fake_of)
 
@@ -130,6 +139,7 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         if self.symbols.var_to_range.keys() - self.symbols.backed_var_to_val.keys():
             module = torch.fx.GraphModule(self.root, self.graph)
             insert_deferred_runtime_asserts(module, self.symbols, "forward", export=True)
+            drop_claims_on_offsets(self.graph)
             # A check belongs where the value that it checks does.
             for node in (node for node in self.graph.nodes if _ORIGIN not in node.meta and node.op == "call_function"):
                 operands = [x for x in node.all_input_nodes if _ORIGIN in x.meta]
@@ -171,7 +181,7 @@ class Recorder(proxy_tensor.PythonKeyTracer):
     def _record_whole(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         proxy = self.create_proxy("call_function", op, *pytree.tree_map(self.unwrap_proxy, (args, kwargs)))
         with proxy_tensor.disable_proxy_modes_tracing():
-            results = op(*args, **kwargs)
+            results = RESULT_TYPES.get(op, op)(*args, **kwargs)
         return proxy_tensor.track_tensor_tree(results, proxy, constant=None, tracer=self)
 
 
@@ -195,6 +205,8 @@ class _Functional(FunctionalTensorMode):
         if op is not torch.ops.aten.lift_fresh.default and any(map(is_real, pytree.arg_tree_leaves(*args, **kwargs))):
             with self:
                 args, kwargs = pytree.tree_map_only(is_real, self._fake_of, (args, kwargs))
+        if op in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int):
+            guard_signs(args[2:])
         if picks_by_mask(op, args):
             with self:
                 return picked_by_positions(op, *args)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx import Graph
 from torch.utils._sympy.numbers import int_oo
 
 aten = torch.ops.aten
@@ -34,6 +35,14 @@ def bound_by_input(result: Tensor, x: Tensor) -> None:
         most = size.node.shape_env.bound_sympy(size.node.expr).upper if isinstance(size, torch.SymInt) else size
         if most != int_oo:
             torch._check(count <= int(most))
+
+
+def drop_claims_on_offsets(graph: Graph) -> None:
+    """Of a slice whose start is data, PyTorch asserts that it lies in its storage. A plan has no such offsets."""
+    for offset in graph.find_nodes(op="call_function", target=aten.sym_storage_offset.default):
+        for assertion in [user for claim in offset.users for user in claim.users]:
+            if assertion.target is aten._assert_scalar.default:
+                graph.erase_node(assertion)
 
 
 def _is_mask(index: Tensor | None) -> bool:

@@ -17,7 +17,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from placedc.errors import CompileError
 from placedc.frontend.capture.expressions import Expressions
 from placedc.frontend.capture.guards import general_answer
-from placedc.frontend.conditions import is_from_data, is_proved
+from placedc.frontend.conditions import is_proved
 from placedc.frontend.dynamic_shapes import Dimension, Variable, missing_bound
 from placedc.frontend.frames import calling_frame, trace_location
 from placedc.ir import source
@@ -67,7 +67,7 @@ class Symbols(ShapeEnv):
         return size
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._variables and sym_node.hint is not None and (answer := general_answer(sym_node.expr)) is not None:
+        if type(sym_node.hint) is bool and (answer := general_answer(sym_node.expr, sym_node.hint)) is not None:
             known = self._maybe_evaluate_static(sym_node.expr)
             return sympy.sympify(answer) if known is None else known
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
@@ -107,22 +107,20 @@ class Symbols(ShapeEnv):
         """Those that the model neither fixes nor ties to others."""
         for variable, size in self._variables.values():
             root, value = size.node._expr, size.node.expr
-            if value == root:
-                low, high = self.var_to_range[root].lower, self.var_to_range[root].upper
-                # A size that the model ties to this one brings its own bounds.
-                is_tied = any(x.has(root) for x in self.replacements.values())
-                yield (
-                    root,
-                    replace(variable, low=int(low), high=None if high == int_oo else int(high))
-                    if is_tied
-                    else variable,
-                )
-            elif value.is_number and (not variable.may_be_fixed or value != variable.example):
+            if value.is_number and (not variable.may_be_fixed or value != variable.example):
                 raise _fixed(variable, int(value), self._line_that_replaced(root))
+            if value == root and any(x.has(root) for x in self.replacements.values()):
+                # A size that is tied to this one has brought its own bounds.
+                limits = self.var_to_range[root]
+                high = None if limits.upper == int_oo else int(limits.upper)
+                yield root, replace(variable, low=int(limits.lower), high=high)
+            elif value == root:
+                yield root, variable
 
     def _line_that_replaced(self, root: sympy.Symbol) -> str:
-        named = [(x.expr, line) for x, line in zip(self.guards, self._lines, strict=True) if x.expr.has(root)]
-        return next((line for guard, line in reversed(named) if isinstance(guard, sympy.Eq)), "")
+        """Later guards no longer name it."""
+        named = [line for guard, line in zip(self.guards, self._lines, strict=True) if guard.expr.has(root)]
+        return named[-1] if named else ""
 
     def _data_symbol(self, variable: sympy.Symbol) -> Size:
         limits = self.var_to_range[variable]
@@ -156,8 +154,8 @@ def traced_size(size: int | torch.SymInt) -> Size:
 
 
 def traced_shape(x: torch.Tensor) -> Shape:
-    """A call goes on after a check of its data has failed, and no size may then be negative."""
-    return tuple(maximum(size, 0) if is_from_data(size) else size for size in map(traced_size, x.shape))
+    """No size is negative even by its bounds, which know nothing of conditions and checks."""
+    return tuple(maximum(traced_size(size), 0) for size in x.shape)
 
 
 def _symbols_of_shapes(graph: Graph) -> set[sympy.Symbol]:
