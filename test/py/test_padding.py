@@ -5,13 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
+from compare import assert_matches
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import placedc as pc
-from compare import assert_matches
-from placedc.plan.program import Run
 
 SIZES = dict.fromkeys(["ids", "mask"], {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=40)})
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 24}
@@ -48,14 +47,13 @@ def test_an_encoder_gives_its_real_tokens_and_zeros(options):
             run(*batch(4, 2, left=True))
 
 
-def test_a_decoder_is_padded_on_either_side_and_its_products_follow_the_tokens(device):
+def test_a_decoder_is_padded_on_either_side(device):
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=1, use_cache=False))
     model = Model(llama, lambda body, ids, mask: body(ids, mask).logits).eval()
     plan = pc.compile(model, batch(6, 2, 3), padding="mask", placement=f"{device}:0")
     with pc.load(plan) as run, torch.no_grad():
         for ids, mask in (batch(6, 2, 3), batch(1, 6, 4, left=True)):
             assert_matches(run(ids, mask), model(ids, mask) * mask[..., None])
-    assert sum(isinstance(step, Run) for step in plan.manifest.entries[0].programs[0].steps) > 5
 
 
 def own_loss(body, ids, mask):

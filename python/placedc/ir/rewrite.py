@@ -28,8 +28,8 @@ def marked(attributes: Mapping[str, ir.Attribute]) -> Iterator[None]:
     # A block is a linked list: counting or indexing its ops would make the import quadratic.
     bookmark = build.defining_op(build.constant(0, dtypes.BOOL))
     yield
-    op = ir.InsertionPoint.after(bookmark).ref_operation
-    while op is not None:
+    op, end = ir.InsertionPoint.after(bookmark).ref_operation, ir.InsertionPoint.current.ref_operation
+    while op is not None and (end is None or op != end):
         for name, attribute in attributes.items():
             op.attributes[name] = attribute
         op = ir.InsertionPoint.after(op).ref_operation
