@@ -33,6 +33,7 @@ DEFAULTS = {
     "vit-base": ["placedc-1-rank", *ENGINES],
     "resnet-50": ["placedc-1-rank", *ENGINES],
     "bert-8x128": ["placedc-pipeline", "placedc-data-parallel", "torch-pipelining"],
+    "minilm-mixed": [name for name in CONTENDERS if "padded" in name or "each-text" in name],
 }
 
 
@@ -97,7 +98,7 @@ def compare(workload: str, contenders: list[str], peer_python: str, rounds: int,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[x for x in DEFAULTS if x != "bert-8x128"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(DEFAULTS)[:-2])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has requirements.txt installed")
     parser.add_argument("--keep", type=Path, help="a folder for the peers' exports, so that later runs set up quickly")

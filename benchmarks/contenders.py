@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 CORES = 2
@@ -21,6 +22,7 @@ class Job(NamedTuple):
     folder: Path  # shared by the contender's processes
     rank: int
     built: Path  # for the peers' exports, which take minutes; one that is there already is used again
+    dynamic_shapes: object = None
 
     @property
     def arrays(self):
@@ -30,13 +32,13 @@ class Job(NamedTuple):
 def _load(job, **options):
     import placedc as pc
 
-    pc.compile(job.model, job.inputs, **options).save(job.folder / "model.plan")
+    pc.compile(job.model, job.inputs, dynamic_shapes=job.dynamic_shapes, **options).save(job.folder / "model.plan")
     return pc.load(job.folder / "model.plan", threads=CORES)
 
 
 def _placedc(job, **options):
-    run, arrays = _load(job, **options), job.arrays
-    return lambda: run(*arrays)
+    run, example = _load(job, **options), job.arrays
+    return lambda arrays=example: run(*arrays)
 
 
 def placedc_one_rank(job):
@@ -84,7 +86,8 @@ def eager(job):
 def _onnx_file(job) -> str:
     path = job.built / "model.onnx"
     if not path.exists():
-        torch.onnx.export(job.model, job.inputs, path, dynamo=True, optimize=True, verbose=False)
+        options = {"dynamo": True, "optimize": True, "verbose": False, "dynamic_shapes": job.dynamic_shapes}
+        torch.onnx.export(job.model, job.inputs, path, **options)
     return str(path)
 
 
@@ -96,8 +99,8 @@ def onnx_runtime(job):
     options.intra_op_num_threads = CORES
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     session = onnxruntime.InferenceSession(_onnx_file(job), options, providers=["CPUExecutionProvider"])
-    feed = {port.name: array for port, array in zip(session.get_inputs(), job.arrays, strict=True)}
-    return lambda: session.run(None, feed)[0]
+    names, example = [port.name for port in session.get_inputs()], job.arrays
+    return lambda arrays=example: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
 def openvino(job, precision="f32"):
@@ -105,8 +108,8 @@ def openvino(job, precision="f32"):
 
     settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": CORES, "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.Core().compile_model(_onnx_file(job), "CPU", settings).create_infer_request()
-    arrays = job.arrays
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+    example = job.arrays
+    return lambda arrays=example: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
 def aot_inductor(job, name="whole"):
@@ -165,6 +168,20 @@ def torch_pipelining(job):
     return lambda: schedule.eval(*(job.inputs if job.rank == 0 else ()))
 
 
+def requests(prepare, one_by_one=False, **options):
+    """For a workload of padded requests: a call for each, or for each text without its padding."""
+
+    def prepared(job):
+        sizes = [{0: torch.export.Dim("batch", max=64), 1: torch.export.Dim("length", max=512)}] * 2
+        engine = prepare(job._replace(model=job.model.embedder, inputs=job.inputs[-1], dynamic_shapes=sizes), **options)
+        calls = [[ids.numpy(), mask.numpy()] for ids, mask in job.inputs]
+        if one_by_one:
+            calls = [[x[None, : row[1].sum()] for x in row] for call in calls for row in zip(*call, strict=True)]
+        return lambda: np.concatenate([engine(call).copy() for call in calls])
+
+    return prepared
+
+
 class Contender(NamedTuple):
     prepare: Callable[[Job], Callable[[], object]]
     processes: int = 1
@@ -185,4 +202,12 @@ CONTENDERS = {
     "aot-inductor": Contender(aot_inductor),
     "dtensor-compiled": Contender(dtensor_compiled, CORES),
     "torch-pipelining": Contender(torch_pipelining, CORES),
+    "placedc-padded": Contender(requests(_placedc, padding="attention_mask")),
+    "placedc-padded-bf16": Contender(requests(_placedc, padding="attention_mask", precision="bf16"), tolerance=0.1),
+    "onnx-runtime-padded": Contender(requests(onnx_runtime)),
+    "onnx-runtime-each-text": Contender(requests(onnx_runtime, one_by_one=True)),
+    "openvino-padded": Contender(requests(openvino)),
+    "openvino-each-text": Contender(requests(openvino, one_by_one=True)),
+    "openvino-padded-bf16": Contender(requests(openvino, precision="bf16"), tolerance=0.1),
+    "openvino-each-text-bf16": Contender(requests(openvino, one_by_one=True, precision="bf16"), tolerance=0.1),
 }

@@ -29,6 +29,7 @@ def sections(peer_python: str, keep: str | None) -> dict[str, tuple[list[str], d
         "sweep-avx2": (script("sweep.py", "--cpu", "x86-64-v3"), AVX2),
         "sweep-command-line": (script("sweep.py", "--command-line"), {}),
         "pipeline": (script("against_peers.py", *peers, "--workloads", "bert-8x128", "--rounds", "3"), {}),
+        "mixed": (script("against_peers.py", *peers, "--workloads", "minilm-mixed", "--rounds", "3"), {}),
         "mpi": ([mpiexec, "-n", "2", *script("mpi.py", "--workloads", "bert-1x128", "--rounds", "5")], {}),
         "large-compile": (script("large_compile.py", "--meshes", "4x2x8"), {}),
         "training": (script("training.py", *peers), {}),

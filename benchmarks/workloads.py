@@ -53,10 +53,41 @@ class Workload:
         return (torch.randn(self.shape, generator=generator),)
 
 
+class Embedder(Text):
+    def forward(self, input_ids, attention_mask):
+        total = (super().forward(input_ids, attention_mask) * attention_mask[..., None]).sum(1)
+        return torch.nn.functional.normalize(total, dim=-1)
+
+
+class EachRequest(torch.nn.Module):
+    def __init__(self, embedder):
+        super().__init__()
+        self.embedder = embedder
+
+    def forward(self, *requests):
+        return torch.cat([self.embedder(*request) for request in requests])
+
+
+class MixedRequests(Workload):
+    """24 padded requests of 1 to 32 texts, whose lengths are log-normal. `shape` bounds them."""
+
+    def model(self) -> torch.nn.Module:
+        return EachRequest(Embedder(super().model().model)).eval()
+
+    def inputs(self):
+        generator, (most_texts, most_tokens), requests = torch.Generator().manual_seed(0), self.shape, []
+        for count in torch.linspace(1, most_texts, 24).round().int().tolist():
+            lengths = (40 * (0.8 * torch.randn(count, generator=generator)).exp()).clamp(4, most_tokens).long()
+            mask = (torch.arange(lengths.max()) < lengths[:, None]).long()
+            requests.append((torch.randint(1000, 20000, mask.shape, generator=generator) * mask, mask))
+        return tuple(requests)
+
+
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 WORKLOADS = {
     "minilm-1x32": Workload(MINILM, "AutoModel", (1, 32), BERT_SPLITS),
     "minilm-8x128": Workload(MINILM, "AutoModel", (8, 128), BERT_SPLITS),
+    "minilm-mixed": MixedRequests(MINILM, "AutoModel", (32, 256)),
     "bert-1x128": Workload(BERT, "AutoModel", (1, 128), BERT_SPLITS),
     "bert-8x128": Workload(BERT, "AutoModel", (8, 128), BERT_SPLITS),
     "gpt2-1x128": Workload("openai-community/gpt2", "AutoModelForCausalLM", (1, 128), GPT2_SPLITS),

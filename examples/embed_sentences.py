@@ -6,6 +6,7 @@ import time
 import numpy as np
 import torch
 import transformers
+from torch.export import Dim
 
 import placedc as pc
 
@@ -16,6 +17,8 @@ SENTENCES = [
     "Interest rates rose again this quarter.",
     "The central bank has made borrowing more expensive.",
 ]
+# One plan takes any batch of up to 64 texts of up to 256 tokens.
+SIZES = [{0: Dim("batch", max=64), 1: Dim("length", max=256)}] * 2
 # The first matmul of each pair is split by its outputs and the second by its inputs. The compiler infers the rest.
 TENSOR_PARALLEL = {
     "*.attention.self.*.weight": "S(0)",
@@ -51,7 +54,9 @@ def main() -> None:
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(SENTENCES, padding=True, return_tensors="pt")
     inputs = tokens["input_ids"], tokens["attention_mask"]
 
-    plan = pc.compile(model, inputs, placement="cpu:0,1", sbp=TENSOR_PARALLEL)
+    plan = pc.compile(
+        model, inputs, dynamic_shapes=SIZES, padding="attention_mask", placement="cpu:0,1", sbp=TENSOR_PARALLEL
+    )
     print(plan.explain())
     with pc.load(plan) as run:
         embeddings = run(*inputs).numpy()

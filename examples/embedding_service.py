@@ -1,9 +1,9 @@
-"""Serves sentence embeddings on the loopback interface, from one plan with an entry for each shape bucket.
+"""Serves sentence embeddings on the loopback interface, from one plan for texts of any number and length.
 
     python examples/embedding_service.py --port 8000
     curl -d '["a cat", "a kitten"]' http://127.0.0.1:8000/
 
-A plan never pads. The service does, with a mask, to the smallest bucket that holds the texts.
+The tokenizer pads each batch, and the plan computes only the real tokens.
 """
 
 import argparse
@@ -16,45 +16,34 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import transformers
 from embed_sentences import MODEL, SentenceEmbedder
+from torch.export import Dim
 
 import placedc as pc
 
-BATCHES, LENGTHS = (1, 8), (16, 64, 256)
 MAX_REQUEST_BYTES = 1 << 20
 
 
 class Embeddings:
-    def __init__(self, name: str, batches: Sequence[int] = BATCHES, lengths: Sequence[int] = LENGTHS) -> None:
-        self.batches, self.lengths = sorted(batches), sorted(lengths)
+    def __init__(self, name: str, max_batch: int = 64, max_length: int = 256) -> None:
+        self.max_batch, self.max_length = max_batch, max_length
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = SentenceEmbedder(transformers.AutoModel.from_pretrained(name)).eval()
-        entries = {
-            f"{batch}x{length}": ((np.zeros((batch, length), np.int64), np.ones((batch, length), np.int64)), {})
-            for batch, length in itertools.product(batches, lengths)
-        }
-        self.run = pc.load(pc.compile(model, entries=entries))
+        sizes = [{0: Dim("batch", max=max_batch), 1: Dim("length", max=max_length)}] * 2
+        example = self._tokens(["an example", "another"])
+        self.run = pc.load(pc.compile(model, example, dynamic_shapes=sizes, padding="attention_mask"))
 
     def __call__(self, texts: object) -> list[list[float]]:
         if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
             raise ValueError("send a JSON list of one or more strings")
         "".join(texts).encode()  # raises a ValueError for the lone surrogates that JSON allows
-        rows = self.tokenizer(texts)["input_ids"]
-        if (longest := max(map(len, rows))) > self.lengths[-1]:
-            raise ValueError(f"a text has {longest} tokens, and the most is {self.lengths[-1]}")
-        # Texts of like length share a call.
-        order, vectors = sorted(range(len(rows)), key=lambda number: len(rows[number])), {}
-        for start in range(0, len(order), self.batches[-1]):
-            group = order[start : start + self.batches[-1]]
-            vectors.update(zip(group, self._embed([rows[number] for number in group]), strict=True))
-        return [vectors[number].tolist() for number in range(len(rows))]
+        batches = itertools.batched(texts, self.max_batch, strict=False)
+        return [vector for batch in batches for vector in self.run(*self._tokens(batch)).tolist()]
 
-    def _embed(self, rows: list[list[int]]) -> np.ndarray:
-        batch = next(size for size in self.batches if size >= len(rows))
-        length = next(size for size in self.lengths if size >= max(map(len, rows)))
-        ids, mask = np.zeros((2, batch, length), np.int64)
-        for number, row in enumerate(rows):
-            ids[number, : len(row)], mask[number, : len(row)] = row, 1
-        return self.run(ids, mask)[: len(rows)]  # the shape picks the entry
+    def _tokens(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        tokens = self.tokenizer(list(texts), padding=True, return_tensors="np")
+        if (longest := tokens["input_ids"].shape[1]) > self.max_length:
+            raise ValueError(f"a text has {longest} tokens, and the most is {self.max_length}")
+        return tokens["input_ids"], tokens["attention_mask"]
 
 
 def make_server(embed: Embeddings, port: int) -> ThreadingHTTPServer:

@@ -1,7 +1,7 @@
 """A compiled program."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -64,11 +64,11 @@ class Plan:
         code, *images = (np.frombuffer(blob, np.uint8) for blob in (self.code, *self.images))
         return [code, *(kept[n] for n in order), *images]
 
-    def explain(self) -> str:
-        """The layouts, stages, boxing and memory, as text."""
+    def explain(self, sizes: Mapping[str, int] | None = None) -> str:
+        """The layouts, stages, boxing and memory, as text. With `sizes`, shapes and boxing are those of such a call."""
         from placedc.report.explain import explain  # not at the top: loading a plan needs no report
 
-        return explain(self.manifest)
+        return explain(self.manifest, sizes or {})
 
     def save_layout(self, path: PathLike) -> None:
         """Writes a TOML file from which `pc.compile(layout=path)` makes the same plan, without a search."""

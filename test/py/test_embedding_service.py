@@ -10,7 +10,7 @@ import torch
 import transformers
 
 
-def test_the_service_embeds_as_pytorch_does_in_every_bucket(monkeypatch):
+def test_the_service_embeds_as_pytorch_does(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     from embedding_service import MODEL, Embeddings, SentenceEmbedder, make_server
 
@@ -20,7 +20,7 @@ def test_the_service_embeds_as_pytorch_does_in_every_bucket(monkeypatch):
         with connection.getresponse() as response:
             return response.status, json.load(response)
 
-    embed, texts = Embeddings(MODEL, batches=[2], lengths=[4, 16]), ["The cat is asleep in the sun.", "cat", "a dog"]
+    embed, texts = Embeddings(MODEL, max_batch=2, max_length=16), ["The cat is asleep in the sun.", "cat", "a dog"]
     with make_server(embed, port=0) as server, embed.run:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         status, vectors = post(json.dumps(texts))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import placedc
+from placedc.cli.loading import named_number
 from placedc.cli.tensor_files import require_output
 from placedc.errors import CompileError
 from placedc.layout import as_sbp
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the file to write")
     parser.add_argument(
         "--max",
+        type=named_number,
         action="append",
         default=[],
         metavar="NAME=N",
@@ -81,17 +83,10 @@ def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
         raise CompileError("--cache-length and --text-only are only for hf:MODEL")
     if arguments.max and arguments.static:
         raise CompileError("give either --max or --static, not both")
-    bounds, dynamic_shapes = dict(map(_bound, arguments.max)), dict[str, object]() if arguments.static else None
+    bounds, dynamic_shapes = dict(arguments.max), dict[str, object]() if arguments.static else None
     return functools.partial(
         placedc.compile, arguments.model, dynamic_shapes=dynamic_shapes, max_sizes=bounds, padding=arguments.padding
     )
-
-
-def _bound(option: str) -> tuple[str, int]:
-    name, _, number = (part.strip() for part in option.partition("="))
-    if not (name and number.isdecimal()):
-        raise CompileError(f"--max takes NAME=N, such as x_0=64, not {option!r}")
-    return name, int(number)
 
 
 def _globs(options: list[str]) -> dict[str, object]:

@@ -9,6 +9,7 @@ import numpy as np
 import placedc
 from placedc.cli.tensor_files import match_inputs, read_tensors
 from placedc.errors import InputError
+from placedc.plan.call_sizes import sizes_of_call
 from placedc.plan.manifest import Entry, Manifest, PlacedTensor
 from placedc.plan.signature import Signature
 
@@ -20,15 +21,36 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="makes random values repeat")
 
 
+def add_size_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    about = f"the value of a size that varies, such as batch=8 (default: {default})"
+    parser.add_argument("--size", metavar="NAME=N", type=named_number, action="append", default=[], help=about)
+
+
+def named_number(option: str) -> tuple[str, int]:
+    name, _, number = option.partition("=")
+    if not number.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=N, such as batch=8, and not {option!r}")
+    return name.strip(), int(number)
+
+
 def load(plan: placedc.Plan | str, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:
     return placedc.load(plan, weights=arguments.weights, threads=arguments.threads, seed=arguments.seed, **options)
 
 
 class FlatEntry:
     def __init__(self, entry: Entry) -> None:
-        self.name, self.signature = entry.name, Signature.from_json(entry.signature)
+        self.entry, self.name, self.signature = entry, entry.name, Signature.from_json(entry.signature)
         tensors = {tensor.name: tensor for role, tensor in entry.arguments if role == "input"}
         self.inputs: list[PlacedTensor] = [tensors[name] for name in self.signature.input_names]
+
+    def sizes_of(self, inputs: Sequence[np.ndarray]) -> dict[str, int]:
+        return sizes_of_call(self.entry, self.inputs, [array.shape for array in inputs])
+
+    def fits(self, arrays: Sequence[np.ndarray]) -> bool:
+        """By their shapes alone, in any order."""
+        if not self.entry.symbols:
+            return sorted(tensor.shape for tensor in self.inputs) == sorted(array.shape for array in arrays)
+        return sorted(len(tensor.shape) for tensor in self.inputs) == sorted(array.ndim for array in arrays)
 
     def call(self, run: placedc.Runner, inputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         args, kwargs = self.signature.nest(inputs)
@@ -49,8 +71,7 @@ def entry_for_file(manifest: Manifest, name: str | None, path: str) -> tuple[Fla
     """The entry that the tensors in a file are for, and its inputs."""
     tensors, entries = read_tensors(path), entries_named(manifest, name)
     if len(entries) > 1:
-        shapes = sorted(array.shape for array in tensors.values())
-        fitting = [entry for entry in entries if sorted(tensor.shape for tensor in entry.inputs) == shapes]
+        fitting = [entry for entry in entries if entry.fits(list(tensors.values()))]
         if len(fitting) != 1:
             names = ", ".join(entry.name for entry in entries)
             raise InputError(f"the shapes in {path} fit {len(fitting)} of the entries {names}: choose one with --entry")

@@ -38,9 +38,9 @@ def profile_lines(manifest: Manifest, calls: Sequence[list[Event]], roofline: Ro
     for names, numbers in ranked[:ROWS]:
         spent = max(seconds[numbers].sum(), 1e-9)
         least = sum(_least_seconds(_kernel(manifest, events[n]), events[n], roofline) for n in numbers) / share
-        rows.append(
-            (duration_text(spent), f"{spent / seconds.sum():.1%}", len(numbers), f"{least / spent:.0%}", *names)
-        )
+        is_known = not any(_kernel(manifest, events[n]).cost.extents for n in numbers)  # or else it depends on data
+        efficiency = f"{least / spent:.0%}" if is_known else ""
+        rows.append((duration_text(spent), f"{spent / seconds.sum():.1%}", len(numbers), efficiency, *names))
     if rest := [number for _, numbers in ranked[ROWS:] for number in numbers]:
         rows.append(
             (

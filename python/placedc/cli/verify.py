@@ -9,9 +9,10 @@ import numpy as np
 import placedc
 from placedc import dtypes
 from placedc.arrays import as_array, is_torch_tensor
-from placedc.cli.loading import FlatEntry, add_load_arguments, entries_named, entry_for_file, load
+from placedc.cli.loading import FlatEntry, add_load_arguments, add_size_argument, entries_named, entry_for_file, load
 from placedc.errors import InputError
 from placedc.plan.signature import RANDOM_STATE
+from placedc.report.sized import require_sizes
 
 # Of the error over the largest value. A 16-bit result is rounded at other places than PyTorch rounds it.
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance", type=float, help="of the error over the largest value (default: 1e-4 in float32)"
     )
+    add_size_argument(parser, "that of the inputs, which are cut or repeated to fit")
     add_load_arguments(parser)
 
 
@@ -41,6 +43,12 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         entry = entries_named(plan.manifest, arguments.entry)[0]
         inputs = [as_array(leaf) for leaf in entry.signature.flatten(*program.example_inputs)]
+    require_sizes(plan.manifest, given := dict(arguments.size))
+    if given:
+        sizes = entry.sizes_of(inputs) | given
+        inputs = [
+            _resized(array, tensor.sized(sizes).shape) for array, tensor in zip(inputs, entry.inputs, strict=True)
+        ]
     with load(plan, arguments) as run:
         outputs = entry.call(run, [array.copy() for array in inputs])
     expected = _run_in_torch(program, entry, inputs)
@@ -57,6 +65,12 @@ def main(arguments: argparse.Namespace) -> int:
         verdict = "ok" if error <= tolerance else "MISMATCH"
         print(f"{name}: {verdict}, error {error:.1e} of the largest value (tolerance {tolerance:g})")
     return int(failures > 0)
+
+
+def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    for axis, size in enumerate(shape):
+        array = array.take(range(size), axis, mode="wrap")
+    return array
 
 
 def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:

@@ -21,7 +21,7 @@ from placedc.plan.manifest import Boxing, Entry, PlacedTensor, Stage
 from placedc.plan.program import Role
 from placedc.plan.signature import Signature
 from placedc.search.simulate import boxing_reason, simulate
-from placedc.sizes import estimate
+from placedc.sizes import estimate, extent_texts
 
 
 def describe_entries(module: ir.Module, signatures: Mapping[str, Signature], hardware: Hardware) -> list[Entry]:
@@ -84,9 +84,10 @@ def _boxing(op: placed.BoxingOp, entry: str, reason: str) -> Boxing:
     shape, dtype, source, target = shape_of(op.result), dtype_of(op.result), layout_of(op.input), layout_of(op.result)
     stays = source.placement == target.placement
     before, after = (sbp_text(layout.sbp) if stays else str(layout) for layout in (source, target))
+    moved = moved_elements(shape, source, target) * dtype.itemsize
     return Boxing(
         kind=boxing_kind(source, target),
-        bytes=estimate(moved_elements(shape, source, target)) * dtype.itemsize,
+        bytes=estimate(moved),
         source=portable_source(op.location),
         entry=entry,
         module=module_of(op.location),
@@ -94,4 +95,5 @@ def _boxing(op: placed.BoxingOp, entry: str, reason: str) -> Boxing:
         before=before,
         after=after,
         reason=reason,
+        extents=extent_texts(moved, *shape),
     )

@@ -16,7 +16,7 @@ from placedc.plan.layout_file import LayoutFile
 from placedc.plan.overview import Overview
 from placedc.plan.packing import Packing
 from placedc.plan.program import CpuKernel, CudaKernel, Program, Role, Send, Usage
-from placedc.sizes import Symbol, evaluate, is_static, maximum, parse_size, size_text, symbols_in, upper
+from placedc.sizes import Symbol, evaluate, extent_texts, maximum, parse_size, symbols_in, upper
 
 
 class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
@@ -29,7 +29,7 @@ class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
 
     @staticmethod
     def of(name: str, shape: Shape, dtype: DType, layout: Layout) -> "PlacedTensor":
-        extents = () if is_static(*shape) else tuple(map(size_text, shape))
+        extents = extent_texts(*shape)
         return PlacedTensor(
             name, tuple(map(upper, shape)), dtype.name, str(layout.placement), sbp_text(layout.sbp), extents
         )
@@ -141,6 +141,7 @@ class Boxing(Struct, frozen=True):
     before: str
     after: str
     reason: str = ""
+    extents: tuple[str, ...] = ()  # of the bytes and then the tensor's sizes, if they vary
 
 
 class CpuCode(Struct):

@@ -24,6 +24,7 @@ class KernelCost(NamedTuple):
 
     flops: int  # of matmuls and attention, as their equivalent in f32
     sizes: list[int]  # the bytes that it touches of each operand
+    extents: tuple[str, ...] = ()  # of the flops and then the sizes, if they vary; those are then for the largest call
 
 
 class CpuKernel(NamedTuple):

@@ -2,25 +2,28 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 
 from placedc.formatting import any_layer, duration_text, size_text, table, tensor_text
 from placedc.layout import broadcast
+from placedc.plan.call_sizes import Condition
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CudaCode, Entry, Manifest, PlacedTensor
 from placedc.plan.program import Gemm, Run, Usage
-from placedc.plan.signature import RANDOM_STATE
+from placedc.plan.signature import RANDOM_STATE, SIZE_OUTPUT
+from placedc.report.sized import at_sizes
 
 
-def explain(manifest: Manifest) -> str:
+def explain(manifest: Manifest, sizes: Mapping[str, int]) -> str:
+    sized = at_sizes(manifest, sizes)
     cpu, cuda = manifest.cpu, manifest.cuda
     needs = [" ".join([cpu.architecture, *cpu.features])] if cpu else []
     if cuda:
         needs.append(f"an NVIDIA GPU (machine code for {', '.join(f'sm_{x}' for x in cuda.architectures)}, and PTX)")
     sections = [
         [f"Workers: {', '.join(manifest.worker_names)}", f"Needs: {'; '.join(needs)}"],
-        *(_entry(manifest, entry) for entry in manifest.entries),
+        *(_entry(sized, x, _sizes(entry, sizes)) for entry, x in zip(manifest.entries, sized.entries, strict=True)),
         _weights(manifest),
         _memory(manifest),
     ]
@@ -29,16 +32,28 @@ def explain(manifest: Manifest) -> str:
 
 
 def _described(tensor: PlacedTensor) -> tuple[str, str]:
-    return tensor_text(tensor.shape, tensor.dtype_name), str(tensor.layout)
+    return tensor_text(tensor.sizes, tensor.dtype_name), str(tensor.layout)
 
 
-def _entry(manifest: Manifest, entry: Entry) -> Iterator[str]:
+def _sizes(entry: Entry, given: Mapping[str, int]) -> list[str]:
+    if not entry.symbols:
+        return []
+    each = (
+        f"{x.name} from {x.low} to {x.high}" + f" (here {given.get(x.name)})" * (x.name in given) for x in entry.symbols
+    )
+    conditions = (f"  Condition: {size} {relation} 0" for size, relation in map(Condition.parse, entry.conditions))
+    return [f"  Sizes: {', '.join(each)}. Time and memory are for the largest call.", *conditions]
+
+
+def _entry(manifest: Manifest, entry: Entry, sizes: list[str]) -> Iterator[str]:
     kernels = max((sum(isinstance(step, Run) for step in program.steps) for program in entry.programs), default=0)
-    yield f"Entry {entry.name}: up to {kernels} kernels a rank"
+    yield f"Entry {entry.name}: up to {kernels} kernels a rank" + " in each block of its loops" * bool(entry.control)
+    yield from sizes
     if entry.overview:
         yield f"  Predicted time: {duration_text(entry.overview.seconds)}"
     ports = [*entry.arguments, *(result for result in entry.results if result[0] == "output")]
-    yield from table((role, tensor.name, *_described(tensor)) for role, tensor in ports if role != "state")
+    shown = [(role, x) for role, x in ports if role != "state" and not x.name.startswith(SIZE_OUTPUT)]
+    yield from table((role, tensor.name, *_described(tensor)) for role, tensor in shown)
     if len(entry.stages) > 1 or entry.microbatches > 1:
         yield from _stages(entry)
     if manifest.cuda:

@@ -23,7 +23,7 @@ from placedc.sizes.arithmetic import (
 )
 from placedc.sizes.extent import Extent, Size, SizeError, Symbol
 from placedc.sizes.spans import Positions, Span, length, span
-from placedc.sizes.syntax import parse_size, size_text
+from placedc.sizes.syntax import extent_texts, parse_size, size_text
 
 __all__ = [
     "Extent",
@@ -36,6 +36,7 @@ __all__ = [
     "divides",
     "estimate",
     "evaluate",
+    "extent_texts",
     "gcd",
     "is_static",
     "lcm",

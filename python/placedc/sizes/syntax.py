@@ -4,7 +4,7 @@ import ast
 import operator
 from functools import lru_cache
 
-from placedc.sizes.arithmetic import maximum, symbol
+from placedc.sizes.arithmetic import is_static, maximum, symbol
 from placedc.sizes.extent import Extent, Size
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
@@ -12,6 +12,11 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 def size_text(size: Size) -> str:
     return size.text(bounded=True) if isinstance(size, Extent) else str(size)
+
+
+def extent_texts(*sizes: Size) -> tuple[str, ...]:
+    """Nothing if all are constants."""
+    return () if is_static(*sizes) else tuple(map(size_text, sizes))
 
 
 @lru_cache(maxsize=4096)
