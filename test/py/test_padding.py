@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
-from compare import assert_matches
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import placedc as pc
+from compare import assert_matches
 
 SIZES = dict.fromkeys(["ids", "mask"], {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=40)})
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 24}

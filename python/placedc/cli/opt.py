@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.memory_limit,
             arguments.precision,
         )
-        options = dataclasses.replace(options, search=arguments.auto)
+        options = dataclasses.replace(options, search=arguments.auto, padding=arguments.padding)
         text = read_mlir(arguments.file)
     except PlacedError as error:
         print(f"placedc-opt: error: {error}", file=sys.stderr)
@@ -72,6 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--microbatches", type=int, default=1, metavar="N", help="slices of the batch (default: 1)")
     parser.add_argument("--auto", action="store_true", help="let search-sbp choose the layouts that are left open")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
+    parser.add_argument("--padding", metavar="INPUT", help="the mask for pack-tokens")
     parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--locations", action="store_true", help="print each op's source location")

@@ -38,9 +38,8 @@ def _described(tensor: PlacedTensor) -> tuple[str, str]:
 def _sizes(entry: Entry, given: Mapping[str, int]) -> list[str]:
     if not entry.symbols:
         return []
-    each = (
-        f"{x.name} from {x.low} to {x.high}" + f" (here {given.get(x.name)})" * (x.name in given) for x in entry.symbols
-    )
+    here = {name: f" (here {value})" for name, value in given.items()}
+    each = (f"{x.name} from {x.low} to {x.high}{here.get(x.name, '')}" for x in entry.symbols)
     conditions = (f"  Condition: {size} {relation} 0" for size, relation in map(Condition.parse, entry.conditions))
     return [f"  Sizes: {', '.join(each)}. Time and memory are for the largest call.", *conditions]
 
