@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import placedc as pc
 from compare import assert_matches
 
-SIZES = dict.fromkeys(["ids", "mask"], {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=40)})
+SIZES = [{0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=40)}] * 2
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 24}
 
 
