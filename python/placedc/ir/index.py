@@ -136,15 +136,16 @@ class Index:
         """With matching quotients and remainders put together again."""
         for atom, coefficient in self.terms.items():
             if isinstance(atom, Remainder):
-                spelt_out = atom.dividend - (atom.dividend // atom.divisor) * atom.divisor
-                other = self + (spelt_out - Index.of(atom)) * coefficient
-                # Where the quotient does not cancel, the result is right but its bounds say less.
-                is_tight = surely_at_most(self.limits[0], other.limits[0]) and surely_at_most(
-                    other.limits[1], self.limits[1]
-                )
-                if is_tight and other._divisions() < self._divisions():
+                quotient = atom.dividend // atom.divisor
+                other = self + (atom.dividend - quotient * atom.divisor - Index.of(atom)) * coefficient
+                # Where the quotient does not cancel, the result is right but its bounds may say less.
+                cancels = other.terms.keys().isdisjoint(x for x in quotient.terms if isinstance(x, Quotient))
+                if other._divisions() < self._divisions() and (cancels or other._is_as_tight_as(self)):
                     return other.recombined()
         return self
+
+    def _is_as_tight_as(self, other: "Index") -> bool:
+        return surely_at_most(other.limits[0], self.limits[0]) and surely_at_most(self.limits[1], other.limits[1])
 
     def _divisions(self) -> int:
         return sum(1 + atom.dividend._divisions() for atom in self.terms if not isinstance(atom, Variable))
