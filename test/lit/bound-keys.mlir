@@ -7,7 +7,7 @@
 
 // Four bands of queries get a start and a stop, which both layers share.
 // CHECK-LABEL: @causal
-// CHECK: %[[RANGES:.*]] = placed.concat {{.*}} -> tensor<1x1x4x2xi64>
+// CHECK: %[[RANGES:.*]] = placed.elementwise select {{.*}} -> tensor<1x1x4x2xi64>
 // CHECK-NEXT: placed.attention {{.*}} within %[[RANGES]]
 // CHECK: placed.elementwise le
 // CHECK: placed.attention {{.*}} within %[[RANGES]]

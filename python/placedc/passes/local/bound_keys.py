@@ -26,7 +26,7 @@ from placedc.ir.masks import BAND, Masked, copy_mask, evaluate_mask, mask_recipe
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.options import Options
-from placedc.sizes import ceil_div, round_up, upper
+from placedc.sizes import Size, ceil_div, is_static, maximum, minimum, surely_at_most, upper
 
 KEY_BLOCK = 64
 # With more keys the blocks grow, so that their table stays linear in the length.
@@ -35,6 +35,8 @@ MAX_KEY_BLOCKS = 256
 FEW_KEYS = 128
 # From this many queries on, computing the mask is a large part of a tile's work.
 MANY_QUERIES = 32
+
+_MASKED, _MIXED, _UNMASKED = range(3)
 
 
 def bound_keys(module: ir.Module, options: Options) -> None:
@@ -62,50 +64,72 @@ def _is_worth_bounding(op: Masked) -> bool:
 
 
 def _key_ranges(op: Masked, with_unmasked: bool) -> ir.Value:
+    """Each step is written so that it fuses into one kernel: every call pays for them if the terms vary."""
     keys = mask_shape(op)[3]
-    block = round_up(ceil_div(upper(keys), MAX_KEY_BLOCKS), KEY_BLOCK)
+    table, block = _classify_blocks(op)
+    shape = shape_of(table)
+    number = functools.partial(build.full, shape, dtype=dtypes.INT64)
+    start = build.elementwise("mul", build.expand(build.iota(shape[3]), shape), number(block))
+    stop = build.elementwise("min", build.elementwise("add", start, number(block)), number(keys))
+
+    def has(comparison: str, kind: int) -> ir.Value:
+        return build.elementwise(comparison, table, build.full(shape, kind, dtypes.INT8))
+
+    def first(condition: ir.Value) -> ir.Value:
+        return build.reduce("min", build.elementwise("select", condition, start, number(keys)), [3])
+
+    is_open = has("ne", _MASKED)
+    ends = [first(is_open), build.reduce("max", build.elementwise("select", is_open, stop, number(0)), [3])]
+    if with_unmasked:
+        ends.append(first(has("eq", _UNMASKED)))
+        is_later = build.elementwise("gt", start, build.broadcast(ends[-1], shape, (0, 1, 2)))
+        ends.append(first(build.elementwise("and", is_later, has("ne", _UNMASKED))))
+    return _side_by_side(ends)
+
+
+def _classify_blocks(op: Masked) -> tuple[ir.Value, Size]:
+    """For each band of queries and each block of keys, what the mask may do there. Also the size of a block."""
+    keys = mask_shape(op)[3]
     along = zip(*map(shape_of, op.terms), strict=True)
     batch, heads, queries, _ = (next((size for size in sizes if size != 1), 1) for sizes in along)
-    shape = batch, heads, ceil_div(queries, BAND), ceil_div(keys, block)
+    block = maximum(ceil_div(keys, MAX_KEY_BLOCKS * KEY_BLOCK), 1) * KEY_BLOCK
+    count = ceil_div(keys, block) if is_static(block) else minimum(ceil_div(keys, KEY_BLOCK), MAX_KEY_BLOCKS)
+    shape = batch, heads, ceil_div(queries, BAND), count
     intervals = Intervals(shape)
 
     def in_blocks(term: ir.Value) -> Interval:
         if _is_stored_whole(term):  # reading it here would cost what skipping it saves
             return intervals.anything(dtype_of(term))
-        ends = (_per_block(combiner, _per_block(combiner, term, 2, BAND), 3, block) for combiner in ("min", "max"))
-        return intervals.between(*ends)
+        low, high = (_per_block(x, _per_block(x, term, 2, shape[2], BAND), 3, count, block) for x in ("min", "max"))
+        return intervals.between(low, high)
 
     mask = evaluate_mask(op, [in_blocks(term) for term in op.terms], intervals.apply)
-    masked = 0 if mask.dtype == dtypes.BOOL else -math.inf
-    may_be_open = build.elementwise("ne", mask.high, intervals.number(masked))
-
-    number = functools.partial(build.full, shape, dtype=dtypes.INT64)
-    start = build.elementwise("mul", build.expand(build.iota(shape[3]), shape), number(block))
-    stop = build.elementwise("min", build.elementwise("add", start, number(block)), number(keys))
-
-    def first(condition: ir.Value) -> ir.Value:
-        return build.reduce("min", build.elementwise("select", condition, start, number(keys)), [3])
-
-    ends = [first(may_be_open), build.reduce("max", build.elementwise("select", may_be_open, stop, number(0)), [3])]
-    if with_unmasked:
-        neutral = intervals.number(mask.dtype == dtypes.BOOL)
-        is_unmasked = build.elementwise("and", *(build.elementwise("eq", x, neutral) for x in (mask.low, mask.high)))
-        ends.append(first(is_unmasked))
-        is_later = build.elementwise("gt", start, build.broadcast(ends[-1], shape, (0, 1, 2)))
-        ends.append(first(build.elementwise("gt", is_later, is_unmasked)))
-    return build.concat([build.reshape(x, (*shape[:3], 1)) for x in ends], 3)
+    masked, neutral = map(intervals.number, (0, 1) if mask.dtype == dtypes.BOOL else (-math.inf, 0))
+    is_unmasked = build.elementwise("and", *(build.elementwise("eq", x, neutral) for x in (mask.low, mask.high)))
+    kind = functools.partial(build.full, shape, dtype=dtypes.INT8)
+    if_open = build.elementwise("select", is_unmasked, kind(_UNMASKED), kind(_MIXED))
+    return build.elementwise("select", build.elementwise("ne", mask.high, masked), if_open, kind(_MASKED)), block
 
 
-def _per_block(combiner: str, term: ir.Value, dim: int, block: int) -> ir.Value:
-    """The least or the greatest element of each block along `dim`."""
+def _side_by_side(parts: list[ir.Value]) -> ir.Value:
+    """Along a new last dimension. Unlike a concat, this takes the reductions that give the parts into its kernel."""
+    shape = (*shape_of(parts[0]), len(parts))
+    result, *others = (build.broadcast(part, shape, (0, 1, 2)) for part in parts)
+    place = build.expand(build.iota(len(parts)), shape)
+    for number, part in enumerate(others, 1):
+        is_here = build.elementwise("eq", place, build.full(shape, number, dtypes.INT64))
+        result = build.elementwise("select", is_here, part, result)
+    return result
+
+
+def _per_block(combiner: str, term: ir.Value, dim: int, count: Size, block: Size) -> ir.Value:
+    """The least or the greatest element of each of `count` blocks along `dim`."""
     size = shape_of(term)[dim]
     if size == 1:
         return term
-    block = min(block, upper(size))
-    padding = dtypes.identity(combiner, dtype_of(term))
-    padded = build.pad(term, dim, 0, round_up(size, block) - size, padding)
-    blocks = build.reshape(padded, build.resized(shape_of(term), dim, ceil_div(size, block), block))
-    return build.reduce(combiner, blocks, [dim + 1])
+    block = upper(size) if surely_at_most(size, block) else block
+    padded = build.pad(term, dim, 0, count * block - size, dtypes.identity(combiner, dtype_of(term)))
+    return build.reduce(combiner, build.reshape(padded, build.resized(shape_of(term), dim, count, block)), [dim + 1])
 
 
 def _replace_with_ranges(op: Masked, ranges: ir.Value) -> None:

@@ -75,8 +75,10 @@ class AttentionBlock(ABC):
         # Blocks that own queries and blocks that own keys use the same memory, and so do a kernel's tilings.
         self._shared_bytes = 0
         self._owned_tiles = [self._tile(tiling.rows, size) for size in tiling.owned_sizes]
+        self._passed = frame.overlay(self._shared_bytes, tiling.passed, self.dtype)  # once the streams have ended
+        end = self._shared_bytes + tiling.passed * self.dtype.itemsize
         self._streamed_tiles = [self._tile(tiling.step, size, tiling.stages) for size in tiling.streamed_sizes]
-        self._passed = self.shared(tiling.passed, self.dtype)
+        self._shared_bytes = max(self._shared_bytes, end)
 
     @abstractmethod
     def generate(self) -> None: ...
@@ -249,9 +251,12 @@ class AttentionBlock(ABC):
         return [self._first_column(size) + column for column in columns]
 
     def store(self, number: int, owned: Sequence[tuple[Index, Register]], sums: Grid) -> None:
-        shape, lanes = shape_of(self.ops[number].result), self.products.lanes
-        for first, vectors in zip(self.result_columns(static(shape[3])), zip(*sums, strict=True), strict=True):
-            parts = runs(self.frame, first, lanes, shape[3])
+        shape = shape_of(self.ops[number].result)
+        size = static(shape[3])
+        starts, sums = self.products.for_storing(sums, self.tiling.columns(size))
+        lanes = sums[0][0].lanes
+        for start, vectors in zip(starts, zip(*sums, strict=True), strict=True):
+            parts = runs(self.frame, self._first_column(size) + start, lanes, size)
             picks = list(itertools.batched(range(lanes), lanes // len(parts), strict=True))
             for (row, is_real), vector in zip(owned, vectors, strict=True):
                 for (columns, exists), own in zip(parts, picks, strict=True):
@@ -273,6 +278,7 @@ class AttentionBlock(ABC):
                 for start, x in zip(starts, state, strict=True)
             ]
 
+        gpu.barrier()
         with nest.only_if(nest.compute(self.split) > 0):
             for place, x in zip(places(self.split - 1), state, strict=True):
                 passed[place] = x

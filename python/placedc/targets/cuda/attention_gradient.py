@@ -8,7 +8,7 @@ block in one order: there are no atomics, and the bits are the same in every run
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from placedc.codegen.masks import is_open
 from placedc.codegen.nest import Registers
@@ -18,9 +18,9 @@ from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.index import Index
 from placedc.sizes import ceil_div
-from placedc.targets.cuda.attention_block import AttentionBlock
+from placedc.targets.cuda.attention_block import AttentionBlock, Stream
 from placedc.targets.cuda.attention_spans import Span
-from placedc.targets.cuda.warp_products import Grid, as_grid, flattened
+from placedc.targets.cuda.warp_products import Dots, Grid, as_grid, flattened
 
 
 class AttentionGradient(AttentionBlock):
@@ -42,9 +42,9 @@ class AttentionGradient(AttentionBlock):
 
     def _of_queries(self, top: Index) -> None:
         op, tiling, products = self.op, self.tiling, self.products
+        dots = self.own(op.query, top, 0), self.own(self.gradient, top, 1)
         owned, span = self.owned_rows(top, self.queries), self.spans.keys_seen(top, tiling.rows)
         queries = [query for query, _ in owned]
-        dots = self.own(op.query, top, 0), self.own(self.gradient, top, 1)
         streams = keys, _ = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.key, op.value))]
         saved = [self._prepared(self._saved_for(query)) for query in queries]
 
@@ -54,8 +54,7 @@ class AttentionGradient(AttentionBlock):
                 self.drop_strays(is_careful, keys, number)
                 return self.biases(span, number, queries)
 
-            first, second = (dot(self.whole(x, number)) for dot, x in zip(dots, streams, strict=True))
-            _, slopes = self._slopes(span, number, first, second, biases, lambda row, column: saved[row])
+            _, slopes = self._slopes(span, number, dots, streams, biases, lambda row, column: saved[row])
             return flattened(products.add_weighted(as_grid(sums, len(owned)), slopes, self.columns(keys, number)))
 
         def compute(is_careful: Register | None) -> Registers:
@@ -70,8 +69,8 @@ class AttentionGradient(AttentionBlock):
 
     def _of_keys(self, top: Index) -> None:
         op, tiling, products, nest = self.op, self.tiling, self.products, self.nest
-        owned, span = self.owned_rows(top, self.keys), self.spans.queries_seeing(top, tiling.rows, self.lane)
         dots = self.own(op.key, top, 0), self.own(op.value, top, 1)
+        owned, span = self.owned_rows(top, self.keys), self.spans.queries_seeing(top, tiling.rows, self.lane)
         streams = [self.stream(x, slot, tiling.is_staged) for slot, x in enumerate((op.query, self.gradient))]
         tables = [self.shared(tiling.stages * tiling.step, self.dtype) for _ in range(2 + (self.unit == 1))]
         zeros = [products.zeros(tiling.columns(size), products.lanes) for size in (self.depth, self.width)]
@@ -107,8 +106,7 @@ class AttentionGradient(AttentionBlock):
                 ]
 
             biases = functools.partial(self.biases, span, number, [key for key, _ in owned], owns_keys=True)
-            first, second = (dot(self.whole(x, number)) for dot, x in zip(dots, streams, strict=True))
-            factors = reversed(self._slopes(span, number, first, second, biases, lambda row, column: saved(column)))
+            factors = reversed(self._slopes(span, number, dots, streams, biases, lambda row, column: saved(column)))
             results = [
                 products.add_weighted(sums, left, self.columns(stream, number)) if name in self.numbers else sums
                 for name, sums, left, stream in zip(("key", "value"), halves(carried), factors, streams, strict=True)
@@ -129,36 +127,40 @@ class AttentionGradient(AttentionBlock):
         return [self.emitter.at(products, (*row, Index())), lane_of(pair, 0), lane_of(pair, 1)]
 
     def _prepared(self, saved: Registers) -> Registers:
-        """The mean of a query's gradients of the weights, and then what is taken from its scores, in their unit."""
+        """What is added to a query's gradients of the weights, and then what is added to its scores, in their unit."""
         mean, peak, log_total = saved
-        return saved if self.unit == 1 else [mean, (peak + log_total) * self.unit]
+        return [-mean, -peak, -log_total] if self.unit == 1 else [-mean, (peak + log_total) * -self.unit]
 
     def _slopes(
         self,
         span: Span,
         number: Index,
-        dots: Grid,
-        of_weights: Grid,
+        dots: Sequence[Dots],
+        streams: Sequence[Stream],
         find_biases: Callable[[], Grid],
         saved: Callable[[int, int], Registers],
     ) -> tuple[Grid, Grid]:
         """The weights of a tile, and the gradients of its scores."""
-        rows, count, scale = len(dots), len(flattened(dots)), self.op.scale.value * self.unit
+        zeros, scale = self.products.zeros(self.tiling.warp_step, 2), self.op.scale.value * self.unit
+        rows, count = len(zeros), len(flattened(zeros))
+        addends = (saved(row, column) for row in range(rows) for column in range(count // rows))
+        means, *shifts = ([x.splat(2) for x in each] for each in zip(*addends, strict=True))
+        scores = flattened(dots[0](self.whole(streams[0], number), zeros))
+        centred = flattened(dots[1](self.whole(streams[1], number), as_grid(means, rows)))
+        if self.unit == 1:
+            scores = [dot * scale for dot in scores]
+        else:  # the mask adds nothing, so the shift can come first, in the same instruction
+            scores = [dot.multiply_add(scale, shift) for dot, shift in zip(scores, shifts.pop(), strict=True)]
 
         def mask(values: Registers) -> Registers:
             biases = find_biases()
             seen = [is_open(bias).select(x, 0) for x, bias in zip(values[count:], flattened(biases), strict=True)]
             return [*self.masked(values[:count], biases), *seen]
 
-        given = [*(dot * scale for dot in flattened(dots)), *flattened(of_weights)]
-        values = self.unless_unmasked(span, number, given, mask)
-        weights, slopes = as_grid(values[:count], rows), as_grid(values[count:], rows)
-        for column in range(count // rows):
-            for row in range(rows):
-                mean, *shifts = saved(row, column)
-                weights[row][column] = self.power(functools.reduce(Register.__sub__, shifts, weights[row][column]))
-                slopes[row][column] = weights[row][column] * (slopes[row][column] - mean)
-        return weights, slopes
+        values = self.unless_unmasked(span, number, scores + centred, mask)
+        weights = [self.power(x) for x in functools.reduce(_added, shifts, values[:count])]
+        slopes = [weight * x for weight, x in zip(weights, values[count:], strict=True)]
+        return as_grid(weights, rows), as_grid(slopes, rows)
 
 
 def _added(first: Registers, second: Registers) -> Registers:

@@ -9,7 +9,7 @@ from placedc.ir.index import Index
 from placedc.ir.kernels import stored_values
 from placedc.ir.masks import Masked
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import static, upper
+from placedc.sizes import is_static, static, upper
 from placedc.targets.cuda.attention_block import AttentionBlock
 from placedc.targets.cuda.attention_tiling import Problem, Tiling, choose_tilings
 from placedc.targets.cuda.frame import Frame
@@ -19,7 +19,7 @@ def generate_tiled(kind: Callable[[Frame, Tiling, Index, Index], AttentionBlock]
     nest, tilings = frame.nest, choose_tilings(_problem_of(frame.kernel))
     frame.resident_blocks = min(tiling.resident for tiling in tilings)
     *larger, last = tilings
-    if not larger:
+    if not larger and is_static(last.blocks):
         kind(frame, last, *frame.launch(last.blocks, last.threads)).generate()
         return
     chosen, count = long(len(larger)), nest.compute(last.blocks)
@@ -28,6 +28,9 @@ def generate_tiled(kind: Callable[[Frame, Tiling, Index, Index], AttentionBlock]
         suits = (spare_blocks >= 0) & (spare_queries >= 0)
         chosen, count = suits.select(long(number), chosen), suits.select(nest.compute(tiling.blocks), count)
     block, thread = frame.launch(upper(last.blocks), last.threads, count)
+    # Still the thread's number, but LLVM cannot tell. It would compute what follows from that alone ahead of the
+    # blocks' turns, for every tiling at once, and then spill it.
+    thread = nest.bind((nest.compute(thread) + (nest.compute(block) >> 40)) & (last.threads - 1), last.threads)
     for number, tiling in enumerate(tilings):
         with nest.only_if(chosen.compare("eq", number)):
             kind(frame, tiling, nest.bind(nest.compute(block), tiling.blocks), thread).generate()

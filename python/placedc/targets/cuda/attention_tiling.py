@@ -47,6 +47,7 @@ class Tiling:
     parts: int = 1  # blocks that compute the same scores, and share out the results' columns
     is_staged: bool = True  # whether the factors of the scores pass through shared memory
     holds: bool = False  # whether the owned rows stay in registers
+    trades: bool = True
     resident: int = 2  # blocks that a multiprocessor's registers must hold
 
     @property
@@ -118,8 +119,9 @@ class Tiling:
         def in_row(sizes: list[int]) -> int:
             return sum(row_stride(size, self.problem.dtype) for size in sizes) * self.problem.dtype.itemsize
 
-        tiles = self.rows * in_row(self.owned_sizes) + self.stages * self.step * in_row(self.streamed_sizes)
-        return tiles + self.passed * dtypes.accumulator(self.problem.dtype).itemsize
+        streamed = self.stages * self.step * in_row(self.streamed_sizes)
+        passed = self.passed * dtypes.accumulator(self.problem.dtype).itemsize
+        return self.rows * in_row(self.owned_sizes) + max(streamed, passed)
 
 
 def choose_tilings(problem: Problem) -> list[Tiling]:

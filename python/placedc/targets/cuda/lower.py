@@ -13,8 +13,9 @@ from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool,
 from placedc.targets.cuda.overlap import with_overlap
 from placedc.targets.cuda.target import OLDEST
 
+# `canonicalize` is slow on the repeated ops that `cse` removes.
 _TO_NVVM = (
-    "builtin.module(canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
+    "builtin.module(cse,canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
     "gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}),"
     "convert-vector-to-llvm,convert-arith-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
 )

@@ -37,8 +37,8 @@ class TiledAttention(AttentionBlock):
     def generate(self) -> None:
         op, tiling = self.op, self.tiling
         top = (Index(tiling.tasks - 1) - self.task) * tiling.rows  # under a causal mask, the last see the most keys
-        self.owned, self.span = self.owned_rows(top, self.queries), self.spans.keys_seen(top, tiling.rows)
         self.dots = self.own(op.query, top)
+        self.owned, self.span = self.owned_rows(top, self.queries), self.spans.keys_seen(top, tiling.rows)
         self.values = self.stream(op.value, -1, is_whole=False)
         self.key_tiles = [self.stream(op.key, 0, is_whole=True)] if tiling.is_staged else []
         self.run(self._all_tiles, self._merge, self._finish, may_repeat=bool(len(op.terms)))
@@ -55,7 +55,8 @@ class TiledAttention(AttentionBlock):
             return self.masked(scores, self.biases(self.span, number, [query for query, _ in self.owned]))
 
         keys = self.whole(self.key_tiles[0] if self.key_tiles else self.rows_of(self.op.key), number)
-        scaled = [dot * (self.op.scale.value * self.unit) for dot in flattened(self.dots(keys))]
+        dots = self.dots(keys, self.products.zeros(self.tiling.warp_step, 2))
+        scaled = [dot * (self.op.scale.value * self.unit) for dot in flattened(dots)]
         scores = as_grid(self.unless_unmasked(self.span, number, scaled, mask), len(self.owned))
         heads, weights, outputs = [], [], []
         for row, (old_peak, total, *sums) in zip(scores, as_grid(state, len(scores)), strict=True):

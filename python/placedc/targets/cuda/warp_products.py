@@ -8,16 +8,18 @@ factor of the next, so scores never leave the registers.
 import itertools
 from collections.abc import Callable
 
+from mlir.dialects import llvm
+
 from placedc import dtypes
 from placedc.codegen import elements
 from placedc.codegen.nest import Nest, Registers
-from placedc.codegen.register import Register
+from placedc.codegen.register import Register, integer_type, shaped
 from placedc.codegen.scalars import lane_of
 from placedc.ir.index import Index
 from placedc.sizes import ceil_div
 from placedc.targets.cuda.attention_operands import Rows, Tile
 from placedc.targets.cuda.attention_tiling import SIDE, STEP, Tiling
-from placedc.targets.cuda.buffer import memory_type
+from placedc.targets.cuda.buffer import from_lanes, memory_type
 from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.team import shuffled
 from placedc.targets.cuda.tensor_cores import Fragments, load_fragments, multiply
@@ -25,7 +27,7 @@ from placedc.targets.cuda.tensor_cores import Fragments, load_fragments, multipl
 ROW_THREADS = 4
 
 Grid = list[list[Register]]  # for each of a thread's rows, its vectors
-Dots = Callable[[Rows | Tile], Grid]  # the products of each owned row with each of these
+Dots = Callable[[Rows | Tile, Grid], Grid]  # adds the products of each owned row with each of these rows to a grid
 
 
 def as_grid(registers: Registers, rows: int) -> Grid:
@@ -52,10 +54,14 @@ class Products:
     def zeros(self, count: int, lanes: int) -> Grid:
         return [[elements.number(0, self.dtype, lanes)] * (count // ROW_THREADS // lanes) for _ in range(self.rows)]
 
+    def for_storing(self, sums: Grid, count: int) -> tuple[list[Index], Grid]:
+        """The weighted sums of `count` columns as they are best stored, with where this thread's vectors start."""
+        return self.columns(count, self.lanes), sums
+
     def owning(self, owned: Rows | Tile, depth: int) -> Dots:
         lanes, columns = self.lanes, self.columns(self.tiling.warp_step, 2)
 
-        def dots(streamed: Rows | Tile) -> Grid:
+        def dots(streamed: Rows | Tile, initial: Grid) -> Grid:
             def add(k: Index, carried: Registers) -> Registers:
                 sums = as_grid(carried, self.rows)
                 left = [owned.read(self.line + row * SIDE, k * lanes, lanes) for row in range(self.rows)]
@@ -67,8 +73,7 @@ class Products:
                             row[number] = right.multiply_add(lane_of(x, lane), row[number])
                 return flattened(sums)
 
-            zeros = flattened(self.zeros(self.tiling.warp_step, 2))
-            return as_grid(self.nest.fold(ceil_div(depth, lanes), zeros, add), self.rows)
+            return as_grid(self.nest.fold(ceil_div(depth, lanes), flattened(initial), add), self.rows)
 
         return dots
 
@@ -97,9 +102,9 @@ class TensorCoreProducts(Products):
         steps = range(0, depth, STEP)
         held = [self._owned_fragments(owned, k) for k in steps] if isinstance(owned, Rows) else None
 
-        def dots(streamed: Rows | Tile) -> Grid:
+        def dots(streamed: Rows | Tile, initial: Grid) -> Grid:
             assert isinstance(streamed, Tile)
-            sums = self.zeros(self.tiling.warp_step, 2)
+            sums = [list(row) for row in initial]
             row, column = self.lane // STEP * SIDE + self.lane % SIDE, self.lane // SIDE % 2 * SIDE
             for k in steps:
                 left = held[k // STEP] if held else self._owned_fragments(owned, k)
@@ -121,6 +126,22 @@ class TensorCoreProducts(Products):
             for column in range(0, len(sums[0]) * SIDE, STEP):
                 _accumulate(sums, column, left, self._square(streamed, k, column, transpose=True))
         return sums
+
+    def for_storing(self, sums: Grid, count: int) -> tuple[list[Index], Grid]:
+        """Neighbours trade halves of two fragments, so that each store of a row fills a sector of memory."""
+        if not self.tiling.trades:
+            return super().for_storing(sums, count)
+        (pair, side), narrow = divmod(self.member, 2), memory_type(self.tiling.problem.dtype)
+        is_odd = self.nest.compute(side) > 0
+
+        def traded(fragments: Fragments) -> Register:
+            first, second = (Register(llvm.bitcast(integer_type(32), x.resize(narrow).value)) for x in fragments)
+            taken = shuffled(is_odd.select(first, second), 1)
+            words = from_lanes([is_odd.select(taken, first), is_odd.select(second, taken)])
+            return Register(llvm.bitcast(shaped(narrow, 4), words.value))
+
+        starts = [side * SIDE + pair * 4 + first for first in range(0, count, STEP)]
+        return starts, [[traded(x) for x in itertools.batched(row, 2, strict=True)] for row in sums]
 
     def _square(self, tile: Tile, top: int, left: int, transpose: bool = False) -> Fragments:
         corner = tile.offset(self.lane % STEP + top, self.lane // STEP * SIDE + left)
