@@ -79,7 +79,7 @@ def _room(value: ir.Value) -> int:
 
 def _side_by_side(exchange: placed.ExchangeOp) -> list[list[ir.Value]]:
     """The pieces that it receives, in runs that lie together. NCCL's all-gather needs all of them in one."""
-    pieces = list(exchange.received)
+    pieces = list[ir.Value](exchange.received)
     is_gather = len(pieces) == len(exchange.pieces) and len(set(exchange.pieces)) == 1
     return [pieces] if is_gather else [[piece] for piece in pieces]
 

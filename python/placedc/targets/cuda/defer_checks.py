@@ -9,19 +9,17 @@ behind it.
 
 from mlir import ir
 
-from placedc.ir.attributes import DEVICE
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions, terminator
+from placedc.ir.functions import body_ops, cuda_functions, terminator
 from placedc.passes.options import Options
 
 
 def defer_checks(module: ir.Module, options: Options) -> None:
-    for function in functions(module):
-        if DEVICE in function.attributes and device_of(function) == "cuda":
-            checked = set[ir.Value]()
-            for op in [op for op in body_ops(function) if isinstance(op, placed.CheckOp)]:
-                if op.condition in checked:
-                    op.operation.erase()
-                else:
-                    checked.add(op.condition)
-                    op.move_before(terminator(function))
+    for function in cuda_functions(module):
+        checked = set[ir.Value]()
+        for op in [op for op in body_ops(function) if isinstance(op, placed.CheckOp)]:
+            if op.condition in checked:
+                op.operation.erase()
+            else:
+                checked.add(op.condition)
+                op.move_before(terminator(function))

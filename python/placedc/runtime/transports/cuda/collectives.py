@@ -4,13 +4,13 @@ It reads the programs of all ranks, so that every process comes to the same answ
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from placedc.layout import Worker
 from placedc.plan.program import Piece, Program, Receive, Send
 
-Pieces = Mapping[int, Sequence[tuple[int, Piece]]]  # by rank, each with the rank at its other end
+Pieces = dict[int, list[tuple[int, Piece]]]  # by rank, each with the rank at its other end
 
 
 class Collective(NamedTuple):
@@ -20,24 +20,31 @@ class Collective(NamedTuple):
     ranks: tuple[int, ...]
 
 
-def find_collectives(programs: Iterable[Program], workers: Sequence[Worker]) -> dict[tuple[int, int], Collective]:
+def find_collectives(programs: Sequence[Program], workers: Sequence[Worker]) -> dict[tuple[int, int], Collective]:
     """By exchange and rank."""
-    sides: dict[int, dict[str, dict[int, list[tuple[int, Piece]]]]] = {}
+    found: dict[tuple[int, int], Collective] = {}
+    all_received = _between_gpus(programs, Receive, workers)
+    for exchange, sent in _between_gpus(programs, Send, workers).items():
+        for ranks in _connected(sent):
+            if _is_all_gather(ranks, sent, all_received[exchange]):
+                found |= {(exchange, rank): Collective("all-gather", ranks) for rank in ranks}
+            elif len(ranks) > 2 and all(_broadcasts(rank, ranks, sent[rank]) for rank in ranks):
+                found |= {(exchange, rank): Collective("broadcasts", ranks) for rank in ranks}
+    return found
+
+
+def _between_gpus(
+    programs: Iterable[Program], side: type[Send] | type[Receive], workers: Sequence[Worker]
+) -> dict[int, Pieces]:
+    """By exchange."""
+    pieces: dict[int, Pieces] = defaultdict(lambda: defaultdict(list))
     for program in programs:
-        for step in (step for step in program.steps if isinstance(step, Send | Receive)):
-            side = sides.setdefault(step.exchange, {"send": defaultdict(list), "receive": defaultdict(list)})[step.side]
+        for step in (step for step in program.steps if isinstance(step, side)):
             for piece in (piece for piece in step.pieces if piece.size):
                 for own, peer in zip(program.workers, piece.peers, strict=True):
                     if workers[own].device == workers[peer].device == "cuda":
-                        side[workers[own].rank].append((workers[peer].rank, piece))
-    found = {}
-    for exchange, side in sides.items():
-        for ranks in _connected(side["send"]):
-            if _is_all_gather(ranks, side["send"], side["receive"]):
-                found |= {(exchange, rank): Collective("all-gather", ranks) for rank in ranks}
-            elif len(ranks) > 2 and all(_broadcasts(rank, ranks, side["send"][rank]) for rank in ranks):
-                found |= {(exchange, rank): Collective("broadcasts", ranks) for rank in ranks}
-    return found
+                        pieces[step.exchange][workers[own].rank].append((workers[peer].rank, piece))
+    return pieces
 
 
 def _connected(sent: Pieces) -> set[tuple[int, ...]]:
