@@ -126,7 +126,9 @@ class Driver:
         self.images.append(ctypes.string_at(image + len(text) + 1, 64))
         require("cubins" not in self.refuses or self.images[-1][:4] != b"\x7fELF", "the cubin is invalid")
         code = text.removeprefix(IMAGE_MARK).decode()
-        loaded = kernels.load_module(code) if text.startswith(IMAGE_MARK) else ptx.load_module(code, self)
+        loaded = (
+            kernels.load_module(code, self.architecture) if text.startswith(IMAGE_MARK) else ptx.load_module(code, self)
+        )
         self.make(module, (self.gpu, loaded))
 
     def cuModuleGetFunction(self, function, module, name):

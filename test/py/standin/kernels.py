@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from placedc.codegen.toolchain import llvm_tool, run_tool
+from standin.warp_groups import with_warp_groups_on_host
 
 WEIGHT, CONSTANT, RESULT, SHARED = range(4)
 MAX_SHARED_BYTES = 48 * 1024
@@ -64,7 +65,8 @@ class Region(ctypes.Structure):
 
 
 class Kernel:
-    def __init__(self, library, text, name):
+    def __init__(self, library, text, name, architecture):
+        self._architecture = architecture
         parameters, group = re.search(rf"define ptx_kernel void @{name}\((.*)\) #(\d+)", text).groups()
         self.name, self._entry = name, library[f"{name}.entry"]
         self.sizes = [int((re.search(r"\((\d+)\)", x) or [0, 0])[1]) for x in parameters.split(", ")]
@@ -81,6 +83,7 @@ class Kernel:
 
     def run(self, blocks, threads, shared, addresses):
         """Gives the first fault, if there is one."""
+        ctypes.c_int32.in_dll(_threads(), "standin_architecture").value = self._architecture
         dynamic = Region(ctypes.addressof(ctypes.c_char.in_dll(_threads(), "dynamic_shared")), shared, SHARED)
         regions = [*map(Region, addresses, self.sizes, self._kinds), *self._shared, dynamic]
         arguments, table = (ctypes.c_void_p * len(addresses))(*addresses), (Region * len(regions))(*regions)
@@ -88,7 +91,7 @@ class Kernel:
 
 
 @functools.cache
-def load_module(text):
+def load_module(text, architecture):
     """The kernels by name."""
     names = re.findall(r"define ptx_kernel void @(\w+)\(", text)
     _threads()
@@ -98,7 +101,7 @@ def load_module(text):
         code = Path(folder, "kernels.o")
         run_tool([llvm_tool("llc"), *flags, "-o", str(code)], _for_host(text).encode())
         library = _link(code, ctypes.RTLD_LOCAL)
-    return {name: Kernel(library, text, name) for name in names}
+    return {name: Kernel(library, text, name, architecture) for name in names}
 
 
 @functools.cache
@@ -127,7 +130,8 @@ def _for_host(text):
     assert len(re.findall(r" = load |^  store ", text, re.M)) == text.count("@standin_access")
     text = re.sub(r"^declare (.*) @(llvm\.nvvm\.[\w.]+)\((.*)\).*$", _declared, text, flags=re.M)
     text = re.sub(r"@(llvm\.nvvm\.[\w.]+)", lambda call: "@" + _CALLS.get(call[1], f"host.{call[1]}"), text)
-    return re.sub(r"define ptx_kernel void @(\w+)\((.*)\) #\d+ \{", _with_entry, text) + _PRELUDE
+    text = re.sub(r"define ptx_kernel void @(\w+)\((.*)\) #\d+ \{", _with_entry, text)
+    return with_warp_groups_on_host(text) + _PRELUDE
 
 
 def _checked(is_write, access):

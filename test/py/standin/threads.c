@@ -40,6 +40,7 @@ typedef struct {
   uint32_t taken[4];
   Copy copies[MAX_COPIES]; // started and not yet waited for, oldest first
   int copy_count, group;
+  bool has_unpublished; // writes to shared memory, which wgmma might not see
 } Thread;
 
 _Alignas(1024) char dynamic_shared[256 << 10];
@@ -107,6 +108,7 @@ void standin_access(char *address, int64_t size, int64_t alignment, int32_t is_w
     fail("does not wait for the kernel before it");
   if (region->kind <= CONSTANT)
     return;
+  threads[current].has_unpublished |= is_write && region->kind == SHARED;
   uint32_t me = block * block_size + current + 1;
   for (Stamp *written = region->stamps + 2 * (address - region->start); size--; written += 2) {
     Stamp *read = written + 1;
@@ -195,6 +197,37 @@ static void multiply(Thread *warp, int instruction) {
       memcpy(&warp[lane].taken[i], &sum, sizeof sum);
     }
 }
+
+int32_t standin_architecture;
+int32_t standin_has_warp_groups(void) { return standin_architecture == 90; }
+void standin_publish(void) { threads[current].has_unpublished = false; }
+
+// As "Shared Memory Matrix Layout" and "Matrix Descriptor Format" of the PTX manual have it, for the swizzled forms.
+static float described(uint64_t descriptor, bool is_transposed, int line, int k, int instruction) {
+  uint32_t leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4, width = 256 >> (descriptor >> 62);
+  uint32_t run = is_transposed ? k : line, along = 2 * (is_transposed ? line : k);
+  uint32_t address = (descriptor << 4) + run / 8 * stride + run % 8 * width + along / width * leading + along % width;
+  address ^= address >> 3 & (width - 16);
+  char *element = dynamic_shared + ((address - (uintptr_t)dynamic_shared) & 0x3FFFF);
+  standin_access(element, 2, 2, false);
+  return widened(*(uint16_t *)element, 0, instruction);
+}
+
+/// This thread's part of a wgmma.
+void standin_group_product(float *sums, int32_t count, uint64_t a, uint64_t b, int32_t is_half, int32_t turn_a, int32_t turn_b) {
+  if (threads[current].has_unpublished)
+    fail("multiplies tiles without a fence after its writes");
+  int instruction = is_half ? MULTIPLY_F16 : MULTIPLY_BF16, top = current % 128 / WARP * 16 + current % WARP / 4;
+  for (int k = 0; k < 16; k++) {
+    float upper = described(a, turn_a, top, k, instruction), lower = described(a, turn_a, top + 8, k, instruction);
+    for (int i = 0; i < count / 2; i++) {
+      float right = described(b, turn_b, i / 2 * 8 + current % 4 * 2 + i % 2, k, instruction);
+      sums[i / 2 * 4 + i % 2] += upper * right, sums[i / 2 * 4 + 2 + i % 2] += lower * right;
+    }
+  }
+}
+void standin_group_commit(void) {}
+void standin_group_wait(int32_t groups_left) {}
 
 // Threads 8 m to 8 m + 7 give the rows of matrix m. Four consecutive threads take one row, or one column.
 static void load_matrices(Thread *warp, bool transpose) {

@@ -50,6 +50,11 @@ def suits_library(op: placed.MatmulOp) -> bool:
     batches, rows, depth, columns, itemsize, widens = problem_of(op)
     if not is_static(*extents_of(op)) or batches > MAX_BATCHES or (widens and rows < MANY_ROWS):
         return False
+    factors = zip(factors_of(op), as_matrices(op), strict=True)
+    if any(
+        matrix is None and factor.narrow == factor.value and factor.vector_direction() for factor, matrix in factors
+    ):
+        return False  # it would need a copy of what our kernel reads in place
     return itemsize > 2 or (batches * rows * depth * columns >= LARGE and min(rows, columns) >= WIDE)
 
 

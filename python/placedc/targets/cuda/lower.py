@@ -12,6 +12,7 @@ from mlir.passmanager import PassManager
 from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool, run_tool
 from placedc.targets.cuda.overlap import with_overlap
 from placedc.targets.cuda.target import OLDEST
+from placedc.targets.cuda.warp_groups import with_warp_groups
 
 # `canonicalize` is slow on the repeated ops that `cse` removes.
 _TO_NVVM = (
@@ -50,13 +51,12 @@ class Cubin(NamedTuple):
 
 
 def to_cubin(ptx: bytes, architecture: int) -> Cubin:
+    ptx, name = with_warp_groups(with_overlap(ptx, architecture), architecture)
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
-        source.write_bytes(with_overlap(ptx, architecture))
-        report = finish_tool([*ptxas_command(architecture), "--verbose", str(source), "-o", str(cubin)]).stderr
+        source.write_bytes(ptx)
+        report = finish_tool(
+            [cuda_toolkit_file("bin/ptxas"), f"--gpu-name={name}", "--verbose", str(source), "-o", str(cubin)]
+        ).stderr
         usage = {x["symbol"]: (int(x["registers"]), int(x["spilled"])) for x in _USAGE.finditer(report.decode())}
         return Cubin(cubin.read_bytes(), usage)
-
-
-def ptxas_command(architecture: int) -> list[str]:
-    return [cuda_toolkit_file("bin/ptxas"), f"--gpu-name=sm_{architecture}"]

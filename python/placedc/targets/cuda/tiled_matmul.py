@@ -11,11 +11,12 @@ from mlir.dialects import gpu
 
 from placedc.arrays import ceil_div
 from placedc.codegen.nest import Registers
+from placedc.codegen.register import long
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import estimate, gcd, static, upper
+from placedc.sizes import Size, estimate, gcd, is_static, lower, static, upper
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.frame import Frame
@@ -23,26 +24,47 @@ from placedc.targets.cuda.gemm import extents_of, problem_of
 from placedc.targets.cuda.shared_tiles import Ring
 from placedc.targets.cuda.tensor_cores import commit_copies, wait_for_copies
 from placedc.targets.cuda.tile_products import GroupProduct, ThreadProduct, TileProduct, WarpProduct
-from placedc.targets.cuda.tiling import SUMS_PADDING, Tiling, choose_tiling
+from placedc.targets.cuda.tiling import ENOUGH_BLOCKS, SUMS_PADDING, Tiling, choose_tiling, smaller_tiling
 from placedc.targets.cuda.warp_groups import has_warp_groups
 
 EPILOGUE_VECTORS = 4  # that a thread reads the operands for before it stores any
 
 
 def generate_tiled_matmul(frame: Frame) -> None:
-    op = find_op(frame.kernel, placed.MatmulOp)
-    TiledMatmul(frame, choose_tiling(problem_of(op), is_fallback=frame.kernel.kind.value == "gemm")).generate()
+    """Where sizes vary, the kernel holds a few tilings, and a call takes the largest that keeps the GPU busy."""
+    nest, op = frame.nest, find_op(frame.kernel, placed.MatmulOp)
+    batches, rows, _, columns = extents_of(op)
+
+    def blocks(tiling: Tiling) -> Size:
+        return batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+
+    first = choose_tiling(problem_of(op), is_fallback=frame.kernel.kind.value == "gemm")
+    frame.resident_blocks, tilings = first.resident_blocks, [first]
+    while not is_static(count := blocks(tilings[-1])) and lower(count) < ENOUGH_BLOCKS:
+        if (smaller := smaller_tiling(problem_of(op), tilings[-1])) is None:
+            break
+        tilings.append(smaller)
+    *larger, last = tilings
+    if not larger:
+        TiledMatmul(frame, last, *frame.launch(blocks(last), last.threads)).generate()
+        return
+    chosen, live = long(len(larger)), nest.compute(blocks(last))
+    for number, tiling in reversed(list(enumerate(larger))):
+        own = nest.compute(blocks(tiling))
+        chosen, live = (own >= ENOUGH_BLOCKS).select(long(number), chosen), (own >= ENOUGH_BLOCKS).select(own, live)
+    block, thread = frame.launch(upper(blocks(last)), last.threads, live)
+    for number, tiling in enumerate(tilings):
+        with nest.only_if(chosen.compare("eq", number)):
+            TiledMatmul(frame, tiling, nest.bind(nest.compute(block), blocks(tiling)), thread).generate()
 
 
 class TiledMatmul:
-    def __init__(self, frame: Frame, tiling: Tiling) -> None:
-        self.frame, self.nest, self.tiling = frame, frame.nest, tiling
+    def __init__(self, frame: Frame, tiling: Tiling, block: Index, thread: Index) -> None:
+        self.frame, self.nest, self.tiling, self.thread = frame, frame.nest, tiling, thread
         self.op = find_op(frame.kernel, placed.MatmulOp)
         batches, self.rows, depth, self.columns = extents_of(self.op)
         self.steps = ceil_div(depth, tiling.depth)
         down, across = ceil_div(self.rows, tiling.rows), ceil_div(self.columns, tiling.columns)
-        block, self.thread = frame.launch(batches * down * across, tiling.threads)
-        frame.resident_blocks = tiling.resident_blocks
         # Blocks that run together share a part of the larger operand, which then leaves memory only once.
         if estimate(self.rows) >= estimate(self.columns):
             self.batch, row, column = unflatten(block, (batches, down, across))

@@ -10,6 +10,8 @@ STEP_BYTES = 128  # of each line, in one step along the depth
 MAX_SLOTS = 8
 MAX_PARTS = 256
 MIN_BLOCKS = 128  # for a product that is large enough to notice idle multiprocessors
+ENOUGH_BLOCKS = 96  # for a call to keep a tiling, when the next smaller one loads twice as much
+FALLBACK_SUMS = 32  # of a thread
 LARGE_BYTES = 1 << 20
 
 # What one multiprocessor does in a nanosecond.
@@ -57,16 +59,24 @@ class Tiling(NamedTuple):
     resident_blocks: int = 2
 
     @property
+    def area(self) -> int:
+        return self.rows * self.columns
+
+    @property
     def threads(self) -> int:
-        return self.rows * self.columns // (self.share[0] * self.share[1]) * (WARP if self.uses_tensor_cores else 1)
+        return self.area // (self.share[0] * self.share[1]) * (WARP if self.uses_tensor_cores else 1)
 
 
 def choose_tiling(problem: Problem, is_fallback: bool = False) -> Tiling:
     """A fallback will seldom run, so it takes a small tile, which compiles quickly."""
-    shapes = _FOR_TENSOR_CORES if problem.itemsize == 2 else _FOR_THREADS[problem.itemsize // 8 :]
-    largest = (1024 if problem.itemsize == 2 else 16) if is_fallback else 1 << 20
-    tilings = (_tiling(problem, rows, columns, (h, w)) for rows, columns, h, w in shapes if h * w <= largest)
+    tilings = (x for x in _tilings(problem) if not is_fallback or x.area <= FALLBACK_SUMS * x.threads)
     return min(tilings, key=lambda tiling: _cost(problem, tiling))
+
+
+def smaller_tiling(problem: Problem, tiling: Tiling) -> Tiling | None:
+    """For the calls that leave `tiling` with too few blocks."""
+    fitting = (x for x in _tilings(problem) if x.threads == tiling.threads and 4 * x.area <= tiling.area)
+    return next(fitting, None)
 
 
 def choose_parts(problem: Problem, free_parts: int) -> int:
@@ -80,6 +90,12 @@ def choose_parts(problem: Problem, free_parts: int) -> int:
 
     most = min(MAX_PARTS, problem.depth * problem.itemsize // STEP_BYTES)
     return min((n for n in range(1, most + 1) if n == 1 or problem.depth % (16 * n) == 0), key=cost, default=1)
+
+
+def _tilings(problem: Problem) -> list[Tiling]:
+    """The largest first."""
+    shapes = _FOR_TENSOR_CORES if problem.itemsize == 2 else _FOR_THREADS[problem.itemsize // 8 :]
+    return [_tiling(problem, rows, columns, (height, width)) for rows, columns, height, width in shapes]
 
 
 def _tiling(problem: Problem, rows: int, columns: int, share: tuple[int, int]) -> Tiling:

@@ -21,8 +21,14 @@ _COMMENT = f"// on sm_{ARCHITECTURE}a: "
 _SWIZZLES = {128: 1, 64: 2, 32: 3}  # by the bytes in a panel's width
 
 
-def with_warp_groups(ptx: bytes) -> bytes:
-    return ptx.replace(_COMMENT.encode(), b"")
+def with_warp_groups(ptx: bytes, architecture: int) -> tuple[bytes, str]:
+    """The PTX for an architecture that it already names as its target, and what ptxas should assemble it for."""
+    name = f"sm_{architecture}"
+    if architecture != ARCHITECTURE or _COMMENT.encode() not in ptx:
+        return ptx, name
+    return ptx.replace(_COMMENT.encode(), b"").replace(
+        f".target {name}".encode(), f".target {name}a".encode()
+    ), f"{name}a"
 
 
 def has_warp_groups() -> Register:
