@@ -1,0 +1,138 @@
+"""The GPU's tiled matmul, the passes that prepare products for it, and the fallback from cuBLASLt."""
+
+import gpu_cases
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+
+import placedc as pc
+from compare import Function, assert_matches, check
+from placedc.plan.footprint import footprints
+from placedc.plan.program import Gemm, Run
+from placedc.targets.cuda import pad_matmuls, tiled_matmul, tiling
+
+BF16 = gpu_cases.TOLERANCES[torch.bfloat16]
+
+
+def launches_of(plan):
+    """The kind, the record and the usage of each."""
+    code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
+    pairs = [(code.kernels[step.kernel], code.usage[step.kernel]) for step in steps if isinstance(step, Run)]
+    return [("gemm" if isinstance(x, Gemm) else x.symbol.rpartition("_")[0], x, usage) for x, usage in pairs]
+
+
+def kinds_of(plan):
+    return [kind for kind, _, _ in launches_of(plan)]
+
+
+def assert_fills_the_gpu(plan):
+    large = [(x, usage) for kind, x, usage in launches_of(plan) if kind == "matmul" and usage.moved > 1 << 20]
+    assert large and all(x.blocks >= 128 and not usage.spilled for x, usage in large)
+
+
+def half(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_bert_layer_is_seven_launches(batch):
+    with torch.device("meta"):
+        layer = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1)).encoder.layer[0].eval().bfloat16()
+    plan = pc.compile(layer, (half(batch, 128, 768),), placement="cuda:0", gpu="sm_90")
+    assert len(kinds_of(plan)) <= 7 and kinds_of(plan).count("attention") == 1
+    assert_fills_the_gpu(plan)
+
+
+def test_a_residual_block_is_a_kernel_for_each_convolution():
+    def block(x, first, second, shortcut):
+        x = x.permute(0, 3, 1, 2)
+        return (second(first(x).relu()) + shortcut(x)).relu().permute(0, 2, 3, 1)
+
+    def convolution(*sizes):
+        return nn.Sequential(nn.Conv2d(*sizes, bias=False), nn.BatchNorm2d(sizes[1]))
+
+    layers = {"first": (64, 64, 3, 2, 1), "second": (64, 128, 1), "shortcut": (64, 128, 1, 2)}
+    model = gpu_cases.Function(block, **{name: convolution(*sizes) for name, sizes in layers.items()})
+    plan = pc.compile(model.eval().bfloat16(), (x := half(16, 56, 56, 64),), placement="cuda:0", gpu="sm_90")
+    assert kinds_of(plan) == ["matmul"] * 3
+    assert plan.manifest.entries[0].programs[0].arena <= x.nbytes  # the patches would be more than twice that
+    assert_fills_the_gpu(plan)
+
+
+@pytest.mark.parametrize("refusal", ["no algorithm", "heuristic", "matmul"])
+def test_a_generated_kernel_runs_when_the_library_refuses(standin, refusal):
+    standin.blas.refusal, model, x = refusal, nn.Linear(40, 24), torch.randn(9, 40)
+    plan = pc.compile(model, (x,), placement="cuda:0")
+    assert kinds_of(plan) == ["gemm"]
+    with pc.load(plan) as run:
+        for _ in range(3):
+            assert_matches(run(x := torch.randn(9, 40)), model(x).detach())
+    assert standin.calls["cublasLtMatmul"] == (refusal == "matmul")
+
+
+def test_products_that_the_library_cannot_do(standin):
+    check(nn.Linear(1, 8), [torch.randn(6, 1)], placement="cuda:0")
+    assert not standin.calls["cublasLtMatmul"]
+    many = torch.empty(1 << 16, 5, 5)
+    assert kinds_of(pc.compile(Function(torch.bmm), (many, many.clone()), placement="cuda:0")) == ["matmul"]
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_merged_weights_are_held_once_and_can_be_replaced(standin, rows):
+    def make():
+        layers = {"gate": nn.Linear(32, 24), "up": nn.Linear(32, 24)}
+        return gpu_cases.Function(lambda x, gate, up: F.silu(gate(x)) * up(x), **layers)
+
+    model, other, x = make(), make(), torch.randn(rows, 32)
+    plan = check(model, [x], placement="cuda:0")
+    assert sum(kind in ("matmul", "gemm") for kind in kinds_of(plan)) == 1
+    (footprint,) = footprints(plan.manifest).values()
+    assert (footprint.weights, footprint.folded) == (sum(x.nbytes for x in model.parameters()), 0)
+    with pc.load(plan) as run:
+        run.load_state_dict(other.state_dict())
+        assert_matches(run(x), other(x).detach())
+
+
+def test_odd_sizes_are_padded_to_whole_vectors(standin, monkeypatch):
+    monkeypatch.setattr(pad_matmuls, "WORTH_COPIES", 0)
+
+    def products(x, weight, image, stem):
+        logits = (x @ weight.T).tanh()
+        return logits @ weight, logits.T @ x, stem(image)
+
+    model = gpu_cases.Function(products, stem=nn.Conv2d(3, 8, 3, padding=1))
+    plan = check(model, [torch.randn(12, 8), torch.randn(21, 8), torch.randn(1, 3, 4, 4)], placement="cuda:0")
+    sizes = [(x.rows, x.depth, x.columns) for kind, x, _ in launches_of(plan) if kind == "gemm"]
+    assert sorted(sizes) == [(12, 8, 24), (12, 24, 8), (24, 12, 8)]
+
+
+def test_narrow_weights_are_widened_in_the_kernel(standin):
+    model = nn.Sequential(nn.Linear(128, 48), nn.SiLU()).bfloat16()
+    plan = check(model, [half(20, 128)], BF16, placement="cuda:0", precision="int8")
+    assert kinds_of(plan) == ["matmul"] and b"mma.sync" in plan.images[-1]
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_largest_tile_with_operands_that_lie_either_way(standin, monkeypatch, architecture):
+    standin.driver.architecture = architecture
+    monkeypatch.setattr(tiled_matmul, "choose_tiling", lambda problem, **_: tiling._tilings(problem)[0])
+    check(lambda x, y: x @ y, [half(136, 264), half(264, 72)], BF16, placement="cuda:0")
+    check(lambda x, y: x.T @ y.T, [half(264, 40), half(136, 264)], BF16, placement="cuda:0")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_rows_and_depths_that_vary(standin, monkeypatch, dtype):
+    monkeypatch.setattr(tiled_matmul, "ENOUGH_BLOCKS", 2)  # so that small calls reach every tiling
+
+    def products(x, weight):
+        return (x @ weight).relu(), x.T @ x
+
+    weight, rows = torch.randn(16, 24).to(dtype), torch.export.Dim("rows", min=1, max=20000)
+    example = torch.randn(9, 16).to(dtype), weight
+    plan = pc.compile(Function(products), example, placement="cuda:0", dynamic_shapes=(({0: rows}, None),))
+    with pc.load(plan) as run:
+        for count in (150, 1, 70):
+            x = torch.randn(count, 16).to(dtype)
+            assert_matches(run(x, weight), products(x, weight), gpu_cases.TOLERANCES[dtype])
