@@ -62,6 +62,15 @@ def tiled_matmuls():
     return Function(run, norm=nn.LayerNorm(40), **layers), inputs
 
 
+def large_matmuls():
+    """They go to cuBLASLt, with each of its epilogues."""
+
+    def run(x, residual, linear):
+        return F.gelu(linear(x), approximate="tanh"), linear(-x) + residual, x.T @ residual
+
+    return Function(run, linear=nn.Linear(2560, 1024)), (torch.randn(1024, 2560), torch.randn(1024, 1024))
+
+
 def attention():
     def run(q, k, v, bias, wide, odd):
         attend, is_open = partial(F.scaled_dot_product_attention, enable_gqa=True), bias > 0
@@ -240,6 +249,8 @@ KERNELS = {
     "few-rows-bf16": Case(few_rows, torch.bfloat16),
     "few-queries-fp32": Case(few_queries),
     "few-queries-bf16": Case(few_queries, torch.bfloat16),
+    "large-matmuls-fp32": Case(large_matmuls),
+    "large-matmuls-bf16": Case(large_matmuls, torch.bfloat16),
     "tiled-matmuls-fp32": Case(tiled_matmuls),
     "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
     "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),

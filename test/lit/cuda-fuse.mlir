@@ -10,12 +10,12 @@
 // CHECK-NOT: placed.elementwise
 // CHECK: placed.kernel rows
 // CHECK: placed.elementwise tanh
-!t = tensor<16x8xf32>
-!w = tensor<8x8xf32>
-func.func @many_rows(%x: !t, %w: !w, %bias: tensor<8xf32>) -> !t {
+!t = tensor<1024x1024xf32>
+!w = tensor<1024x1024xf32>
+func.func @many_rows(%x: !t, %w: !w, %bias: tensor<1024xf32>) -> !t {
   %turned = placed.transpose %w [1, 0] : !w -> !w
   %0 = placed.matmul %x, %turned : !t, !w -> !t
-  %wide = placed.broadcast %bias [1] : tensor<8xf32> -> !t
+  %wide = placed.broadcast %bias [1] : tensor<1024xf32> -> !t
   %1 = placed.elementwise add %0, %wide : !t, !t -> !t
   %2 = placed.matmul %1, %w : !t, !w -> !t
   %3 = placed.elementwise tanh %2 : !t -> !t

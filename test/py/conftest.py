@@ -34,6 +34,14 @@ def interpreter(standin):
     return standin
 
 
+@pytest.fixture
+def library(standin, monkeypatch):
+    """The stand-in, with small products going to cuBLASLt as large ones do."""
+    monkeypatch.setattr("placedc.targets.cuda.gemm.LARGE", {2: 0, 4: 0})
+    monkeypatch.setattr("placedc.targets.cuda.gemm.WIDE", 0)
+    return standin
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Each device type that a test's placements should be tried on."""

@@ -57,7 +57,7 @@ def test_models_compile_to_cubins_without_spills(name):
     assert any(b"mma.sync.aligned.m16n8k16" in ptx and b"ld.global.nc.v4" in ptx for ptx in plan.images[4::5])
 
 
-def test_bias_residual_and_layer_norm_are_one_kernel(standin):
+def test_bias_residual_and_layer_norm_are_one_kernel(library):
     model = gpu_cases.Function(
         lambda x, linear, norm: norm(linear(x) + x), linear=nn.Linear(64, 64), norm=nn.LayerNorm(64)
     )
@@ -81,9 +81,8 @@ def gpt2_gelu(x, cubic=0.044715):
         (F.relu, torch.bfloat16, False),
     ],
 )
-def test_the_library_only_takes_epilogues_that_are_the_same_function(standin, monkeypatch, activation, dtype, is_taken):
-    for threshold in ("LARGE", "WIDE", "SHALLOW"):
-        monkeypatch.setattr(gemm, threshold, 0)
+def test_the_library_only_takes_epilogues_that_are_the_same_function(library, monkeypatch, activation, dtype, is_taken):
+    monkeypatch.setattr(gemm, "SHALLOW", 0)
     model = gpu_cases.Function(lambda x, linear: activation(linear(x)), linear=nn.Linear(32, 48)).to(dtype)
     plan = check(model, [torch.randn(2, 5, 32).to(dtype)], gpu_cases.TOLERANCES[dtype], placement="cuda:0")
     assert kinds_of(plan) == ["gemm"] + ["rows"] * (not is_taken)

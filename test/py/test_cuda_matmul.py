@@ -62,19 +62,19 @@ def test_a_residual_block_is_a_kernel_for_each_convolution():
 
 
 @pytest.mark.parametrize("refusal", ["no algorithm", "heuristic", "matmul"])
-def test_a_generated_kernel_runs_when_the_library_refuses(standin, refusal):
-    standin.blas.refusal, model, x = refusal, nn.Linear(40, 24), torch.randn(9, 40)
+def test_a_generated_kernel_runs_when_the_library_refuses(library, refusal):
+    library.blas.refusal, model, x = refusal, nn.Linear(40, 24), torch.randn(9, 40)
     plan = pc.compile(model, (x,), placement="cuda:0")
     assert kinds_of(plan) == ["gemm"]
     with pc.load(plan) as run:
         for _ in range(3):
             assert_matches(run(x := torch.randn(9, 40)), model(x).detach())
-    assert standin.calls["cublasLtMatmul"] == (refusal == "matmul")
+    assert library.calls["cublasLtMatmul"] == (refusal == "matmul")
 
 
-def test_products_that_the_library_cannot_do(standin):
+def test_products_that_the_library_cannot_do(library):
     check(nn.Linear(1, 8), [torch.randn(6, 1)], placement="cuda:0")
-    assert not standin.calls["cublasLtMatmul"]
+    assert not library.calls["cublasLtMatmul"]
     many = torch.empty(1 << 16, 5, 5)
     assert kinds_of(pc.compile(Function(torch.bmm), (many, many.clone()), placement="cuda:0")) == ["matmul"]
 
@@ -95,7 +95,7 @@ def test_merged_weights_are_held_once_and_can_be_replaced(standin, rows):
         assert_matches(run(x), other(x).detach())
 
 
-def test_odd_sizes_are_padded_to_whole_vectors(standin, monkeypatch):
+def test_odd_sizes_are_padded_to_whole_vectors(library, monkeypatch):
     monkeypatch.setattr(pad_matmuls, "WORTH_COPIES", 0)
 
     def products(x, weight, image, stem):

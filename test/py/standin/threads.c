@@ -226,8 +226,6 @@ void standin_group_product(float *sums, int32_t count, uint64_t a, uint64_t b, i
     }
   }
 }
-void standin_group_commit(void) {}
-void standin_group_wait(int32_t groups_left) {}
 
 // Threads 8 m to 8 m + 7 give the rows of matrix m. Four consecutive threads take one row, or one column.
 static void load_matrices(Thread *warp, bool transpose) {

@@ -4,11 +4,10 @@ import re
 
 _CALL = re.compile(r'call (void|\{[^}]*\}) asm sideeffect "// on sm_90a: ([^"]*)", "[^"]*"\(')
 _PRODUCT = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2 .*, 1, 1, 1, ([01]), ([01]);")
+_ORDERING = ("wgmma.fence.sync.aligned;", "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;")
 _DECLARATIONS = """
 declare i32 @standin_has_warp_groups()
 declare void @standin_group_product(ptr, i32, i64, i64, i32, i32, i32)
-declare void @standin_group_commit()
-declare void @standin_group_wait(i32)
 declare void @standin_publish()
 """
 
@@ -30,10 +29,9 @@ def _definition(number, result, instruction):
         parameters += ["i64 %a", "i64 %b"]
         form = f"i32 {int(product[2] == 'f16')}, i32 {product[3]}, i32 {product[4]}"
         lines.append(f"call void @standin_group_product(ptr %sums, i32 {count}, i64 %a, i64 %b, {form})")
-    elif wait := re.fullmatch(r"wgmma\.wait_group\.sync\.aligned (\d);", instruction):
-        lines.append(f"call void @standin_group_wait(i32 {wait[1]})")
-    elif instruction != "wgmma.fence.sync.aligned;":
-        name = {"fence.proxy.async.shared::cta;": "publish", "wgmma.commit_group.sync.aligned;": "group_commit"}
-        lines.append(f"call void @standin_{name[instruction]}()")
+    elif instruction == "fence.proxy.async.shared::cta;":
+        lines.append("call void @standin_publish()")
+    else:  # a product is done at once, and kernels wait for all of theirs before each barrier
+        assert instruction in _ORDERING
     lines += [f"%new = load {result}, ptr %sums", f"ret {result} %new"] if count else ["ret void"]
     return "\n".join([f"define internal {result} @warp_group.{number}({', '.join(parameters)}) {{", *lines, "}\n"])

@@ -19,10 +19,10 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from placedc.frontend.capture.guards import guard_signs
 from placedc.errors import CompileError
 from placedc.frontend.capture.dataflow import CONSTANT, DRAW, LABEL, evaluate
 from placedc.frontend.capture.decompositions import RESULT_TYPES, decompositions, whole_composites
+from placedc.frontend.capture.guards import guard_signs
 from placedc.frontend.capture.origins import Origin, Origins
 from placedc.frontend.capture.selections import (
     UNIQUES,

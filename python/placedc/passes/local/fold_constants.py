@@ -34,7 +34,7 @@ from placedc.ir.symbols import symbols_named_by
 from placedc.ir.types import bytes_of
 from placedc.passes.options import Options
 from placedc.sizes import estimate
-from placedc.targets.cuda.factors import factors_of
+from placedc.targets.cuda.factors import factors_of, narrow_form
 from placedc.targets.cuda.gemm import as_matrices, is_tiled, suits_library
 
 MANY_READS = 32
@@ -107,7 +107,8 @@ def _worth_storing(varying_ops: list[ir.OpView], leaves: dict[ir.Value, frozense
                 continue
             seen.add(operand)
             is_wanted = is_small(operand) and (_is_needed_in_memory(operand, user) or not is_view(op))
-            if is_wanted or isinstance(op, placed.PinOp):
+            is_widened_in_kernel = isinstance(user, placed.MatmulOp) and narrow_form(operand) != operand
+            if (is_wanted and not is_widened_in_kernel) or isinstance(op, placed.PinOp):
                 stored.append(operand)
             else:
                 pending.append(op)

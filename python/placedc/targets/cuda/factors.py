@@ -49,9 +49,7 @@ class Factor(NamedTuple):
 
     @property
     def narrow(self) -> ir.Value:
-        """The int8 values that the operand is widened from, or else the operand."""
-        op = producer(self.value)
-        return op.inputs[0] if is_cast(op) and dtype_of(op.inputs[0]) == dtypes.INT8 else self.value
+        return narrow_form(self.value)
 
     @property
     def lanes(self) -> int:
@@ -113,6 +111,12 @@ class Factor(NamedTuple):
 def factors_of(op: placed.MatmulOp) -> tuple[Factor, Factor]:
     batch_dims = len(shape_of(op.rhs)) - 2
     return Factor(op.lhs, batch_dims, True), Factor(op.rhs, batch_dims, False)
+
+
+def narrow_form(value: ir.Value) -> ir.Value:
+    """The int8 values that an operand is widened from, or else the operand."""
+    op = producer(value)
+    return op.inputs[0] if is_cast(op) and dtype_of(op.inputs[0]) == dtypes.INT8 else value
 
 
 def has_windows(value: ir.Value) -> bool:

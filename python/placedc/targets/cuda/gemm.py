@@ -17,11 +17,12 @@ from placedc.targets.cuda.tiling import Problem
 
 # Up to here a matmul only waits for its right operand, and gains more from a fused epilogue than from a library.
 FEW_ROWS = 4
-# The library takes a 16-bit product from this many multiplications on, if its result is this wide both ways.
-LARGE, WIDE = 1 << 31, 256
+# By the bytes in an element: the multiplications from which the library is faster, if the result is WIDE both ways.
+# It has tensor cores for f64, at any size.
+LARGE, WIDE = {2: 1 << 31, 4: 1 << 29}, 256
 MAX_BATCHES = 65535  # the library gives them a dimension of its grid
 MANY_ROWS = 1024  # that make it worth widening a weight in memory
-SHALLOW = 1024  # a depth up to which storing a result and reading it again takes longer than the library saves
+SHALLOW = 2048  # a depth up to which storing a result and reading it again takes longer than the library saves
 
 
 class Strided(NamedTuple):
@@ -55,7 +56,7 @@ def suits_library(op: placed.MatmulOp) -> bool:
         matrix is None and factor.narrow == factor.value and factor.vector_direction() for factor, matrix in factors
     ):
         return False  # it would need a copy of what our kernel reads in place
-    return itemsize > 2 or (batches * rows * depth * columns >= LARGE and min(rows, columns) >= WIDE)
+    return itemsize == 8 or (batches * rows * depth * columns >= LARGE[itemsize] and min(rows, columns) >= WIDE)
 
 
 def problem_of(op: placed.MatmulOp) -> Problem:

@@ -16,7 +16,7 @@ from mlir import ir
 from placedc.ir import build
 from placedc.ir.build import defining_op, is_cast, producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.markers import pinned
 from placedc.ir.rewrite import before, clean_up, copy_op, users
 from placedc.ir.types import dtype_of, shape_of, tensor_type
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def merge_matmuls(module: ir.Module, options: "Options") -> None:
-    for function in (x for x in functions(module) if device_of(x) == "cuda"):
+    for function in cuda_functions(module):
         # Only neighbours, since all the results are then in memory at once.
         ops = [op for op in body_ops(function) if isinstance(op, placed.MatmulOp | placed.ExchangeOp)]
         for run in [list(run) for _, run in itertools.groupby(ops, _partner_key)]:

@@ -1,9 +1,10 @@
-"""Multiply on tensor cores where both operands of a GPU's f32 matmul were widened from what 16 bits can hold.
+"""Widen the operands of a GPU's matmul last, and no further than the kernel needs.
 
-Before:  matmul (cast %x : bf16 -> f32), (cast %w : i8 -> f32) : f32
-After:   matmul %x, (cast %w : i8 -> bf16) -> f32
+Before:  matmul (cast %x : bf16 -> f32), (transpose (cast %w : i8 -> f32)) : f32
+After:   matmul %x, (cast (transpose %w) : i8 -> bf16) -> f32
 
-The products are exact either way, and are summed in f32.
+Kernels widen int8 as they read it. Where 16 bits can hold both operands, tensor cores multiply them. The products are
+exact either way, and are summed in f32.
 """
 
 from typing import TYPE_CHECKING
@@ -12,8 +13,9 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
+from placedc.ir.access import views_from_memory
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.types import dtype_of
 from placedc.targets.cuda.gemm import is_tiled
@@ -23,18 +25,23 @@ if TYPE_CHECKING:
 
 
 def narrow_factors(module: ir.Module, options: "Options") -> None:
-    for function in (x for x in functions(module) if device_of(x) == "cuda"):
-        for op in body_ops(function):
-            if isinstance(op, placed.MatmulOp) and is_tiled(op) and dtype_of(op.lhs) == dtypes.FLOAT32:
-                factors = [_before_widening(operand) for operand in op.operands]
-                floats = {dtype_of(factor) for factor in factors} - {dtypes.INT8}
-                if floats in ({dtypes.BFLOAT16}, {dtypes.FLOAT16}):
-                    with before(op):
-                        for position, factor in enumerate(factors):
-                            op.operands[position] = build.cast(factor, *floats)
+    for op in (op for function in cuda_functions(module) for op in body_ops(function)):
+        if isinstance(op, placed.MatmulOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
+            with before(op):
+                _narrow(op)
     clean_up(module)
 
 
+def _narrow(op: placed.MatmulOp) -> None:
+    factors = [_before_widening(operand) for operand in op.operands]
+    floats = {dtype_of(factor) for factor in factors} - {dtypes.INT8}
+    is_narrow = is_tiled(op) and floats in ({dtypes.BFLOAT16}, {dtypes.FLOAT16})
+    for position, factor in enumerate(factors):
+        if is_narrow or dtype_of(factor) == dtypes.INT8:
+            op.operands[position] = build.cast(factor, next(iter(floats)) if is_narrow else dtypes.FLOAT32)
+
+
 def _before_widening(value: ir.Value) -> ir.Value:
-    op = build.producer(value)
-    return op.inputs[0] if op is not None and build.widens(op) else value
+    chain = views_from_memory(value)
+    op = build.producer(chain.source)
+    return chain.applied_to(op.inputs[0]) if op is not None and build.widens(op) else value

@@ -14,7 +14,7 @@ from mlir import ir
 from placedc.ir import build
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.markers import pinned
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.types import dtype_of, shape_of, tensor_type
@@ -31,7 +31,7 @@ LONG, LONG_MULTIPLE = 4096, 64  # such a size is padded to whole cache lines
 
 
 def pad_matmuls(module: ir.Module, options: "Options") -> None:
-    for function in (x for x in functions(module) if device_of(x) == "cuda"):
+    for function in cuda_functions(module):
         for op in body_ops(function):
             if isinstance(op, placed.MatmulOp) and _is_worth_padding(op):
                 with before(op):

@@ -127,8 +127,12 @@ class Ring:
     def _inside(self, step: Index, line: Index, k: Index, lanes: int) -> tuple[Index, Index, Register]:
         """The line and the depth in the operand, and whether there is such a depth."""
         line_lanes, k_lanes = (1, lanes) if self.tiles.along_depth else (lanes, 1)
-        line, _ = self._frame.clamped((self._first + line) // line_lanes, self._factor.lines // line_lanes)
-        k, exists = self._frame.clamped((step * self.tiles.depth + k) // k_lanes, self._factor.depth // k_lanes)
+        lines, depth = self._factor.lines // line_lanes, self._factor.depth // k_lanes
+        line, _ = self._frame.clamped((self._first + line) // line_lanes, lines)
+        k, exists = self._frame.clamped((step * self.tiles.depth + k) // k_lanes, depth)
+        # As variables of their own, they stay apart in a patch's address, and the line's part leaves the loop.
+        nest = self._frame.nest
+        line, k = (nest.bind(nest.compute(index), count) for index, count in ((line, lines), (k, depth)))
         return line * line_lanes, k * k_lanes, exists
 
     def _copy(self, step: Index, slot: Index) -> None:

@@ -15,7 +15,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.rewrite import before, clean_up, replace, users
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 from placedc.sizes import is_static, span
@@ -31,7 +31,7 @@ NEARBY = 6  # ops between a matmul and a norm
 
 
 def split_matmuls(module: ir.Module, options: "Options") -> None:
-    for function in (x for x in functions(module) if device_of(x) == "cuda"):
+    for function in cuda_functions(module):
         for op in body_ops(function):
             if not isinstance(op, placed.MatmulOp) or not is_tiled(op) or suits_library(op):
                 continue

@@ -16,8 +16,7 @@ from placedc.targets.cuda.buffer import from_lanes
 from placedc.targets.cuda.shared_tiles import Tiles
 from placedc.targets.cuda.target import VECTOR_BYTES, WARP
 from placedc.targets.cuda.tensor_cores import load_fragments, multiply
-from placedc.targets.cuda.tiling import Tiling
-from placedc.targets.cuda.warp_groups import GROUP_DEPTH, GROUP_ROWS, GROUP_THREADS
+from placedc.targets.cuda.tiling import GROUP_ROWS, GROUP_THREADS, Tiling
 
 SIDE, STEP = 8, 16  # of a fragment, and of a warp's product
 
@@ -38,9 +37,6 @@ class TileProduct:
     def meet(self) -> None:
         """After this, every thread may read what any has written to the tiles."""
         gpu.barrier()
-
-    def finish(self, sums: Registers) -> Registers:
-        return sums
 
     def places(self) -> Iterator[tuple[Index, Index]]:
         """The row and the columns of each of this thread's sums."""
@@ -84,43 +80,34 @@ class WarpProduct(TileProduct):
 
 
 class GroupProduct(TileProduct):
-    """On Hopper's tensor cores. Each group of four warps takes whole rows of the tile."""
-
-    def __init__(self, tiling: Tiling, left: Tiles, right: Tiles, thread: Index) -> None:
-        super().__init__(tiling, left, right, thread)
-        height = tiling.rows * GROUP_THREADS // tiling.threads
-        self._rows = [thread // GROUP_THREADS * height + row for row in range(0, height, GROUP_ROWS)]
+    """On Hopper's tensor cores. The block is one group of four warps, which takes 64 rows at a time."""
 
     def zeros(self) -> Registers:
-        return [elements.number(0, dtypes.FLOAT32)] * (len(self._rows) * self.tiling.columns // 2)
+        return [elements.number(0, dtypes.FLOAT32, 2)] * (self.tiling.area // GROUP_THREADS // 2)
 
     def meet(self) -> None:
         warp_groups.publish_tiles()
         super().meet()
 
     def add(self, slots: Slots, sums: Registers, meanwhile: Callable[[], None]) -> Registers:
-        bands: list[Registers] = list(itertools.batched(sums, self.tiling.columns // 2, strict=True))
+        scalars = (lane_of(pair, lane) for pair in sums for lane in range(2))
+        bands: list[Registers] = list(itertools.batched(scalars, self.tiling.columns // 2, strict=True))
         warp_groups.begin_products()
-        for k, (band, row) in itertools.product(range(0, self.tiling.depth, GROUP_DEPTH), enumerate(self._rows)):
-            descriptors = (
-                warp_groups.describe(self.left, slots[0], row, k),
-                warp_groups.describe(self.right, slots[1], Index(), k),
-            )
-            bands[band] = warp_groups.start_product(self.left, self.right, descriptors, bands[band])
+        for k, band in itertools.product(range(0, self.tiling.depth, STEP), range(len(bands))):
+            left = warp_groups.describe(self.left, slots[0], band * GROUP_ROWS, k)
+            right = warp_groups.describe(self.right, slots[1], 0, k)
+            bands[band] = warp_groups.start_product(self.left, self.right, (left, right), bands[band])
         warp_groups.commit_products()
         meanwhile()
-        return warp_groups.wait_for_products([total for band in bands for total in band], self.tiling.lag)
-
-    def finish(self, sums: Registers) -> Registers:
-        return [
-            from_lanes(list(pair)) for pair in itertools.batched(warp_groups.wait_for_products(sums), 2, strict=True)
-        ]
+        done = warp_groups.wait_for_products([total for band in bands for total in band])
+        return [from_lanes(list(pair)) for pair in itertools.batched(done, 2, strict=True)]
 
     def places(self) -> Iterator[tuple[Index, Index]]:
-        warp, lane = divmod(self.thread % GROUP_THREADS, WARP)
-        line, pair = divmod(lane, SIDE // 2)
-        for row, column, down in itertools.product(self._rows, range(0, self.tiling.columns, SIDE), (0, SIDE)):
-            yield row + warp * STEP + down + line, pair * 2 + column + self.nest.lanes(2)
+        warp, lane = divmod(self.thread, WARP)
+        (line, pair), tiling = divmod(lane, SIDE // 2), self.tiling
+        corners = itertools.product(range(0, tiling.rows, GROUP_ROWS), range(0, tiling.columns, SIDE), (0, SIDE))
+        for row, column, down in corners:
+            yield warp * STEP + line + (row + down), pair * 2 + column + self.nest.lanes(2)
 
 
 class ThreadProduct(TileProduct):

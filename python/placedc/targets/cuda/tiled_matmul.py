@@ -27,6 +27,7 @@ from placedc.targets.cuda.tile_products import GroupProduct, ThreadProduct, Tile
 from placedc.targets.cuda.tiling import ENOUGH_BLOCKS, SUMS_PADDING, Tiling, choose_tiling, smaller_tiling
 from placedc.targets.cuda.warp_groups import has_warp_groups
 
+RESIDENT_BLOCKS = 2
 EPILOGUE_VECTORS = 4  # that a thread reads the operands for before it stores any
 
 
@@ -39,7 +40,7 @@ def generate_tiled_matmul(frame: Frame) -> None:
         return batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
 
     first = choose_tiling(problem_of(op), is_fallback=frame.kernel.kind.value == "gemm")
-    frame.resident_blocks, tilings = first.resident_blocks, [first]
+    frame.resident_blocks, tilings = RESIDENT_BLOCKS, [first]
     while not is_static(count := blocks(tilings[-1])) and lower(count) < ENOUGH_BLOCKS:
         if (smaller := smaller_tiling(problem_of(op), tilings[-1])) is None:
             break
@@ -77,7 +78,7 @@ class TiledMatmul:
         self.stride = tiling.columns + SUMS_PADDING
         self.sums = frame.overlay(0, tiling.rows * self.stride, dtype_of(self.op.result))
         # With a slot for every step nothing is overwritten. Otherwise one slot is being read while the others fill.
-        self.ahead = upper(self.steps) if upper(self.steps) <= tiling.slots else tiling.slots - 1 - tiling.lag
+        self.ahead = upper(self.steps) if upper(self.steps) <= tiling.slots else tiling.slots - 1
 
     def generate(self) -> None:
         # Weights are on their way while the kernel before this one is still running.
@@ -118,7 +119,7 @@ class TiledMatmul:
             product.meet()
             return product.add(slots, sums, lambda: self._fetch_ahead(step))
 
-        sums = product.finish(self.nest.fold(self.steps, product.zeros(), add))
+        sums = self.nest.fold(self.steps, product.zeros(), add)
         gpu.barrier()  # the sums take the place of the tiles
         for (row, columns), total in zip(product.places(), sums, strict=True):
             self.sums[row * self.stride + columns] = total

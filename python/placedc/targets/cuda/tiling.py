@@ -7,23 +7,25 @@ from placedc.targets.cuda.target import MAX_SHARED_BYTES, MULTIPROCESSORS, WARP
 
 SUMS_PADDING = 8  # elements after each row of sums in shared memory, which put the next row into other banks
 STEP_BYTES = 128  # of each line, in one step along the depth
-MAX_SLOTS = 8
+GROUP_THREADS, GROUP_ROWS = 4 * WARP, 64  # of one product on Hopper
+MIN_SLOTS, MAX_SLOTS = 3, 8
+THIRD_OF_SHARED = 74 * 1024  # bytes: three such blocks fit a multiprocessor, and hide each other's start and end
 MAX_PARTS = 256
-MIN_BLOCKS = 128  # for a product that is large enough to notice idle multiprocessors
+MIN_BLOCKS, LARGE_BYTES = 128, 1 << 19  # a product of this size should leave no multiprocessor idle
 ENOUGH_BLOCKS = 96  # for a call to keep a tiling, when the next smaller one loads twice as much
-FALLBACK_SUMS = 32  # of a thread
-LARGE_BYTES = 1 << 20
+FALLBACK_SUMS = 16  # of a thread
 
-# What one multiprocessor does in a nanosecond.
-LOAD_BYTES, SHARED_BYTES, STORE_BYTES = 55, 200, 25
-PRODUCTS = {2: 1700, 4: 170, 8: 85}  # by the bytes in an element
-STEP_TIME, BLOCK_TIME, LAUNCH_TIME = 60, 300, 2000  # the least, in nanoseconds
+# Measured on an H100: what one multiprocessor does in a nanosecond, and the nanoseconds that nothing hides.
+LOAD_BYTES, SHARED_BYTES, STORE_BYTES = 90, 120, 25
+PRODUCTS = {2: 3300, 4: 170, 8: 85}  # by the bytes in an element
+STEP_TIME, LOAD_TIME, BLOCK_TIME, LAUNCH_TIME = 20, 900, 300, 2000
 
-# Rows and columns of a block, and then of a warp.
+# Rows and columns of a block, and then of a warp. Of two that tie, the first has fewer addresses of patches to find.
 _FOR_TENSOR_CORES = (
     (128, 128, 64, 64),
-    (128, 64, 64, 32),
     (64, 128, 32, 64),
+    (128, 64, 64, 32),
+    (64, 96, 32, 48),
     (64, 64, 32, 32),
     (64, 48, 16, 48),
     (64, 32, 16, 32),
@@ -46,6 +48,9 @@ class Problem(NamedTuple):
     itemsize: int  # of the operands, in bytes
     is_widened: bool = False
 
+    def blocks(self, rows: int, columns: int) -> int:
+        return self.batches * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -54,17 +59,22 @@ class Tiling(NamedTuple):
     share: tuple[int, int]  # the rows and columns of a warp, or without tensor cores of a thread
     slots: int  # for steps, in shared memory
     uses_tensor_cores: bool
-    suits_warp_groups: bool = False
-    lag: int = 0
-    resident_blocks: int = 2
 
     @property
     def area(self) -> int:
         return self.rows * self.columns
 
     @property
+    def shares(self) -> int:
+        return self.area // (self.share[0] * self.share[1])
+
+    @property
     def threads(self) -> int:
-        return self.area // (self.share[0] * self.share[1]) * (WARP if self.uses_tensor_cores else 1)
+        return self.shares * (WARP if self.uses_tensor_cores else 1)
+
+    @property
+    def suits_warp_groups(self) -> bool:
+        return self.uses_tensor_cores and self.threads == GROUP_THREADS and self.rows % GROUP_ROWS == 0
 
 
 def choose_tiling(problem: Problem, is_fallback: bool = False) -> Tiling:
@@ -85,8 +95,8 @@ def choose_parts(problem: Problem, free_parts: int) -> int:
     def cost(parts: int) -> tuple[int, float]:
         split = problem._replace(batches=problem.batches * parts, depth=problem.depth // parts)
         idle, time = _cost(split, choose_tiling(split))
-        traffic = 8 * split.batches * split.rows * split.columns / (LOAD_BYTES * MULTIPROCESSORS)
-        return idle, time + (parts > 1) * traffic + (parts > free_parts) * LAUNCH_TIME
+        traffic = 4 * split.batches * split.rows * split.columns / (STORE_BYTES * MULTIPROCESSORS)
+        return idle, time + (parts > 1) * 2 * traffic + (parts > free_parts) * LAUNCH_TIME
 
     most = min(MAX_PARTS, problem.depth * problem.itemsize // STEP_BYTES)
     return min((n for n in range(1, most + 1) if n == 1 or problem.depth % (16 * n) == 0), key=cost, default=1)
@@ -95,30 +105,29 @@ def choose_parts(problem: Problem, free_parts: int) -> int:
 def _tilings(problem: Problem) -> list[Tiling]:
     """The largest first."""
     shapes = _FOR_TENSOR_CORES if problem.itemsize == 2 else _FOR_THREADS[problem.itemsize // 8 :]
+    shapes = shapes[problem.is_widened :]  # the first has no room for both forms of an operand
     return [_tiling(problem, rows, columns, (height, width)) for rows, columns, height, width in shapes]
 
 
 def _tiling(problem: Problem, rows: int, columns: int, share: tuple[int, int]) -> Tiling:
-    depth, room = STEP_BYTES // problem.itemsize, MAX_SHARED_BYTES // STEP_BYTES
-    slots = (room - problem.is_widened * max(rows, columns)) // (rows + columns)
-    slots = min(slots, MAX_SLOTS, ceil_div(problem.depth, depth))
+    depth, is_crowded = STEP_BYTES // problem.itemsize, problem.blocks(rows, columns) > 2 * MULTIPROCESSORS
+    room = (THIRD_OF_SHARED if is_crowded else MAX_SHARED_BYTES) // STEP_BYTES - problem.is_widened * max(rows, columns)
+    slots = min(max(MIN_SLOTS, room // (rows + columns)), MAX_SLOTS, ceil_div(problem.depth, depth))
     return Tiling(rows, columns, depth, share, slots, problem.itemsize == 2)
 
 
 def _cost(problem: Problem, tiling: Tiling) -> tuple[int, float]:
     """The blocks that it lacks, and nanoseconds."""
     batches, rows, depth, columns, itemsize, _ = problem
-    blocks, area = (
-        batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns),
-        tiling.rows * tiling.columns,
-    )
-    readers = area // (tiling.share[0] * tiling.share[1]) / (1 if tiling.uses_tensor_cores else 4)
-    step = max(
+    blocks, steps = problem.blocks(tiling.rows, tiling.columns), ceil_div(depth, tiling.depth)
+    # Threads of a warp read the same elements at no extra cost.
+    readers = 0 if tiling.suits_warp_groups else tiling.shares / (1 if tiling.uses_tensor_cores else 8)
+    step = STEP_TIME + max(
         (tiling.rows + tiling.columns) * STEP_BYTES / LOAD_BYTES,
         readers * sum(tiling.share) * STEP_BYTES / SHARED_BYTES,
-        area * tiling.depth / PRODUCTS[itemsize],
-        STEP_TIME,
+        tiling.area * tiling.depth / PRODUCTS[itemsize],
     )
-    time = ceil_div(depth, tiling.depth) * step + area * itemsize / STORE_BYTES + BLOCK_TIME
-    is_large = batches * (rows * depth + depth * columns + rows * columns) * itemsize > LARGE_BYTES // 2
-    return max(0, MIN_BLOCKS - blocks) * is_large, ceil_div(blocks, MULTIPROCESSORS) * time
+    busy = ceil_div(blocks, MULTIPROCESSORS) * (steps * step + tiling.area * itemsize / STORE_BYTES + BLOCK_TIME)
+    waiting = steps * LOAD_TIME / max(1, tiling.slots - 1)
+    is_large = batches * (rows * depth + depth * columns + rows * columns) * itemsize > LARGE_BYTES
+    return max(0, MIN_BLOCKS - blocks) * is_large, max(busy, waiting)

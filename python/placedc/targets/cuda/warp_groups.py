@@ -13,10 +13,8 @@ from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, integer_type
 from placedc.ir.index import Index
 from placedc.targets.cuda.shared_tiles import Tiles
-from placedc.targets.cuda.target import WARP
 
 ARCHITECTURE = 90
-GROUP_THREADS, GROUP_ROWS, GROUP_DEPTH = 4 * WARP, 64, 16
 _COMMENT = f"// on sm_{ARCHITECTURE}a: "
 _SWIZZLES = {128: 1, 64: 2, 32: 3}  # by the bytes in a panel's width
 
@@ -48,16 +46,16 @@ def commit_products() -> None:
     _emit("wgmma.commit_group.sync.aligned;")
 
 
-def wait_for_products(sums: Registers, groups_left: int = 0) -> Registers:
-    return _emit(f"wgmma.wait_group.sync.aligned {groups_left};", sums)
+def wait_for_products(sums: Registers) -> Registers:
+    return _emit("wgmma.wait_group.sync.aligned 0;", sums)
 
 
-def describe(tiles: Tiles, slot: Index, line: Index, k: int) -> Register:
+def describe(tiles: Tiles, slot: Index, line: int, k: int) -> Register:
     """The descriptor of a tile from this line and depth on. Its fields count units of 16 bytes."""
     size, nest = tiles.buffer.dtype.itemsize, tiles.buffer.nest
     origin = memref.extract_aligned_pointer_as_index(tiles.buffer.memory)
     address = Register(origin).convert(arith.index_cast, integer_type()) & 0x3FFFF
-    units = nest.compute(tiles.unswizzled(slot, line, Index(k)) * size // 16)
+    units = nest.compute(tiles.unswizzled(slot, Index(line), Index(k)) * size // 16)
     panel, eight_runs = (runs * tiles.panel_width * size // 16 for runs in (tiles.runs, 8))
     return (address >> 4) + units + (panel << 16 | eight_runs << 32 | _SWIZZLES[tiles.panel_width * size] << 62)
 
