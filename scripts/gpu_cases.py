@@ -249,8 +249,6 @@ KERNELS = {
     "few-rows-bf16": Case(few_rows, torch.bfloat16),
     "few-queries-fp32": Case(few_queries),
     "few-queries-bf16": Case(few_queries, torch.bfloat16),
-    "large-matmuls-fp32": Case(large_matmuls),
-    "large-matmuls-bf16": Case(large_matmuls, torch.bfloat16),
     "tiled-matmuls-fp32": Case(tiled_matmuls),
     "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
     "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),
@@ -275,6 +273,8 @@ MODELS = {
     ),
     "resnet50-32-bf16": Case(partial(resnet, 32), **BF16),
     "bert-32x128-bf16": Case(partial(language_model, "bert", 32), **BF16),
+    "large-matmuls-fp32": Case(large_matmuls, is_large=True),
+    "large-matmuls-bf16": Case(large_matmuls, torch.bfloat16, is_large=True),
     "minilm-1x128-fp32": Case(partial(language_model, "minilm", 1), is_large=True),
 }
 STREAMING = {
