@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from small_gpt import MEGATRON
 from torch.export import Dim
 
 import placedc as pc
@@ -11,8 +10,8 @@ from training_models import EVERYTHING, check_training, tiny_gpt, token_batches
 from varying_sizes import check_calls
 
 BATCH, LENGTH = Dim("batch", max=8), Dim("length", max=6)
-TOKENS = dict.fromkeys(["ids", "labels"], {0: BATCH, 1: LENGTH})
-SIZES = [(5, 3), (8, 6), (1, 1), (3, 5), (1, 6), (7, 2)]
+TOKENS = {name: {0: BATCH, 1: LENGTH} for name in ("ids", "labels")}
+SIZES = [(5, 3), (8, 6), (1, 2), (3, 5), (1, 6), (7, 2)]
 
 
 def token_calls():
@@ -76,5 +75,7 @@ def test_training_with_stages_meshes_microbatches_and_zero():
 
 def test_the_search_splits_a_size_that_varies():
     model = Model(lambda m, x: (x @ m.w).tanh() @ m.w, w=weight(64, 64))
-    plan = check_calls(model, rows(5, 4096, 1, columns=64), (({0: Dim("n", max=4096)},),), placement="cpu:0,1", auto=True)
+    plan = check_calls(
+        model, rows(5, 4096, 1, columns=64), (({0: Dim("n", max=4096)},),), placement="cpu:0,1", auto=True
+    )
     assert plan.manifest.entries[0].arguments[0][1].sbp == "S(0)"

@@ -14,7 +14,7 @@ from placedc.sizes import Size, Symbol, symbols_in
 
 def symbols_named_by(op: ir.OpView) -> list[Symbol]:
     """In its types, its attributes and its regions. An op that names any is no constant, whatever its operands."""
-    return symbols_in(_sizes(op))
+    return symbols_in(sizes_named_by(op))
 
 
 def prerequisites(ops: Sequence[ir.OpView]) -> list[list[int]]:
@@ -41,10 +41,10 @@ def worker_symbols(function: func.FuncOp) -> list[dict[str, int]]:
     return [{name: table[position] for name, table in tables.items()} for position in range(len(class_of(function)))]
 
 
-def _sizes(op: ir.OpView) -> Iterator[Size]:
+def sizes_named_by(op: ir.OpView) -> Iterator[Size]:
     for value in (*op.operands, *op.results):
         yield from shape_of(value)
     if isinstance(op, placed.SizeOp | placed.SliceOp):
         yield size_from(op.extent if isinstance(op, placed.SizeOp) else op.start)
     for inner in (inner for region in op.regions for block in region.blocks for inner in block.operations):
-        yield from _sizes(inner)
+        yield from sizes_named_by(inner)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc.ir.attributes import PhaseName
+from placedc.passes.link.abstract_shares import abstract_shares
 from placedc.passes.link.bind_sizes import bind_sizes
 from placedc.passes.link.bufferize import bufferize
 from placedc.passes.link.lower_exchanges import lower_exchanges
@@ -166,6 +167,7 @@ LINK = Phase(
     (
         defer_checks,
         bufferize,
+        abstract_shares,
         bind_sizes,
         plan_memory,
         lower_exchanges,

@@ -59,13 +59,22 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int: ...
 def evaluate(size: Size, values: Mapping[str, Size]) -> Size: ...
 def evaluate(size: Size, values: Mapping[str, Size]) -> Size:
     """With `values` for its symbols, by name. Those that are left out stay symbols."""
+    if not isinstance(size, Extent):
+        return size
+    return substitute(size, {each: values[each.name] for each in size.symbols if each.name in values})
+
+
+def substitute(size: Size, atoms: Mapping[Atom, Size]) -> Size:
+    """With other sizes in the place of these atoms."""
 
     def value_of(atom: Atom) -> Size:
+        if atom in atoms:
+            return atoms[atom]
         if isinstance(atom, Symbol):
-            return values[atom.name] if atom.name in values else Extent.of(atom)
+            return Extent.of(atom)
         if isinstance(atom, Floor):
-            return evaluate(atom.dividend, values) // (evaluate(atom.divisor, values) or 1)
-        return positive_part(evaluate(atom.operand, values))
+            return substitute(atom.dividend, atoms) // (substitute(atom.divisor, atoms) or 1)
+        return positive_part(substitute(atom.operand, atoms))
 
     return size.fold(value_of) if isinstance(size, Extent) else size
 
