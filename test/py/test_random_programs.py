@@ -10,3 +10,10 @@ def test_a_random_program(device, seed):
     program = RandomProgram(seed, device)
     print(program)  # shown if the test fails
     program.check()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_random_program_with_run_time_sizes(device, seed):
+    program = RandomProgram(seed, device, steps=15, is_dynamic=True)
+    print(program)
+    program.check()
