@@ -321,7 +321,7 @@ class _Fuser:
                 self._read_operand(factor.value, group, views_only=factor.narrow == factor.value)
         else:  # with few rows it reads the right operand once, and so can widen a narrow weight on the way
             self._read_operand(op.lhs, group)
-            self._read_operand(op.rhs, group, views_only=extents_of(op)[1] > FEW_ROWS)
+            self._read_operand(op.rhs, group, views_only=upper(extents_of(op)[1]) > FEW_ROWS)
 
     def _read_operand(self, operand: ir.Value, group: Group, views_only: bool = True) -> None:
         loops = tuple(map(Variable, shape_of(operand)))
