@@ -21,7 +21,8 @@ def calls_of(name, counts=(6, 6, 6), refuses=()):
         assert standin.driver.retained == ([0, 0] if (name, rank) == ("two", 0) else [rank != 2, rank == 2])
         for rows in counts:
             x, before = random.standard_normal((rows, 16), np.float32), standin.calls.copy()
-            np.testing.assert_allclose(run(x), [x * 2, np.cos(np.sin(x))], atol=1e-5)
+            results = [y.memory for y in run(standin.arrays.asarray(x, max(rank - 1, 0)))]
+            np.testing.assert_allclose(results, [x * 2, np.cos(np.sin(x))], atol=1e-5)
         last = standin.calls - before
     assert not standin.driver.objects
     return standin.calls, last
@@ -29,7 +30,7 @@ def calls_of(name, counts=(6, 6, 6), refuses=()):
 
 calls, last = calls_of("fixed")
 assert calls["ncclAllGather"] and calls["ncclBroadcast"] and calls["ncclSend"]
-assert last["cuGraphLaunch"] == 1 and not last["ncclGroupStart"]
+assert last["cuGraphLaunch"] == 1 and not (last["ncclGroupStart"] or calls["cuMemcpyDtoHAsync_v2"])
 assert calls_of("fixed", refuses=["graphs"] if rank == 1 else [])[1]["ncclGroupStart"]
 assert not calls_of("sized", (9, 1, 5, 7))[1]["ncclGroupStart"]
 assert calls_of("two")[1]["cuGraphLaunch"] == bool(rank)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from placedc.layout import broadcast
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.buffers import Buffer
 from placedc.runtime.io_buffers import IoBuffers, ShardBuffer
@@ -28,6 +29,8 @@ class DeviceBuffers(IoBuffers):
     def __init__(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool, machine: "CudaMachine") -> None:
         self._machine, self._is_state = machine, tensor.name in machine.manifest.states
         self._gpus = machine.gpu_of_rank if tensor.layout.placement.device == "cuda" else {}
+        job, layout = machine.world.job, tensor.layout
+        self._is_all_here = not job or (len(layout.placement.ranks) == job.group.size and {*layout.sbp} == {broadcast})
         self._pinned: dict[int, np.ndarray] = {}  # by rank
         super().__init__(tensor, is_written, False, machine.world)
         self.may_lend = may_borrow and bool(self._gpus) and tensor.bytes >= IN_PLACE_BYTES
@@ -138,7 +141,7 @@ class DeviceBuffers(IoBuffers):
     @property
     def _reaches_array(self) -> bool:
         """Whether the value need not go by the host, which is where processes gather a result."""
-        return self.array is not None and self._is_direct and self.array.is_dense and not self._world.job
+        return self.array is not None and self._is_direct and self.array.is_dense and self._is_all_here
 
     def _fetch_now(self) -> None:
         self._machine.wait_for_callers([self])
