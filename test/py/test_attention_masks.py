@@ -14,7 +14,7 @@ from compare import Function, assert_matches, check
 from placed_models import Model
 from placedc.frontend.interpreted import Interpreted
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, terminator
+from placedc.ir.functions import body_ops, set_class, terminator
 from placedc.ir.interpreter import interpret
 from placedc.ir.masks import BAND
 from placedc.ir.types import size_of
@@ -81,28 +81,31 @@ def largest_value(model, *inputs):
     return max(size_of(x) for op in body_ops(imported.function) for x in op.results)
 
 
-def key_ranges(masks, padding):
-    """For each mask, what `bound_keys` finds."""
+def key_ranges(masks, padding, dynamic_shapes=None):
+    """For each mask, what `bound_keys` finds for a GPU."""
     q = torch.zeros(2, 2, padding.shape[1], 1)
     # Each has a scale of its own, so that equal masks stay apart.
     model = Function(lambda q, p: [attend(q, q, q, mask(q.shape[2], p), scale=n) for n, mask in enumerate(masks)])
-    imported = Interpreted(model, (q, padding))
+    imported = Interpreted(model, (q, padding), dynamic_shapes=dynamic_shapes)
     with imported.function.context:
+        set_class(imported.function, "cuda", [0])
         bound_keys(imported.imported.module, None)
     attentions = [op for op in body_ops(imported.function) if isinstance(op, placed.AttentionOp)]
     for number, op in zip(range(len(masks)), attentions, strict=True):
         terminator(imported.function).operands[number] = op.key_ranges
-    return interpret(imported.function, [q.numpy(), padding.numpy()], imported.weights)
+    return interpret(imported.function, [q.numpy(), padding.numpy()], imported.weights, {"n": padding.shape[1]})
 
 
 def compare_ranges(ranges, mask):
-    """Checks that no open key is left out. Gives the most keys by which a range is too wide at either end."""
+    """Checks both ranges. Gives the most keys by which the first is too wide at either end."""
     n = mask.shape[-1]
     is_open = (mask != -math.inf if mask.is_floating_point() else mask).expand(2, 2, n, n).numpy()
-    ranges, excess = np.broadcast_to(ranges, (2, 2, math.ceil(n / BAND), 2)), 0
+    is_unmasked = (mask == 0 if mask.is_floating_point() else mask).expand(2, 2, n, n)
+    ranges, excess = np.broadcast_to(ranges, (2, 2, math.ceil(n / BAND), 4)), 0
     for batch, head, band in np.ndindex(ranges.shape[:3]):
         keys = np.flatnonzero(is_open[batch, head, band * BAND : (band + 1) * BAND].any(0))
-        start, stop = ranges[batch, head, band]
+        start, stop, *unmasked = ranges[batch, head, band]
+        assert is_unmasked[batch, head, band * BAND : (band + 1) * BAND, slice(*unmasked)].all()
         if len(keys):
             assert start <= keys[0] and keys[-1] < stop
             excess = max(excess, keys[0] - start, stop - 1 - keys[-1])
@@ -138,6 +141,15 @@ def test_key_ranges_are_tight():
     masks, padding = [MASKS[name] for name in MASKS if name != "wraps around"], padding_of(500)
     for mask, ranges in zip(masks, key_ranges(masks, padding), strict=True):
         assert compare_ranges(ranges, mask(500, padding)) < KEY_BLOCK
+
+
+@pytest.mark.parametrize(("n", "block"), [(200, 64), (500, 128)])
+def test_blocks_of_keys_follow_the_length_and_not_its_bound(monkeypatch, n, block):
+    monkeypatch.setattr("placedc.passes.local.bound_keys.MAX_KEY_BLOCKS", 4)
+    length = torch.export.Dim("n", max=100_000)
+    (ranges,) = key_ranges([lambda n, padding: distances(n) >= 0], padding_of(n), [({2: length}, {1: length})])
+    assert compare_ranges(ranges, distances(n) >= 0) < block
+    assert ranges[0, 0, 2, 2:].tolist() == [0, 128]
 
 
 def random_mask(seed, n, padding):
