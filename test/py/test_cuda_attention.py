@@ -66,13 +66,15 @@ def test_attention_and_its_gradients(standin, monkeypatch, queries, keys, depth,
         assert_matches(run(*inputs), expected(mask, *inputs), TOLERANCES[dtype])
 
 
-def test_only_the_open_keys_are_read(interpreter):
+@pytest.mark.parametrize(("precision", "dtype"), [(None, torch.float32), ("bf16", torch.bfloat16)])
+def test_only_the_open_keys_are_read(interpreter, precision, dtype):
     q, k, v, _ = operands(32, 4096, 16, 16, torch.float32)
     model = Function(lambda q, k, v, length: attend(q, k, v, (torch.arange(4096) < length)[None]))
-    with pc.load(pc.compile(model, inputs := (q, k, v, torch.tensor(100)), placement="cuda:0")) as run:
-        assert_matches(run(*inputs), model(*inputs), 1e-5)
-    (traffic,) = (x for x in interpreter.driver.traffic if x.kernel.startswith("attention"))
-    assert traffic.read < (k.nbytes + v.nbytes) / 16
+    plan = pc.compile(model, inputs := (q, k, v, torch.tensor(100)), placement="cuda:0", precision=precision)
+    with pc.load(plan) as run:
+        assert_matches(run(*inputs), model(*inputs), TOLERANCES[dtype])
+    assert sum(launch.read for launch in interpreter.driver.traffic) < (k.nbytes + v.nbytes) / 4
+    assert (b"mma.sync" in plan.images[-1]) == (precision == "bf16")
 
 
 def test_each_call_takes_the_tiling_for_its_sizes(standin, monkeypatch):

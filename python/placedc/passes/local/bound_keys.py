@@ -18,9 +18,8 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.ir import build
-from placedc.ir.attributes import DEVICE
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, functions, is_on_gpu
 from placedc.ir.intervals import Interval, Intervals
 from placedc.ir.masks import BAND, Masked, copy_mask, evaluate_mask, mask_recipe, mask_shape
 from placedc.ir.rewrite import before, clean_up, replace
@@ -42,13 +41,12 @@ _MASKED, _MIXED, _UNMASKED = range(3)
 def bound_keys(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         known: dict[Hashable, ir.Value] = {}
-        is_on_gpu = DEVICE in function.attributes and device_of(function) == "cuda"
         for op in body_ops(function):
             if isinstance(op, Masked) and op.key_ranges is None and _is_worth_bounding(op):
                 with before(op):
                     mask = mask_recipe(op)
                     if mask not in known:
-                        known[mask] = _key_ranges(op, is_on_gpu and upper(mask_shape(op)[2]) >= MANY_QUERIES)
+                        known[mask] = _key_ranges(op, is_on_gpu(function) and upper(mask_shape(op)[2]) >= MANY_QUERIES)
                     _replace_with_ranges(op, known[mask])
     clean_up(module)
 

@@ -38,6 +38,7 @@ from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, is_tiled, is_worth_fusing, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
+from placedc.targets.cuda.narrow_attention import reads_cache
 from placedc.targets.cuda.partial_reductions import may_join
 from placedc.targets.cuda.recomputation import worth_recomputing
 from placedc.targets.cuda.target import MAX_OPERANDS
@@ -333,6 +334,8 @@ class _Fuser:
                 self.stored.add(operand)
             elif (self.is_on_gpu and isinstance(op, placed.ScanOp)) or (GROUPED in op.attributes and position == 1):
                 self._read_operand(operand, group, views_only=False)  # the generator reads each element once
+            elif self.is_on_gpu and position in (1, 2) and reads_cache(op):
+                self._read_operand(operand, group, views_only=not build.is_cast(build.producer(operand)))
             else:
                 self._read_operand(operand, group)
 

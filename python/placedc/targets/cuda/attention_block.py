@@ -39,7 +39,7 @@ from placedc.targets.cuda.softmax import power_of_2
 from placedc.targets.cuda.target import VECTOR_BYTES, WARP
 from placedc.targets.cuda.team import butterfly
 from placedc.targets.cuda.tensor_cores import commit_copies, wait_for_copies
-from placedc.targets.cuda.warp_products import Dots, Grid, Products, TensorCoreProducts, flattened
+from placedc.targets.cuda.warp_products import Dots, Grid, Products, TensorCoreProducts
 
 LOG2_E = math.log2(math.e)
 
@@ -187,20 +187,19 @@ class AttentionBlock(ABC):
         is_masked = (first < span.unmasked.start) | (first + self.tiling.step > span.unmasked.stop)
         return self.nest.updated_if(is_masked, values, lambda: mask(values))
 
-    def biases(self, span: Span, number: Index, owned: Sequence[Index], owns_keys: bool = False) -> Grid:
-        """What is added to each of the thread's scores: minus infinity where it is masked, or past the end."""
+    def masked(
+        self, span: Span, number: Index, owned: Sequence[Index], scores: Registers, owns_keys: bool = False
+    ) -> tuple[list[Register], list[Register]]:
+        """The thread's scores under the mask, and which of them are open. None is, past the last streamed row."""
         first, columns = self.first_streamed(number), self.products.columns(self.tiling.warp_step, 2)
-        pairs = [runs(self.frame, first + column, 2, span.length) for column in columns]
-
-        def bias(own: Index, other: Index, exists: Register) -> Register:
-            position = self.batch, self.head, *((other, own) if owns_keys else (own, other))
-            return exists.select(bias_at(self.emitter, self.op, position), -math.inf)
-
-        return [[joined([bias(own, *run) for run in pair], 2) for pair in pairs] for own in owned]
-
-    def masked(self, scores: Registers, biases: Grid) -> list[Register]:
-        adds, pairs = is_additive(self.op), zip(scores, flattened(biases), strict=True)
-        return [is_open(bias).select(score + bias if adds else score, -math.inf) for score, bias in pairs]
+        pairs, adds = [runs(self.frame, first + column, 2, span.length) for column in columns], is_additive(self.op)
+        results, opens = [], []
+        for (own, pair), score in zip(itertools.product(owned, pairs), scores, strict=True):
+            places = [(other, own) if owns_keys else (own, other) for other, _ in pair]
+            biases = [bias_at(self.emitter, self.op, (self.batch, self.head, *place)) for place in places]
+            opens.append(joined([is_open(x) & exists for x, (_, exists) in zip(biases, pair, strict=True)], 2))
+            results.append(opens[-1].select(score + joined(biases, 2) if adds else score, -math.inf))
+        return results, opens
 
     def drop_strays(self, is_careful: Register | None, stream: Stream, number: Index) -> None:
         if is_careful is not None:

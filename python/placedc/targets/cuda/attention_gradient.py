@@ -10,7 +10,6 @@ block in one order: there are no atomics, and the bits are the same in every run
 import functools
 from collections.abc import Callable, Sequence
 
-from placedc.codegen.masks import is_open
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register
 from placedc.codegen.scalars import lane_of
@@ -49,12 +48,12 @@ class AttentionGradient(AttentionBlock):
         saved = [self._prepared(self._saved_for(query)) for query in queries]
 
         def step(is_careful: Register | None, number: Index, sums: Registers) -> Registers:
-            def biases() -> Grid:
+            def mask(scores: Registers) -> tuple[Registers, Registers]:
                 # An open key that is not finite spoils the slopes anyway. A masked one must not spoil slopes x key.
                 self.drop_strays(is_careful, keys, number)
-                return self.biases(span, number, queries)
+                return self.masked(span, number, queries, scores)
 
-            _, slopes = self._slopes(span, number, dots, streams, biases, lambda row, column: saved[row])
+            _, slopes = self._slopes(span, number, dots, streams, mask, lambda row, column: saved[row])
             return flattened(products.add_weighted(as_grid(sums, len(owned)), slopes, self.columns(keys, number)))
 
         def compute(is_careful: Register | None) -> Registers:
@@ -105,8 +104,8 @@ class AttentionGradient(AttentionBlock):
                     table[stage + products.columns(tiling.warp_step, 2)[column] + nest.lanes(2)] for table in tables
                 ]
 
-            biases = functools.partial(self.biases, span, number, [key for key, _ in owned], owns_keys=True)
-            factors = reversed(self._slopes(span, number, dots, streams, biases, lambda row, column: saved(column)))
+            mask = functools.partial(self.masked, span, number, [key for key, _ in owned], owns_keys=True)
+            factors = reversed(self._slopes(span, number, dots, streams, mask, lambda row, column: saved(column)))
             results = [
                 products.add_weighted(sums, left, self.columns(stream, number)) if name in self.numbers else sums
                 for name, sums, left, stream in zip(("key", "value"), halves(carried), factors, streams, strict=True)
@@ -137,7 +136,7 @@ class AttentionGradient(AttentionBlock):
         number: Index,
         dots: Sequence[Dots],
         streams: Sequence[Stream],
-        find_biases: Callable[[], Grid],
+        mask: Callable[[Registers], tuple[Registers, Registers]],
         saved: Callable[[int, int], Registers],
     ) -> tuple[Grid, Grid]:
         """The weights of a tile, and the gradients of its scores."""
@@ -152,12 +151,11 @@ class AttentionGradient(AttentionBlock):
         else:  # the mask adds nothing, so the shift can come first, in the same instruction
             scores = [dot.multiply_add(scale, shift) for dot, shift in zip(scores, shifts.pop(), strict=True)]
 
-        def mask(values: Registers) -> Registers:
-            biases = find_biases()
-            seen = [is_open(bias).select(x, 0) for x, bias in zip(values[count:], flattened(biases), strict=True)]
-            return [*self.masked(values[:count], biases), *seen]
+        def mask_both(values: Registers) -> Registers:
+            masked, opens = mask(values[:count])
+            return [*masked, *(is_open.select(x, 0) for is_open, x in zip(opens, values[count:], strict=True))]
 
-        values = self.unless_unmasked(span, number, scores + centred, mask)
+        values = self.unless_unmasked(span, number, scores + centred, mask_both)
         weights = [self.power(x) for x in functools.reduce(_added, shifts, values[:count])]
         slopes = [weight * x for weight, x in zip(weights, values[count:], strict=True)]
         return as_grid(weights, rows), as_grid(slopes, rows)

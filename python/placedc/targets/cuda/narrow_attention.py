@@ -14,7 +14,7 @@ from placedc.dtypes import BFLOAT16, FLOAT32
 from placedc.ir import build
 from placedc.ir.access import view_chain
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
@@ -24,11 +24,12 @@ from placedc.targets.cuda.attention_tiling import STEP
 if TYPE_CHECKING:
     from placedc.passes.options import Options
 
+CACHE_RATIO = 4  # of keys to queries
 _REARRANGING = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp, placed.BroadcastOp)
 
 
 def narrow_attention(module: ir.Module, options: "Options") -> None:
-    for function in (function for function in functions(module) if device_of(function) == "cuda"):
+    for function in cuda_functions(module):
         settings = settings_of(function)
         for op in body_ops(function) if (settings.matmuls if settings else options.precision) == "bf16" else ():
             is_attention = isinstance(op, placed.AttentionOp | placed.AttentionGradientOp)
@@ -39,11 +40,19 @@ def narrow_attention(module: ir.Module, options: "Options") -> None:
     clean_up(module)
 
 
+def reads_cache(op: ir.OpView) -> bool:
+    """Whether an attention may see so few of its keys that its own kernel should round those, as it reads them."""
+    if not isinstance(op, placed.AttentionOp) or not len(op.terms):
+        return False
+    return upper(shape_of(op.key)[1]) > CACHE_RATIO * upper(shape_of(op.query)[1])
+
+
 def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
     gradient = [op.gradient] if isinstance(op, placed.AttentionGradientOp) else []
     needed = estimate(size_of(op.query) + size_of(op.key) + size_of(op.value))
     with before(op):
-        operands = [_rounded(x, needed) for x in (*gradient, op.query, op.key, op.value)]
+        operands = [_rounded(x, needed) for x in (*gradient, op.query)]
+        operands += (build.cast(x, BFLOAT16) if reads_cache(op) else _rounded(x, needed) for x in (op.key, op.value))
         replace(op, build.cast(copy_op(op, operands, [build.retyped(op.result, BFLOAT16)]).result, FLOAT32))
 
 

@@ -15,7 +15,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.masks import copy_mask
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, shape_of
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def save_softmax(module: ir.Module, options: "Options") -> None:
-    for function in (function for function in functions(module) if device_of(function) == "cuda"):
+    for function in cuda_functions(module):
         for op in body_ops(function):
             if isinstance(op, placed.AttentionGradientOp) and not len(op.saved):
                 with before(op):

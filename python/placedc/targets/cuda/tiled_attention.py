@@ -52,7 +52,7 @@ class TiledAttention(AttentionBlock):
     def _attend(self, is_careful: Register | None, number: Index, state: Registers) -> Registers:
         def mask(scores: Registers) -> Registers:
             self.drop_strays(is_careful, self.values, number)
-            return self.masked(scores, self.biases(self.span, number, [query for query, _ in self.owned]))
+            return self.masked(self.span, number, [query for query, _ in self.owned], scores)[0]
 
         keys = self.whole(self.key_tiles[0] if self.key_tiles else self.rows_of(self.op.key), number)
         dots = self.dots(keys, self.products.zeros(self.tiling.warp_step, 2))
