@@ -25,6 +25,7 @@ def sections(peer_python: str, keep: str | None) -> dict[str, tuple[list[str], d
     return {
         "models": (script("against_peers.py", *peers, *(["--keep", keep] if keep else [])), {}),
         "overheads": (script("overheads.py", *peers), {}),
+        "dynamic-sizes": (script("dynamic_sizes.py"), {}),
         "sweep": (script("sweep.py"), {}),
         "sweep-avx2": (script("sweep.py", "--cpu", "x86-64-v3"), AVX2),
         "sweep-command-line": (script("sweep.py", "--command-line"), {}),

@@ -68,6 +68,10 @@ class Emitter:
     def apply(self, fn: str, operands: Sequence[Register], source: dtypes.DType, target: dtypes.DType) -> Register:
         return scalars.apply(fn, operands, source, target)
 
+    def within_part(self, index: Index, size: Size) -> Index:
+        """An index into the part of a concatenation that was chosen for it."""
+        return index
+
     def concatenated(
         self,
         is_late: Register,
@@ -223,7 +227,9 @@ def _concat(emitter: Emitter, op: placed.ConcatOp, position: Position) -> Regist
 
     def search(parts: Sequence[tuple[ir.Value, Positions]]) -> Register:
         if len(parts) == 1:
-            return emitter.at(parts[0][0], moved(position, dim, position[dim] - parts[0][1].start))
+            ((part, filled),) = parts
+            index = emitter.within_part(position[dim] - filled.start, shape_of(part)[dim])
+            return emitter.at(part, moved(position, dim, index))
         early, late = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         past = sign_test(position[dim] - late[0][1].start)
         if past.bounds[0] >= 0 or past.bounds[1] < 0:

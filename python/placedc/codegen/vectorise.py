@@ -1,5 +1,6 @@
 """Chooses the rows and columns in which a kernel's results are walked, by trying them in the index algebra."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ from placedc.codegen.emitter import lanes_of, sign_test
 from placedc.ir.access import concat_parts, reads
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.index import Index, Position, Quotient, Remainder, Variable, flatten, unflatten
 from placedc.ir.types import shape_of, size_of
 from placedc.sizes import Size, ceil_div, estimate, is_static, product
 
 # Instructions for one lane of a load that is not dense.
 GATHER_COST = 3
+# Instructions to divide a vector by a size that varies, in 64 bits.
+WIDE_DIVISION_COST = 16
 # Enough to share out evenly. If such rows are whole dense vectors, no other walk is worth the time to try it.
 MANY_ROWS = 128
 
@@ -55,7 +58,10 @@ def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
     steps = ceil_div(shape[dim], lanes) if is_static(shape[dim]) else shape[dim] // lanes
     along = Index.of(Variable(steps)) * lanes + Index.of(lane)
     position = (*unflatten(before, shape[:dim]), along, *unflatten(after, shape[dim + 1 :]))
-    return estimate(size_of(value)) / lanes * sum(cost for _, _, cost in _Costs(lane, lanes).of(value, position, 1))
+    costs = _Costs(lane, lanes)
+    each = sum(cost for _, _, cost in costs.of(value, position, 1))
+    # A call may fill few of the lanes. Only dense loads are worth that risk.
+    return math.inf if costs.gathers and not is_static(shape[dim]) else estimate(size_of(value)) / lanes * each
 
 
 def _try(values: Sequence[ir.Value], columns: Size, width: int) -> Walk:
@@ -70,6 +76,10 @@ def _try(values: Sequence[ir.Value], columns: Size, width: int) -> Walk:
             cost += instructions * estimate(rows) * (1 if is_hoisted else vectors)
             has_row_work |= is_hoisted and columns != 1 and isinstance(op, placed.ReduceOp)
     return Walk(rows, columns, width, cost, has_row_work, not costs.gathers)
+
+
+def _division_cost(atom: Quotient | Remainder) -> int:
+    return WIDE_DIVISION_COST if atom.dividend.lanes and not is_static(atom.divisor) else 1
 
 
 class _Costs:
@@ -100,7 +110,7 @@ class _Costs:
         if op is None:
             offset = flatten(position, shape_of(value))
             is_indirect = any(variable.lanes and variable is not self.lane for variable in offset.variables)
-            divisions = sum(not isinstance(atom, Variable) for atom in offset.terms)
+            divisions = sum(_division_cost(atom) for atom in offset.terms if not isinstance(atom, Variable))
             is_dense = offset.stride(self.lane) in (0, 1) and not is_indirect
             self.gathers |= not is_dense
             return divisions + (1 if is_dense else gather)

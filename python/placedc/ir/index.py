@@ -7,9 +7,9 @@ in an address whose form tells whether memory is read densely, and fusion and ev
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from placedc.sizes import Size, divides, gcd, is_static, lower, maximum, minimum, surely_at_most, surely_less, upper
+from placedc.sizes import Size, divides, gcd, is_static, lower, maximum, minimum, surely_less, upper
 from placedc.sizes.extent import long_division, terms_of
 
 
@@ -72,6 +72,9 @@ class Index:
         return Index(self.constant * factor, {atom: coefficient * factor for atom, coefficient in self.terms.items()})
 
     def __divmod__(self, divisor: Size) -> tuple["Index", "Index"]:
+        return _remembered_divmod(self, divisor)
+
+    def _divmod(self, divisor: Size) -> tuple["Index", "Index"]:
         quotient, rest = self._take_multiples(divisor)
         low = rest.limits[0]
         if is_static(low, divisor) or lower(low) < 0:
@@ -145,7 +148,9 @@ class Index:
         return self
 
     def _is_as_tight_as(self, other: "Index") -> bool:
-        return surely_at_most(other.limits[0], self.limits[0]) and surely_at_most(self.limits[1], other.limits[1])
+        """Comparing limits that vary takes long, and would save a division at most."""
+        (low, high), (other_low, other_high) = self.limits, other.limits
+        return is_static(low, high, other_low, other_high) and other_low <= low and high <= other_high
 
     def _divisions(self) -> int:
         return sum(1 + atom.dividend._divisions() for atom in self.terms if not isinstance(atom, Variable))
@@ -157,6 +162,9 @@ class Index:
         quotient, remainder = long_division(self.constant, divisor)
         return Index(quotient, taken), Index(remainder, left)
 
+
+# The views of a kernel divide the same few indices again and again.
+_remembered_divmod = lru_cache(maxsize=1024)(Index._divmod)
 
 Position = tuple[Index, ...]  # of one element, or of a vector of elements, in a tensor
 

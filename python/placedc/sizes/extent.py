@@ -122,10 +122,10 @@ class Extent:
         return self._hash
 
     def __add__(self, other: Size) -> Size:
-        return _sum([*self.terms.items(), *self._operand(other).items()])
+        return _combination(self, self._operand(other), 1)
 
     def __mul__(self, other: Size) -> Size:
-        return _product(self, _sum(self._operand(other).items()))
+        return _product(self, self._operand(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -133,7 +133,7 @@ class Extent:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + other * -1
+        return _combination(self, self._operand(other), -1)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -171,8 +171,8 @@ class Extent:
     def __index__(self) -> int:
         self._refuse()
 
-    def _operand(self, other: Size) -> Terms:
-        return self._refuse() if isinstance(other, float) else terms_of(other)
+    def _operand(self, other: Size) -> Size:
+        return self._refuse() if isinstance(other, float) else other
 
     def _refuse(self, *operands: object) -> NoReturn:
         raise SizeError(f"a size of {self} varies from call to call, and a constant is needed here")
@@ -243,7 +243,18 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for monomial, factor in terms:
         total[monomial] = total.get(monomial, 0) + factor
     total = {monomial: factor for monomial, factor in total.items() if factor}
-    return Extent(total) if any(total) else total.get((), 0)
+    return _interned(frozenset(total.items())) if any(total) else total.get((), 0)
+
+
+@lru_cache(maxsize=1 << 14)
+def _interned(terms: frozenset[tuple[Monomial, int]]) -> Extent:
+    """Equal extents are mostly one object, which works out its bounds once and is quick to look up."""
+    return Extent(dict(terms))
+
+
+@lru_cache(maxsize=1 << 14)
+def _combination(a: Size, b: Size, sign: int) -> Size:
+    return _sum([*terms_of(a).items(), *((monomial, sign * factor) for monomial, factor in terms_of(b).items())])
 
 
 @lru_cache(maxsize=1 << 14)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from mlir import ir
 
 from placedc.ir.dialect import placed
+from placedc.ir.kernels import size_arguments
 from placedc.plan.program import CpuKernel
 from placedc.targets.cpu.generate import generate_kernel
 from placedc.targets.cpu.lower import compile_llvm_ir, link, to_llvm_ir
@@ -37,13 +38,15 @@ def compile_kernels(
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         for first in range(0, max(len(kernels), 1), KERNELS_PER_OBJECT):
-            module, generated = generate_module(kernels[first : first + KERNELS_PER_OBJECT], target, first)
+            batch = kernels[first : first + KERNELS_PER_OBJECT]
+            module, generated = generate_module(batch, target, first)
             on_module(module)
             records += generated
             if not first:
                 with ir.InsertionPoint(module.body), ir.Location.unknown():
                     generate_probes(target)
-            objects.append(pool.submit(compile_llvm_ir, to_llvm_ir(module), target))
+            has_sizes = any(map(size_arguments, batch))
+            objects.append(pool.submit(compile_llvm_ir, to_llvm_ir(module), target, keeps_order=has_sizes))
         return records, link([future.result() for future in objects], target)
     finally:
         pool.shutdown(cancel_futures=True)  # after Ctrl-C, the batches that wait are not compiled

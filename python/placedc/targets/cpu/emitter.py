@@ -47,6 +47,11 @@ class CpuEmitter(Emitter):
             x if x.lanes == lanes else x.shuffle(filler.splat(x.lanes), [min(lane, x.lanes) for lane in range(lanes)])
         )
 
+    def within_part(self, index: Index, size: Size) -> Index:
+        """A branch has shown that a scalar is in range. Without that knowledge, each reshape would divide it."""
+        is_plain = not index.lanes and list(index.terms.values()) == [1]
+        return self.nest.bind(self.nest.compute(index), size) if is_plain and not index.is_within(size) else index
+
     def last_vector(self, size: int) -> Index:
         """One that covers what the full vectors of a row leave. Parts of a machine vector take many instructions."""
         rest = size % self.width

@@ -22,6 +22,9 @@ _TO_LLVM = (
 )
 # The generators have vectorised and unrolled what should be.
 _OPTIMISE = ["-passes=default<O2>", "-vectorize-loops=false", "-vectorize-slp=false", "-disable-loop-unrolling"]
+# For kernels with run-time sizes. There LLVM's scheduler moves all of a tile's loads to its top, and then spills its
+# sums: a strided convolution took 1.8 times as long.
+_KEEP_ORDER = "-enable-misched=false"
 
 
 def to_llvm_ir(module: ir.Module) -> str:
@@ -34,12 +37,11 @@ def to_llvm_ir(module: ir.Module) -> str:
     return llvm.translate_module_to_llvmir(module.operation)
 
 
-def compile_llvm_ir(text: str, target: CpuTarget, filetype: str = "obj") -> bytes:
+def compile_llvm_ir(text: str, target: CpuTarget, filetype: str = "obj", keeps_order: bool = False) -> bytes:
     machine = [f"-mtriple={target.triple}", "-mattr=" + ",".join(f"+{feature}" for feature in target.features)]
     bitcode = run_tool([llvm_tool("opt"), *machine, *_OPTIMISE], text.encode())
-    return run_tool(
-        [llvm_tool("llc"), *machine, "-O2", "-relocation-model=pic", f"-filetype={filetype}", "-o", "-"], bitcode
-    )
+    options = ["-O2", "-relocation-model=pic", f"-filetype={filetype}", *[_KEEP_ORDER] * keeps_order]
+    return run_tool([llvm_tool("llc"), *machine, *options, "-o", "-"], bitcode)
 
 
 def link(objects: Sequence[bytes], target: CpuTarget) -> bytes:

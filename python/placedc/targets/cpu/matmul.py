@@ -220,7 +220,8 @@ class _Matmul:
             return self._read(self.block, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
 
         depth = self.block_depth // self.runs_in_block
-        tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add)
+        is_rare = len(rows) < self.tile_rows and not is_static(self.rows)
+        tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add, is_rare)
         return [register for line in tile for register in line]
 
     def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:

@@ -23,11 +23,12 @@ def multiply_tile(
     stop: Register | None = None,
     each_round: Callable[[Index], None] | None = None,
     multiply_add: Callable[[Register, Register, Register], Register] = Register.multiply_add,
+    is_rare: bool = False,
 ) -> Tile:
     """sums[row][vector] + the sum of left(row, k) * right(k, vector), for k below `stop`, which is at most `depth`.
 
     `left` gives scalars. `stop` leaves the same remainder over UNROLL as `depth` does, or none. `each_round` is called
-    once for every UNROLL steps.
+    once for every UNROLL steps. If the tile `is_rare`, those are a loop, which is less to compile.
     """
     rows, vectors = len(sums), len(sums[0])
 
@@ -39,18 +40,17 @@ def multiply_tile(
             results += [multiply_add(factor, rights[v], carried[row * vectors + v]) for v in range(vectors)]
         return results
 
-    def unrolled(number: Index, carried: Registers) -> Registers:
+    def one_round(number: Index, carried: Registers) -> Registers:
         if each_round:
             each_round(number)
-        for offset in range(UNROLL):
-            carried = step(number * UNROLL + offset, carried)
-        return carried
+        fold = nest.fold if is_rare else nest.fold_unrolled
+        return fold(UNROLL, carried, lambda offset, carried: step(number * UNROLL + offset, carried))
 
     flat = [register for row in sums for register in row]
     end = stop or long(depth)
     rounds: Bound = end / UNROLL
     if depth >= UNROLL:
-        flat = nest.fold(depth // UNROLL, flat, unrolled, stop=rounds)
+        flat = nest.fold(depth // UNROLL, flat, one_round, stop=rounds)
     if depth % UNROLL or stop:
         flat = nest.fold(depth, flat, step, start=end / UNROLL * UNROLL, stop=end)
     return [flat[row * vectors : (row + 1) * vectors] for row in range(rows)]
