@@ -97,9 +97,7 @@ def main() -> None:
     arguments = parser.parse_args()
     pc.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),))  # the first compile imports the compiler
     print(f"Seed {arguments.seed}. Calls are in ms, and compiles in seconds.\n")
-    print(
-        "| Model | Input | Call, one size | Call, every size | Ratio | Compile, one size | Compile, every size | Ratio |"
-    )
+    print("| Model | Input | Static call | Dynamic call | Ratio | Static compile | Dynamic compile | Ratio |")
     print("| --- | --- " + "| ---: " * 6 + "|")
     for name in arguments.models:
         measure(name, random.Random(f"{arguments.seed} {name}"), arguments)
