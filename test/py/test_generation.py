@@ -1,7 +1,6 @@
 """Text generation, with small models of random weights against transformers."""
 
 import collections
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ import transformers
 
 import placedc as pc
 from placedc.cli.main import main
-from placedc.text.chunks import cover
+from placedc.frontend.language_model import CachedDecoder
 from placedc.text.description import Description
 from placedc.text.tokenizer import Tokenizer
 from test_mpi import MPIEXEC, PROGRAMS, launch
@@ -115,14 +114,17 @@ def test_prompts_of_every_length_and_in_any_order(generator):
     assert len(list(generator.tokens(text[:-3], stop=False))) == 4
 
 
-def test_chunks_have_exact_sizes_and_leave_no_gap():
-    for start, stop in itertools.combinations(range(70), 2):
-        chunks = cover(start, stop, [1, 8, 32])
-        assert all(len(chunk) in (1, 8, 32) and chunk.start >= 0 for chunk in chunks)
-        assert chunks[0].start <= start and chunks[-1].stop == stop
-        assert all(a.start < b.start <= a.stop <= stop for a, b in itertools.pairwise(chunks))
-    assert cover(0, 61, [1, 8, 32]) == [range(32), range(29, 61)]
-    assert cover(60, 61, [1, 8, 32]) == [range(60, 61)]
+def test_a_plan_with_entries_of_fixed_sizes_takes_any_prompt(tokenizer):
+    """As plans had before sizes could vary."""
+    model, text = make_model("llama"), list(range(11))
+    decoder, names = CachedDecoder(model, CACHE), {1: "decode", 4: "prefill_4"}
+    entries = {name: ((np.zeros((1, size), np.int64), np.array(0)), None) for size, name in names.items()}
+    with decoder.traceable():
+        plan = pc.compile(decoder, entries=entries)
+    Description(CACHE, names, [], tokenizer.backend_tokenizer.to_str(), None, {}).attach_to(plan.manifest)
+    expected = model(torch.tensor([text])).logits[0, -1].detach()
+    with pc.load_generator(plan) as generator:
+        np.testing.assert_allclose(generator.logits(text), expected, atol=1e-4 * expected.abs().max())
 
 
 def test_generation_stops_where_transformers_does(path, tokenizer):
@@ -207,7 +209,7 @@ def test_a_seed_repeats_and_no_seed_does_not(generator):
 def test_entries_add_no_weights_and_the_cache_is_not_stored(path, tokenizer):
     model, many = make_model("llama"), pc.Plan.open(path)
     one = pc.compile_generator(model, tokenizer, cache_length=CACHE, chunk_sizes=[], placement="cpu:0,1")
-    assert (len(one.manifest.entries), len(many.manifest.entries)) == (1, 3)
+    assert (len(one.manifest.entries), len(many.manifest.entries)) == (1, 2)
     assert many.weight_bytes == one.weight_bytes
     assert sorted(x.nbytes for x in many.stored) == sorted(x.nbytes for x in one.stored)
     assert many.manifest.zeroed == set(many.manifest.states) != set()

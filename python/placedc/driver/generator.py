@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from torch.export import Dim
 
 from placedc import layout
 from placedc.compiled import Plan
@@ -23,8 +24,7 @@ except ImportError as error:
     raise CompileError(f"compiling a Hugging Face model needs the extra placedc[hf]: {error}") from None
 
 CACHE_LENGTH = 2048
-# Each costs an export. Chunks may overlap, so a few sizes cover any prompt well.
-CHUNK_SIZES = (8, 32, 128)
+CHUNK_SIZES = (128,)
 
 
 def compile_generator(
@@ -41,8 +41,8 @@ def compile_generator(
 
     `model` is a hub id or a folder, which is loaded in fp32; or a loaded model, which keeps its dtype and needs its
     `tokenizer`. `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
-    There is an entry for single tokens and one for each of `chunk_sizes`. On a mesh, the weights that `sbp` does not
-    name are split as the model's own tensor-parallel plan says.
+    There is an entry for single tokens, and one for any number up to the largest of `chunk_sizes`, if there are any.
+    On a mesh, the weights that `sbp` does not name are split as the model's own tensor-parallel plan says.
     `text_only` takes a model that also reads images or sound, and leaves out its encoders for them.
     The other options are those of `pc.compile`.
     """
@@ -56,9 +56,10 @@ def compile_generator(
     if not isinstance(chunk_sizes, Sequence) or not all(isinstance(n, Integral) and n > 0 for n in chunk_sizes):
         raise CompileError(f"`chunk_sizes` must be a list of positive whole numbers, not {chunk_sizes!r}")
     # Decoding comes first, because the first entry settles layouts and stages.
-    names = {1: "decode"} | {int(size): f"prefill_{size}" for size in sorted(chunk_sizes) if 1 < size <= length}
+    most = min(int(max(chunk_sizes, default=1)), length)
+    names = {1: "decode"} | ({most: "prefill"} if most > 1 else {})
     scalars = [np.zeros((), np.int64)] * (2 if switches else 1)  # the start, and the text's length
-    entries = {name: ((np.zeros((1, size), np.int64), *scalars), None) for size, name in names.items()}
+    entries = {name: _example(size, scalars) for size, name in names.items()}
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
     with static_experts(model):
@@ -67,8 +68,16 @@ def compile_generator(
             plan = compile(decoder, entries=entries, sbp=sbp, **options)
     stops = model.generation_config.eos_token_id
     stop_tokens = [] if stops is None else np.ravel(stops).tolist()
-    Description(length, names, stop_tokens, length_switches=switches, **settings).attach_to(plan.manifest)
+    Description(length, names, stop_tokens, length_switches=switches, has_fixed_sizes=False, **settings).attach_to(
+        plan.manifest
+    )
     return plan
+
+
+def _example(most: int, scalars: list[np.ndarray]) -> tuple[object, ...]:
+    """Single tokens have an entry of their own, so the other takes two at the least."""
+    varies = [{1: Dim("tokens", min=2, max=most)}, *[None] * len(scalars)] if most > 2 else None
+    return (np.zeros((1, most), np.int64), *scalars), None, varies
 
 
 def _cache_length(asked: int | None, config: Any, scalings: list[Scaling]) -> int:

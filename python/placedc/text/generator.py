@@ -14,7 +14,6 @@ from placedc.errors import InputError, PlacedError
 from placedc.plan.file import PathLike
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner
-from placedc.text.chunks import cover
 from placedc.text.description import Description
 from placedc.text.sampling import GREEDY, Sampling, require_count
 
@@ -45,7 +44,7 @@ class Generator:
             raise PlacedError(f"generating text needs the extra placedc[hf]: {error}") from None
         self.tokenizer, self.cache_length = Tokenizer(description), description.cache_length
         self._runner, self._stop_tokens = runner, frozenset(description.stop_tokens)
-        self._entries = {size: runner.entries[name] for size, name in description.entries.items()}
+        self._entries, self._next_chunk = runner.entries, description.next_chunk
         self._switches = description.length_switches
         self._cached: list[int] = []
         self._latest: list[int] | None = None  # a text that starts with `_cached`. Texts only ever grow.
@@ -139,12 +138,13 @@ class Generator:
         if (passed := bisect.bisect_left(self._switches, len(text))) != self._switches_passed:
             self._cached, self._switches_passed = [], passed
         length = [np.array(len(text), np.int64)] if self._switches else []
-        for chunk in cover(self._known(text), len(text), self._entries):
-            del self._cached[chunk.start :]  # first, in case the call is interrupted
-            tokens = text[chunk.start : chunk.stop]
-            logits = self._entries[len(chunk)](np.array([tokens], np.int64), np.array(chunk.start, np.int64), *length)
+        del self._cached[self._known(text) :]
+        self._latest = text
+        while (start := len(self._cached)) < len(text):
+            count, entry = self._next_chunk(len(text) - start)
+            tokens = text[start : start + count]
+            logits = self._entries[entry](np.array([tokens], np.int64), np.array(start, np.int64), *length)
             self._cached += tokens
-            self._latest = text
         return logits
 
     def _known(self, text: list[int]) -> int:
