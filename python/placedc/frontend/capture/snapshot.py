@@ -274,8 +274,9 @@ def _restore_list(x: Any, old: list[Any]) -> None:
 
 
 def _restore_set(x: set[Any], old: set[Any]) -> None:
-    x &= old
-    x |= old
+    if x != old:  # even this would change its order, which a later call would be blamed for
+        x &= old
+        x |= old
 
 
 def _restore_dict(x: dict[Any, Any], old: dict[Any, Any]) -> None:
