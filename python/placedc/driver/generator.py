@@ -1,7 +1,10 @@
 """`pc.compile_generator`."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
@@ -24,7 +27,7 @@ except ImportError as error:
     raise CompileError(f"compiling a Hugging Face model needs the extra placedc[hf]: {error}") from None
 
 CACHE_LENGTH = 2048
-CHUNK_SIZES = (128,)
+CHUNK_SIZES = (8, 32, 128)
 
 
 def compile_generator(
@@ -41,7 +44,8 @@ def compile_generator(
 
     `model` is a hub id or a folder, which is loaded in fp32; or a loaded model, which keeps its dtype and needs its
     `tokenizer`. `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
-    There is an entry for single tokens, and one for any number up to the largest of `chunk_sizes`, if there are any.
+    There is an entry for single tokens, and one for any number up to the largest of `chunk_sizes`. A model whose own
+    code fixes that number gets an entry for each of them instead.
     On a mesh, the weights that `sbp` does not name are split as the model's own tensor-parallel plan says.
     `text_only` takes a model that also reads images or sound, and leaves out its encoders for them.
     The other options are those of `pc.compile`.
@@ -55,29 +59,39 @@ def compile_generator(
     switches = sorted({scaling.trained_length for scaling in scalings if scaling.trained_length < length})
     if not isinstance(chunk_sizes, Sequence) or not all(isinstance(n, Integral) and n > 0 for n in chunk_sizes):
         raise CompileError(f"`chunk_sizes` must be a list of positive whole numbers, not {chunk_sizes!r}")
-    # Decoding comes first, because the first entry settles layouts and stages.
-    most = min(int(max(chunk_sizes, default=1)), length)
-    names = {1: "decode"} | ({most: "prefill"} if most > 1 else {})
+    sizes = sorted({min(int(size), length) for size in chunk_sizes} - {1})
     scalars = [np.zeros((), np.int64)] * (2 if switches else 1)  # the start, and the text's length
-    entries = {name: _example(size, scalars) for size, name in names.items()}
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
     with static_experts(model):
         decoder = CachedDecoder(model, length)
         with decoder.traceable():
-            plan = compile(decoder, entries=entries, sbp=sbp, **options)
+            plan, names = _compile_entries(functools.partial(compile, decoder, sbp=sbp, **options), sizes, scalars)
     stops = model.generation_config.eos_token_id
     stop_tokens = [] if stops is None else np.ravel(stops).tolist()
-    Description(length, names, stop_tokens, length_switches=switches, has_fixed_sizes=False, **settings).attach_to(
-        plan.manifest
-    )
+    Description(length, names, stop_tokens, length_switches=switches, **settings).attach_to(plan.manifest)
     return plan
 
 
-def _example(most: int, scalars: list[np.ndarray]) -> tuple[object, ...]:
-    """Single tokens have an entry of their own, so the other takes two at the least."""
-    varies = [{1: Dim("tokens", min=2, max=most)}, *[None] * len(scalars)] if most > 2 else None
-    return (np.zeros((1, most), np.int64), *scalars), None, varies
+def _compile_entries(
+    compile_decoder: Callable[..., Plan], sizes: list[int], scalars: list[np.ndarray]
+) -> tuple[Plan, dict[int, str]]:
+    """Also gives the entries' names, by the most tokens that each takes."""
+
+    def attempt(prefills: dict[int, str], varies: object = None) -> tuple[Plan, dict[int, str]]:
+        names = {1: "decode"} | prefills  # the first entry settles layouts and stages
+        entries = {
+            name: ((np.zeros((1, size), np.int64), *scalars), None, varies if size > 1 else None)
+            for size, name in names.items()
+        }
+        return compile_decoder(entries=entries), names
+
+    if sizes:
+        # Some models' code fixes the number of tokens. Any other error will come again.
+        with suppress(CompileError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*the plan takes tokens from")  # the generator keeps within them
+            return attempt({sizes[-1]: "prefill"}, [{1: Dim("tokens", min=1, max=sizes[-1])}, *[None] * len(scalars)])
+    return attempt({size: f"prefill_{size}" for size in sizes})
 
 
 def _cache_length(asked: int | None, config: Any, scalings: list[Scaling]) -> int:

@@ -106,7 +106,7 @@ class Importer:
             module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             for entry in self.entries:
-                with source.location(entry.name, None):
+                with source.location(entry.name, None), entry.symbols.fixed(entry.sizes):
                     self._add_function(entry, body)
         self.refusals.raise_any()
         module.operation.verify()

@@ -26,12 +26,6 @@ class Description(msgspec.Struct):
     # A text that is longer than one of these has other keys at all its positions, as under LongRoPE.
     # If there are any, each entry takes a third input: the length of the whole text.
     length_switches: list[int] = []
-    has_fixed_sizes: bool = True  # whether each entry takes only its most tokens, as before sizes could vary
-
-    def next_chunk(self, left: int) -> tuple[int, str]:
-        """How many of this many tokens the next call should take, and its entry."""
-        count = max(x for x in self.entries if x <= left) if self.has_fixed_sizes else min(left, max(self.entries))
-        return count, self.entries[min(most for most in self.entries if most >= count)]
 
     def attach_to(self, manifest: Manifest) -> None:
         manifest.attachments[ATTACHMENT] = msgspec.json.encode(self).decode()

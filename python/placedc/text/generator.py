@@ -1,17 +1,22 @@
 """`pc.load_generator`, and the generator that it gives."""
 
 import bisect
+import functools
+import itertools
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from placedc.compiled import Plan
-from placedc.errors import InputError, PlacedError
+from placedc.errors import InputError, PlacedError, PlanError
+from placedc.plan.call_sizes import sizes_of_call
 from placedc.plan.file import PathLike
+from placedc.plan.manifest import Manifest
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner
 from placedc.text.description import Description
@@ -30,6 +35,16 @@ def load_generator(plan: Plan | PathLike, **options: Any) -> "Generator":
         raise
 
 
+def _longest_chunk(manifest: Manifest, most: int) -> tuple[int, str]:
+    """The most tokens up to these that an entry takes, and its name. An older plan's entries each take one number."""
+    for count, entry in itertools.product(range(most, 0, -1), manifest.entries):
+        inputs = [tensor for role, tensor in entry.arguments if role == "input"]
+        with suppress(InputError):
+            sizes_of_call(entry, inputs, [(1, count) if tensor.shape else () for tensor in inputs])
+            return count, entry.name
+    raise PlanError("the plan has no entry for a single token: compile it again")
+
+
 class Generator:
     """Continues prompts. The cache keeps the latest text, and a prompt that starts as it does is not computed again.
 
@@ -44,7 +59,8 @@ class Generator:
             raise PlacedError(f"generating text needs the extra placedc[hf]: {error}") from None
         self.tokenizer, self.cache_length = Tokenizer(description), description.cache_length
         self._runner, self._stop_tokens = runner, frozenset(description.stop_tokens)
-        self._entries, self._next_chunk = runner.entries, description.next_chunk
+        self._entries, self._longest = runner.entries, max(description.entries)
+        self._chunk_of = functools.cache(functools.partial(_longest_chunk, runner.manifest))
         self._switches = description.length_switches
         self._cached: list[int] = []
         self._latest: list[int] | None = None  # a text that starts with `_cached`. Texts only ever grow.
@@ -141,7 +157,7 @@ class Generator:
         del self._cached[self._known(text) :]
         self._latest = text
         while (start := len(self._cached)) < len(text):
-            count, entry = self._next_chunk(len(text) - start)
+            count, entry = self._chunk_of(min(len(text) - start, self._longest))
             tokens = text[start : start + count]
             logits = self._entries[entry](np.array([tokens], np.int64), np.array(start, np.int64), *length)
             self._cached += tokens

@@ -43,6 +43,9 @@ class Expressions:
         self._symbols = symbols
         self.size = functools.cache(self._size)
 
+    def at(self, values: Mapping[str, int]) -> "Expressions":
+        return Expressions({root: evaluate(size, values) for root, size in self._symbols.items()})
+
     def _size(self, expr: Any) -> Size:
         kind = type(expr).__name__
         if expr.is_Integer:

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +23,7 @@ from placedc.frontend.capture.exported import load_program, program_dimensions, 
 from placedc.frontend.capture.failures import explained
 from placedc.frontend.capture.fakes import Held
 from placedc.frontend.capture.gradients import refuse_accumulator_hooks
+from placedc.frontend.capture.instances import instance_sizes
 from placedc.frontend.capture.repeat import repeatable_call, require_independent
 from placedc.frontend.capture.snapshot import Snapshot
 from placedc.frontend.capture.structure import module_signature, program_signature, with_output
@@ -60,6 +61,7 @@ class Entry:
     written: list[str]
     gradients: list[int]  # positions among the parameters
     symbols: Symbols
+    sizes: Mapping[str, int] | None = None  # if it is another entry's trace, with these values for the symbols
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,19 @@ def capture(
     with _ONE_AT_A_TIME, traceable_rotary(model):
         model = _as_model(model, is_trained=parameters is not None)
         start, kind, calls = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__, {}
-        held = _held_by(model, start)
+        held, instances = _held_by(model, start), {}
         with torch.inference_mode(False), torch.enable_grad():
             refuse_accumulator_hooks(parameters or (), held)
         try:
-            for name, example in examples.items():
+            # Those whose sizes vary go first, since their traces may serve others.
+            for name in sorted(examples, key=lambda name: Example(*examples[name]).dynamic_shapes is None):
                 with explained(kind, name if len(examples) > 1 else None):
-                    calls[name] = repeatable_call(_job(model, Example(*example), held, parameters), start)
+                    job = _job(model, Example(*examples[name]), held, parameters)
+                    found = ((other, instance_sizes(job, call)) for other, call in calls.items())
+                    if instance := next((x for x in found if x[1] is not None), None):
+                        instances[name] = instance
+                    else:
+                        calls[name] = repeatable_call(job, start)
                 start.restore()
             with explained(kind, None):
                 require_independent(list(calls.values()), start)
@@ -100,7 +108,9 @@ def capture(
     for remark in (remark for call in calls.values() for remark in call.symbols.remarks.values()):
         warnings.warn(remark, skip_file_prefixes=(str(Path(__file__).parents[2]),))
     weights = WeightTable(held.registered, held.saved)
-    return Captured([_entry(name, call, weights) for name, call in calls.items()], weights, _module_paths(model))
+    entries = {name: _entry(name, calls[name], weights) for name in examples if name in calls}
+    entries |= {name: replace(entries[other], name=name, sizes=sizes) for name, (other, sizes) in instances.items()}
+    return Captured([entries[name] for name in examples], weights, _module_paths(model))
 
 
 def _as_model(model: object, is_trained: bool) -> Model:

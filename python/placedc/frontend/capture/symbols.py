@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -133,6 +134,17 @@ class Symbols(ShapeEnv):
                 yield from ((condition, line) for condition in expressions.conditions(self.replace(guard.expr)))
             except SizeError as error:
                 raise SourceError(trace_location(line), str(error)) from None
+
+    @contextmanager
+    def fixed(self, values: Mapping[str, int] | None) -> Iterator[None]:
+        """Meanwhile the symbols of the inputs have these values, if there are any. They must meet the conditions."""
+        general = self._expressions, self.conditions, self.example
+        if values is not None and self._expressions is not None:
+            self._expressions, self.conditions, self.example = self._expressions.at(values), [], {}
+        try:
+            yield
+        finally:
+            self._expressions, self.conditions, self.example = general
 
     def extent(self, expr: Any) -> Size:
         assert self._expressions is not None
