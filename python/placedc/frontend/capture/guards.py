@@ -76,10 +76,12 @@ def _answer_above_one(question: Any) -> bool | None:
 
 
 def _is_idle_in_transformers(frame: FrameType) -> bool:
-    """Nearly every model of the library goes through these two functions."""
+    """Nearly every model of the library goes through these functions."""
     match frame.f_globals.get("__name__"), frame.f_code.co_name:
         case "transformers.masking_utils", "_preprocess_mask_arguments":  # which expands the positions to the batch
             return True
+        case "transformers.masking_utils", name if name.endswith("causal_mask"):
+            return name.startswith("create_")  # which for a single query forgo leaving out a mask that does nothing
         case "transformers.integrations.sdpa_attention", "sdpa_attention_forward":
             # It drops `is_causal` for a single query, which matters only if there are more keys and no mask.
             given = frame.f_locals
