@@ -13,7 +13,6 @@ import transformers
 
 import placedc as pc
 from placedc.cli.main import main
-from placedc.frontend.language_model import CachedDecoder
 from placedc.text.description import Description
 from placedc.text.tokenizer import Tokenizer
 from test_mpi import MPIEXEC, PROGRAMS, launch
@@ -87,7 +86,7 @@ def test_greedy_tokens_are_those_of_transformers(device, kind, ranks, stages, to
     with pc.load_generator(plan) as generator:
         tokens = list(generator.tokens(PROMPT, 20, stop=False))
     assert tokens == greedy(model, tokenizer(PROMPT)["input_ids"], 20, eos_token_id=None)
-    assert len(set(tokens)) > 5
+    assert len(set(tokens)) > 5 and [entry.name for entry in plan.manifest.entries] == ["decode", "prefill"]
     # The caches are split by head, and never move.
     caches = plan.manifest.states.values()
     assert all(cache.sbp.startswith("S(1") for cache in caches if len(cache.layout.placement.ranks) > 1)
@@ -114,14 +113,12 @@ def test_prompts_of_every_length_and_in_any_order(generator):
     assert len(list(generator.tokens(text[:-3], stop=False))) == 4
 
 
-def test_a_plan_with_entries_of_fixed_sizes_takes_any_prompt(tokenizer):
-    """As plans had before sizes could vary."""
+def test_a_model_that_fixes_the_number_of_tokens_gets_entries_of_fixed_sizes(tokenizer):
+    """Plans of format 1 have such entries too."""
     model, text = make_model("llama"), list(range(11))
-    decoder, names = CachedDecoder(model, CACHE), {1: "decode", 4: "prefill_4"}
-    entries = {name: ((np.zeros((1, size), np.int64), np.array(0)), None) for size, name in names.items()}
-    with decoder.traceable():
-        plan = pc.compile(decoder, entries=entries)
-    Description(CACHE, names, [], tokenizer.backend_tokenizer.to_str(), None, {}).attach_to(plan.manifest)
+    model.model.embed_tokens.register_forward_hook(lambda module, args, x: torch.stack(list(x[0]))[None])
+    plan = pc.compile_generator(model, tokenizer, cache_length=CACHE, chunk_sizes=[4])
+    assert [entry.name for entry in plan.manifest.entries] == ["decode", "prefill_4"]
     expected = model(torch.tensor([text])).logits[0, -1].detach()
     with pc.load_generator(plan) as generator:
         np.testing.assert_allclose(generator.logits(text), expected, atol=1e-4 * expected.abs().max())
