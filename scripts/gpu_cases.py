@@ -195,7 +195,7 @@ KERNELS = {
         for name, dtype in FLOATS.items()
     },
     "few-rows-fp32": Case(few_rows),
-    "few-rows-bf16": Case(few_rows, torch.bfloat16),
+    "few-rows-int8": Case(few_rows, torch.bfloat16, (("precision", "int8"),)),
     "few-queries-fp32": Case(few_queries),
     "few-queries-bf16": Case(few_queries, torch.bfloat16),
     "tiled-matmuls-fp32": Case(tiled_matmuls),

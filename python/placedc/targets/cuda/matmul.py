@@ -21,14 +21,14 @@ from placedc.ir.access import view_chain
 from placedc.ir.build import is_cast, producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
-from placedc.ir.index import Index, Position, flatten, unflatten
+from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.sizes import ceil_div, lower, product, static
 from placedc.targets.cuda.buffer import DeviceBuffer
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
-from placedc.targets.cuda.gemm import extents_of, strided
+from placedc.targets.cuda.gemm import extents_of
 from placedc.targets.cuda.matvec_tiles import choose_tiles
 from placedc.targets.cuda.target import WARP
 from placedc.targets.cuda.team import Team, scattering_butterfly
@@ -36,6 +36,41 @@ from placedc.targets.cuda.team import Team, scattering_butterfly
 
 def generate_matmul(frame: Frame) -> None:
     _FewRows(frame).generate()
+
+
+class _Stream:
+    """The large operand, as views of a cast of views. It is loaded in the type that it has before the cast."""
+
+    def __init__(self, frame: Frame, value: ir.Value) -> None:
+        self._value, self._outer = value, view_chain(value)
+        cast = producer(self._outer.source)
+        self._inner = view_chain(cast.inputs[0] if is_cast(cast) else self._outer.source)
+        source = self._inner.source  # which is no buffer if it is computed or looked up
+        self._buffer = downcast(frame.buffers[source], DeviceBuffer) if source in frame.buffers else None
+        self.dtype, self.is_weight = dtype_of(source), source in frame.weights
+
+    def is_dense_along(self, dim: int) -> bool:
+        variables = [Variable(size) for size in shape_of(self._value)]
+        position = self._position(tuple(map(Index.of, variables)))
+        return flatten(position, shape_of(self._inner.source)).stride(variables[dim]) == 1
+
+    def load(self, emitter: DeviceEmitter, offset: Index) -> Register:
+        """Widening the vector here would wait for it."""
+        source, position = self._inner.source, self._position(unflatten(offset, shape_of(self._value)))
+        if self._buffer is None:
+            return emitter.at(source, position).splat(offset.lanes)
+        return self._buffer.stored(flatten(position, shape_of(source))).splat(offset.lanes)
+
+    def widened(self, emitter: DeviceEmitter, loaded: Register) -> Register:
+        vector, target = loaded if self._buffer is None else self._buffer.widened(loaded), dtype_of(self._value)
+        if self.dtype == dtypes.INT8 and dtypes.accumulator(target) == dtypes.FLOAT32:
+            # A conversion runs at an eighth of the rate of an addition. So the byte becomes the low bits of 2^23.
+            bits = vector.convert(arith.extui, integer_type(32)) ^ 0x4B000080
+            return bits.convert(arith.bitcast, ir.F32Type.get()) - (2**23 + 128)
+        return vector if self.dtype == target else emitter.apply("cast", [vector], self.dtype, target)
+
+    def _position(self, position: Position) -> Position:
+        return self._inner.position(self._outer.position(position))
 
 
 class _FewRows:
@@ -48,14 +83,11 @@ class _FewRows:
         slices = static(size_of(op.result) // size_of(self.result))
         batches, rows, depth, columns = extents_of(op)
         self.is_transposed = columns == 1 and rows != 1
-        self.small, self.large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
-        self.stored = cast.inputs[0] if is_cast(cast := producer(self.large)) else self.large
-        self.views = view_chain(self.stored)
-
-        found = strided(self.stored, (batches, rows, depth) if self.is_transposed else (batches, depth, columns))
-        is_across = found is not None and found.strides[1 if self.is_transposed else 2] == 1
+        self.small, large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
+        self.large = _Stream(frame, large)
+        is_across = self.large.is_dense_along(-2 if self.is_transposed and len(shape_of(large)) > 1 else -1)
         extents = (batches, columns, depth, rows) if self.is_transposed else (batches, rows, depth, columns)
-        self.tiles = tiles = choose_tiles(extents, slices, dtype_of(self.stored).itemsize, is_across)
+        self.tiles = tiles = choose_tiles(extents, slices, self.large.dtype.itemsize, is_across)
 
         self.block = Team(frame, tiles.blocks, tiles.members * tiles.teams)
         self.emitter = DeviceEmitter(frame, self.block)
@@ -79,7 +111,7 @@ class _FewRows:
                 (self.small, self._small_at(Index(), Index(row), self._start(Index())[0]))
                 for row in range(tiles.height)
             ]
-        if self.views.source not in self.frame.weights:
+        if not self.large.is_weight:
             self.frame.wait()
         self.emitter.preload(early, self.frame.weights)
         first = self._load(Index(), Index())
@@ -116,7 +148,7 @@ class _FewRows:
         return unflatten(line * self.tiles.depth + start + self.depths, shape_of(self.small))
 
     def _load(self, turn: Index, step: Index) -> list[Register]:
-        """A tile of each slice, as it is stored. Widening it here would wait for it."""
+        """A tile of each slice."""
         tiles, (start, _) = self.tiles, self._start(step)
         batch, _, first, _ = self._task(turn * tiles.teams + self.team)
         if tiles.is_across:
@@ -127,27 +159,9 @@ class _FewRows:
         def load(k: Index, column: Index) -> Register:
             columns = tiles.columns * tiles.slices
             along = column * tiles.depth + k if self.is_transposed else k * columns + column
-            position = unflatten(batch * (tiles.depth * columns) + along, shape_of(self.stored))
-            if self._buffer is None:
-                return self.emitter.at(self.stored, position).splat(k.lanes or column.lanes)
-            return self._buffer.stored(self.views.offset(position)).splat(k.lanes or column.lanes)
+            return self.large.load(self.emitter, batch * (tiles.depth * columns) + along)
 
         return [load(k, column + part * tiles.columns) for part in range(tiles.slices) for k, column in places]
-
-    @property
-    def _buffer(self) -> DeviceBuffer | None:
-        """None if the large operand is computed, or looked up."""
-        buffer = self.frame.buffers.get(self.views.source)
-        return None if buffer is None else downcast(buffer, DeviceBuffer)
-
-    def _widened(self, vector: Register) -> Register:
-        source, target = dtype_of(self.stored), dtype_of(self.large)
-        vector = vector if self._buffer is None else self._buffer.widened(vector)
-        if source == dtypes.INT8 and dtypes.is_float(target) and target != dtypes.FLOAT64:
-            # A conversion runs at an eighth of the rate of an addition. So the byte becomes the low bits of 2^23.
-            bits = vector.convert(arith.extui, integer_type(32)) ^ 0x4B000080
-            return bits.convert(arith.bitcast, ir.F32Type.get()) - (2**23 + 128)
-        return vector if source == target else self.emitter.apply("cast", [vector], source, target)
 
     def _pass(self, turn: Index, first: Registers) -> Registers:
         """Does one task, and gives the first tiles of the next."""
@@ -176,7 +190,7 @@ class _FewRows:
 
     def _multiply(self, rows: Registers, loaded: Registers, sums: Registers) -> list[Register]:
         tiles = self.tiles
-        vectors = [scalars_of([self._widened(x)]) for x in loaded]
+        vectors = [scalars_of([self.large.widened(self.emitter, x)]) for x in loaded]
         columns: Sequence[Sequence[Register]] = vectors
         if tiles.is_across:
             parts = (vectors[part * tiles.deep :][: tiles.deep] for part in range(tiles.slices))
