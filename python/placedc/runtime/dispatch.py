@@ -32,6 +32,7 @@ def _choose(calls: Sequence[Call], args: Sequence[Any], kwargs: Mapping[str, Any
             refusals.append(f"  {call.entry.name}({inputs}): {error}")
     if not fitting:
         raise InputError("\n".join(["the arguments fit none of the plan's entries:", *refusals]))
+    fitting = [x for x in fitting if not x[0].entry.symbols] or fitting  # kernels for exactly these sizes are quicker
     if len(fitting) > 1:
         names = " and ".join(call.entry.name for call, _, _ in fitting)
         raise InputError(f"the arguments fit the entries {names}: choose one with run.entries[name]")

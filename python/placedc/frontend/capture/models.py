@@ -91,7 +91,7 @@ def capture(
             refuse_accumulator_hooks(parameters or (), held)
         try:
             # Those whose sizes vary go first, since their traces may serve others.
-            for name in sorted(examples, key=lambda name: Example(*examples[name]).dynamic_shapes is None):
+            for name in sorted(examples, key=lambda name: Example(*examples[name]).dynamic_shapes in (None, {})):
                 with explained(kind, name if len(examples) > 1 else None):
                     job = _job(model, Example(*examples[name]), held, parameters)
                     found = ((other, instance_sizes(job, call)) for other, call in calls.items())
