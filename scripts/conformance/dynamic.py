@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from conformance.checks import Case, Outcome, Settings, cases_of, compare, exact_gradients, refusal
 from conformance.programs import (
@@ -40,7 +39,8 @@ def check_dynamic(subject: Subject, settings: Settings, training: bool) -> Outco
 
 
 def _check(case: Case, number: int, settings: Settings, training: bool) -> Outcome:
-    sizes = _free_sizes(case.sample)
+    # A permutation that sorts a tensor is no longer one after resizing.
+    sizes = [] if case.sample.arguments(case.sample.tensors)[1].get("sorter") is not None else _free_sizes(case.sample)
     if not sizes or (training and not case.expected):
         return Outcome("untested")
     sample = case.sample.with_varying(sizes)
@@ -62,8 +62,8 @@ def _check(case: Case, number: int, settings: Settings, training: bool) -> Outco
             expected = eager_gradients(call, largest) if training else eager_results(call)
         except _EAGER_ERRORS:
             continue
-        if training and _is_finite(eager_results(sample)) and not _is_finite(eager_results(call)):
-            continue  # as where a window holds only padding, and PyTorch's gradient goes to some other element
+        if _has_empty_window(call):
+            continue
         try:
             exact = exact_gradients(call, largest) if training else None
             compare(program([call])[0], Case(call, expected, case.has_fixed_values, exact))
@@ -78,8 +78,11 @@ def _check(case: Case, number: int, settings: Settings, training: bool) -> Outco
     return Outcome("passed", f"but not for {len(declined)} of the calls, such as {declined[0]}" if declined else "")
 
 
-def _is_finite(results: Any) -> bool:
-    return all(x.isfinite().all() for x in pytree.tree_leaves(results) if isinstance(x, torch.Tensor))
+def _has_empty_window(call: Sample) -> bool:
+    """A dilated window can hold nothing but padding. PyTorch's gradient then goes to an element outside it."""
+    _, options = call.arguments(call.tensors)
+    is_dilated_pool = "return_indices" in options and options.get("dilation", 1) != 1
+    return is_dilated_pool and 1 in call.tensors[0].shape[-3:]
 
 
 def _free_sizes(sample: Sample) -> list[int]:

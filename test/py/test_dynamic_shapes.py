@@ -35,6 +35,7 @@ def test_ops_at_one_at_the_bound_and_between():
         return (
             x.mean(0) * rows / columns**0.5,
             x.var(correction=0),
+            x[: min(rows, 4)],
             x[:, :3] + x[:, -3:].flip(1),
             torch.cat([x.T.reshape(-1), torch.arange(rows) % columns]),
             written,
@@ -136,6 +137,25 @@ def test_a_branch_on_a_size_of_one_is_reported():
         Interpreted(model, (torch.ones(3),), None, ({0: ROWS},))
     with pytest.raises(pc.CompileError, match="one path when rows is 1"):
         Interpreted(model, (torch.ones(1),), None, ({0: ROWS},))
+
+
+def test_a_size_that_is_kept_for_later_calls_is_refused():
+    class First(nn.Module):
+        first = None
+
+        def forward(self, x):
+            self.first = self.first or x.shape
+            return x * self.first[0]
+
+    with pytest.raises(pc.CompileError, match="forward changes `first"):
+        Interpreted(First(), (torch.ones(3),), None, ({0: ROWS},))
+
+
+def test_an_empty_selection_has_a_nan_median_and_no_maximum():
+    calls = [(torch.tensor([1.0, -2, 3]),), (-torch.ones(3),)]
+    agrees(lambda x: (x[x > 0].median(), x[x > 0].mean(), x[x > 0].sum()), calls, None)
+    with pytest.raises(pc.InputError):
+        agrees(lambda x: x[x > 0].max(), calls[:1], None)(*calls[1])
 
 
 def test_a_saved_program_keeps_its_sizes(tmp_path, capsys):

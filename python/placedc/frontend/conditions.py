@@ -10,6 +10,7 @@ from placedc import dtypes
 from placedc.errors import CompileError
 from placedc.ir import build, source
 from placedc.ir.attributes import CONDITIONS
+from placedc.ir.downcast import downcast
 from placedc.ir.types import items_from, string_from
 from placedc.plan.call_sizes import Condition, sizes_text
 from placedc.sizes import Size, is_static, lower, size_text, symbols_in, upper
@@ -45,7 +46,7 @@ def add_conditions(conditions: Iterable[Condition]) -> None:
     """To the function that is being built."""
     function = ir.InsertionPoint.current.block.owner
     while not isinstance(function, func.FuncOp):
-        function = function.operation.parent.opview
+        function = downcast(function.operation.parent, ir.Operation).opview
     if together := dict.fromkeys(
         [*conditions_of(function), *(f"{size_text(x.size)} {x.relation} 0" for x in conditions)]
     ):
@@ -61,6 +62,6 @@ def require_of_example(function: func.FuncOp, example: Mapping[str, int]) -> Non
     for condition in map(Condition.parse, conditions_of(function)):
         if not condition.holds(example):
             raise CompileError(
-                f"the model can be compiled only for sizes with {condition.size} {condition.relation} 0, and the "
+                f"the model can be compiled only for sizes with {condition}, and the "
                 f"example has {sizes_text(example)}. Give a larger example, and `entries` if you need both."
             )

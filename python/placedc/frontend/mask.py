@@ -21,7 +21,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.masks import Masked
 from placedc.ir.types import dtype_of, shape_of, size_from, tensor_type
 from placedc.layout import Shape
-from placedc.sizes import Positions, lower, product
+from placedc.sizes import Positions, Size, lower, product
 
 # A mask that is built by a long loop is stored: its formula would be computed for every score.
 MAX_STEPS = 64
@@ -196,7 +196,7 @@ def _slice(op: placed.SliceOp, term: Value) -> Value:
 def _reshape(op: placed.ReshapeOp, term: Value) -> Value:
     """A term that varies along one of several dimensions that merge has to be repeated along the others."""
     before, after = shape_of(op.input), shape_of(op.result)
-    repeated, reshaped = list(term.shape), [1] * len(after)
+    repeated, reshaped = list(term.shape), list[Size]([1] * len(after))
     for old, new in _matching_runs(before, after):
         if product(term.shape[old]) != 1:
             repeated[old], reshaped[new] = before[old], after[new]

@@ -8,6 +8,7 @@ from placedc.errors import InputError
 from placedc.formatting import tensor_text
 from placedc.plan.manifest import Entry, PlacedTensor
 from placedc.sizes import Extent, Size, Symbol, evaluate, parse_size
+from placedc.sizes.extent import terms_of
 
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
@@ -22,6 +23,16 @@ class Condition(NamedTuple):
     def parse(text: str) -> "Condition":
         size, relation, _ = text.rsplit(" ", 2)
         return Condition(parse_size(size), relation)
+
+    def __str__(self) -> str:
+        """With no negative term, as in `n == 4*(n // 4)`."""
+        terms = (
+            Extent({monomial: factor}) if monomial else factor
+            for monomial, factor in terms_of(self.size).items()
+            if factor > 0
+        )
+        left = sum(terms)
+        return f"{left} {self.relation} {left - self.size}"
 
     def holds(self, values: Mapping[str, int]) -> bool:
         return RELATIONS[self.relation](evaluate(self.size, values), 0)
@@ -49,8 +60,7 @@ def sizes_of_call(entry: Entry, inputs: Sequence[PlacedTensor], shapes: Sequence
 def require_conditions(entry: Entry, values: Mapping[str, int]) -> None:
     for condition in map(Condition.parse, entry.conditions):
         if not condition.holds(values):
-            rule = f"{condition.size} {condition.relation} 0"
-            raise InputError(f"the model was traced for sizes with {rule}, and this call has {sizes_text(values)}")
+            raise InputError(f"the model was traced for sizes with {condition}, and this call has {sizes_text(values)}")
 
 
 def sizes_text(values: Mapping[str, int]) -> str:

@@ -12,7 +12,7 @@ from placedc.dtypes import DType
 from placedc.frontend.aten.table import Call, Unsupported, aten, lowers, prims
 from placedc.frontend.bounds import bounds
 from placedc.frontend.value import Operand, Value, apply, as_value, full, where
-from placedc.sizes import lower, upper
+from placedc.sizes import Extent, lower, upper
 
 _SAME_BITS: dict[int, DType] = {2: dtypes.INT16, 4: dtypes.INT32, 8: dtypes.INT64}
 # Beyond these, the rounding errors of repeated multiplication outgrow those of `pow`.
@@ -78,6 +78,7 @@ _rounding("trunc", aten.trunc, math.trunc)
 _rounding("round", aten.round.default)
 _function("neg", aten.neg, operator.neg)
 _function("abs", aten.abs, operator.abs)
+_function("sqrt", torch._sym_sqrt)
 _function("atan2", aten.atan2)
 _function("max", aten.maximum, torch.sym_max)
 _function("min", aten.minimum, torch.sym_min)
@@ -171,7 +172,7 @@ def remainder(call: Call, a: Operand, b: Operand) -> Value:
 @lowers(aten.pow, operator.pow, takes_numbers=True)
 def pow_(call: Call, base: Operand, exponent: Operand) -> Value:
     (x,) = promoted(call.dtype, base)
-    if isinstance(exponent, Value):
+    if isinstance(exponent, Value | Extent):
         x, y = promoted(call.dtype, x, exponent)
         return apply("pow", x, y) if x.is_float else _integer_power(x, y)
     if not x.is_float and exponent < 0:

@@ -11,6 +11,7 @@ from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.frontend.aten.table import Call, lowers
 from placedc.frontend.value import Operand, Value, apply, as_value, full, where
+from placedc.sizes import static
 
 quantized = torch.ops.quantized_decomposed
 
@@ -80,7 +81,7 @@ def dequantize_tokens(call: Call, x: Value, scales: Value, zeros: Value, *_: obj
 
 def _grouped(x: Value, size: int) -> Value:
     """With the last dimension cut into groups. One that is shorter than a group is one group."""
-    size = min(size, x.shape[-1])
+    size = min(size, static(x.shape[-1]))
     return x.reshape_dim(-1, x.shape[-1] // size, size)
 
 

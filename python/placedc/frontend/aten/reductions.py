@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from placedc import dtypes
 from placedc.frontend.aten.pointwise import power
 from placedc.frontend.aten.table import Call, aten, lowers, prims
+from placedc.frontend.conditions import require
 from placedc.frontend.value import Value, apply, as_value, iota, positions, where
-from placedc.sizes import upper
+from placedc.sizes import is_static, upper
 
 Dims = int | list[int] | None
 
@@ -44,10 +45,18 @@ def moments(x: Value, dims: Sequence[int], correction: float = 0) -> tuple[Value
     return mean, deviations, mean_square(deviations, dims, correction)
 
 
+def _require_elements(x: Value, dims: Sequence[int]) -> None:
+    """Tracing has checked the sizes that are constant."""
+    for size in (x.shape[dim] for dim in dims if not is_static(x.shape[dim])):
+        require(size - 1, ">=", "there is no largest or smallest of no elements")
+
+
 def _reduction(combiner: str, *ops: object) -> None:
     @lowers(*ops)
     def reduce(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
         x = x.cast(call.dtype)
+        if combiner in ("max", "min"):
+            _require_elements(x, _reduced(x, dims))
         return (x.wide() if combiner in ("sum", "prod") else x).reduce(combiner, _reduced(x, dims))
 
 
@@ -68,6 +77,7 @@ def _extreme(combiner: str, with_indices: object, indices_only: object) -> None:
     @lowers(with_indices)
     def extreme(call: Call, x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
         x = x.flatten() if dim is None else x.at_least_1d()
+        _require_elements(x, [dim or 0])
         return first_extreme(combiner, x, [dim or 0], positions(x.shape, dim or 0))
 
     lowers(indices_only)(lambda *arguments: extreme(*arguments)[1])

@@ -10,7 +10,7 @@ from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.conditions import require
 from placedc.frontend.value import Operand, Value, as_value, full, positions, where
-from placedc.sizes import Size, upper
+from placedc.sizes import Size, lower, upper
 
 
 def _ranked(x: Value, dim: int, descending: bool, start: Size = 0, stop: Size | None = None) -> list[Value]:
@@ -47,7 +47,14 @@ def _median(skips_nan: bool, op: torch._ops.OpOverloadPacket) -> None:
         rank = middle.max(0) if skips_nan else where(numbers < ranked[0].shape[-1], numbers, middle)
         return [result.gather(rank, batch=rank.ndim) for result in ranked]
 
-    lowers(op.default)(lambda call, x: along(call, x.flatten(), 0)[0] if x.size else as_value(math.nan, x.dtype))
+    @lowers(op.default)
+    def whole(call: Call, x: Value) -> Value:
+        if not x.size:
+            return as_value(math.nan, x.dtype)
+        middle = along(call, x.flatten(), 0)[0]
+        return (
+            where(as_value(x.size, dtypes.INT64) > 0, middle, math.nan) if x.is_float and not lower(x.size) else middle
+        )
 
 
 _median(False, aten.median)

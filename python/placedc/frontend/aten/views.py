@@ -91,10 +91,10 @@ def slice_(call: Call, x: Value, dim: int, start: Any, end: Any, step: int) -> V
         raise Unsupported("a step that is no constant")
     start, end = start or 0, size if end is None else end
     if not (has_known_sign(start) and has_known_sign(end)):
-        first, stop = _position(start, size), _position(end, size)
-        call.sizes.settle(count, ((stop - first).max(0) + (step - 1)) / step)
+        begin, stop = _position(start, size), _position(end, size)
+        call.sizes.settle(count, ((stop - begin).max(0) + (step - 1)) / step)
         if not has_known_sign(start):
-            return x.move(dim, 0).gather(iota(count) * step + first).move(0, dim)
+            return x.move(dim, 0).gather(iota(count) * step + begin).move(0, dim)
     first, _ = sliced(size, start, None, step)
     if _is_column(size, count, step):
         return x.reshape_dim(dim, count, step).select(x.dim(dim) + 1, first)

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from placedc.errors import CompileError
 from placedc.frontend.capture import dataflow, gradients, state
 from placedc.frontend.capture.dataflow import DRAW, LABEL
+from placedc.frontend.capture.extremes import extremes_of_sizes
 from placedc.frontend.capture.fakes import Base, Fakes, Held
 from placedc.frontend.capture.origins import Origins
 from placedc.frontend.capture.overrides import overridden
@@ -71,7 +72,13 @@ class Call:
         learning = () if job.parameters is None else (*job.parameters, *job.held.registered.values())
         redirection = gradients.redirected(learning, self._fakes, job.held)
         with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
-            with redirection, overridden(user_code, generator, is_grad_enabled), self._recorder.recording():
+            symbolic_builtins = extremes_of_sizes() if job.varying else nullcontext()
+            with (
+                redirection,
+                symbolic_builtins,
+                overridden(user_code, generator, is_grad_enabled),
+                self._recorder.recording(),
+            ):
                 self._inherit(leftovers)
                 inputs = self._inputs(examples)
                 with user_code:

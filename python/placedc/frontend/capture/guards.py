@@ -1,7 +1,7 @@
 """Tells a question about sizes that decides a result from one that only picks a route to it.
 
-PyTorch asks of nearly every size whether it is 0 or 1, or equals another: to find strides, to broadcast, to save a copy.
-The route that it takes if not gives the same values if so, and needs no guard. The model's own questions all get one.
+PyTorch asks of nearly every size whether it is 0 or 1, or equals another: to find strides, to broadcast, or to save
+a copy. Its route for "no" is right in either case, and needs no guard. The model's own questions all get one.
 """
 
 import inspect

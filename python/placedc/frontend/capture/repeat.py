@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
+import torch
 from mlir import ir
 
 from placedc.errors import CompileError
@@ -14,6 +15,7 @@ from placedc.frontend.capture.randomness import DRAW_WITH_TORCH
 from placedc.frontend.capture.recorder import untraced
 from placedc.frontend.capture.snapshot import Place, Snapshot, differences, is_same, summary
 from placedc.frontend.capture.state import AssignmentError
+from placedc.frontend.capture.symbols import hint_of
 from placedc.frontend.frames import is_users
 from placedc.ir import source
 
@@ -68,9 +70,19 @@ def require_independent(calls: Sequence[Call], start: Snapshot) -> None:
 
 def _next_call(job: Job, previous: Call, changing: set[Hashable]) -> Call | None:
     try:
+        _forget_symbols(previous.after)
         return Call(job, previous.after, previous.leftovers(changing))
     except Exception:  # it did not fail before, so what the previous call left is the cause
         return None
+
+
+def _forget_symbols(left: Snapshot) -> None:
+    """A size that one call has kept is only a number to the next, whose own sizes may differ."""
+    for place in left.places.values():
+        value = place.get()
+        sizes = value if isinstance(value, torch.Size) else [value]
+        if place.set is not None and any(isinstance(size, torch.SymInt) for size in sizes):
+            place.set(torch.Size(map(hint_of, value)) if sizes is value else hint_of(value))
 
 
 def _refusal(names: Sequence[str], job: Job, start: Snapshot, after: Snapshot) -> CompileError:
