@@ -170,6 +170,15 @@ def test_a_saved_program_keeps_its_sizes(tmp_path, capsys):
     with pc.load(target) as run:
         for (x,) in matrices((12, 9), (1, 1)):
             assert_matches(run(x), model(x))
+    for command, printed in [
+        (["explain", target], "float32[3, input_1]"),
+        (["bench", target, "--seconds", "0.01"], "main with input_0=3, input_1=9"),
+        (["verify", source, target], "output: ok"),
+    ]:
+        assert main([*command, "--size", "input_0=3"]) == 0
+        assert printed in capsys.readouterr().out
+        assert main([*command, "--size", "input_0=13"]) == 1
+        assert "from 1 to 12" in capsys.readouterr().err
 
 
 def selections(x):

@@ -73,6 +73,14 @@ class Counter(nn.Module):
         return self.total + torch.rand(8), pc.to_global(torch.rand(4), ALL, "B")
 
 
+class Shrinker(nn.Module):
+    """A loop whose test needs every rank, then a size from data."""
+
+    def forward(self, x):
+        (x,) = torch.while_loop(lambda x: x.abs().max() > 1, lambda x: (x / 2,), (x,))
+        return pc.to_global(x, ALL, "B"), x[x[:, 0] > 0]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """For each model a plan, its inputs, and what eager PyTorch gives for them."""
@@ -105,6 +113,9 @@ def folder(tmp_path_factory):
         with torch.no_grad():
             outputs = model(*inputs.values())
         np.savez(folder / f"{name}.outputs.npz", *(outputs if isinstance(outputs, tuple) else [outputs]))
+    rows = [{0: torch.export.Dim("rows", min=1, max=100_000)}]
+    plan = pc.compile(Shrinker(), (torch.ones(5, 8),), dynamic_shapes=rows, placement=ALL, sbp={"x": "S0"})
+    plan.save(folder / "shrinker.plan")
     return folder
 
 

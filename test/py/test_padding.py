@@ -30,6 +30,11 @@ class Model(nn.Module):
         return self.function(self.body, ids, mask)
 
 
+def products(plan):
+    """The operations of each matmul and attention, as text."""
+    return [(kernel.cost.extents or ["static"])[0] for kernel in plan.manifest.cpu.kernels if kernel.cost.flops]
+
+
 def pooled(bert, ids, mask):
     hidden, first = bert(ids, mask, return_dict=False)
     weights = mask[..., None].float()
@@ -39,7 +44,9 @@ def pooled(bert, ids, mask):
 @pytest.mark.parametrize("options", [{}, {"placement": "cpu:0,1", "sbp": {"ids": "S(0)", "mask": "S(0)"}}])
 def test_an_encoder_gives_its_real_tokens_and_zeros(options):
     model = Model(transformers.BertModel(transformers.BertConfig(**SMALL)), pooled).eval()
-    with pc.load(pc.compile(model, batch(5, 3), dynamic_shapes=SIZES, padding="mask", **options)) as run:
+    plan = pc.compile(model, batch(5, 3), dynamic_shapes=SIZES, padding="mask", **options)
+    assert not any("length" in flops for flops in products(plan))
+    with pc.load(plan) as run:
         for ids, mask in (batch(7, 1, 4), batch(1), batch(*[40] * 8), batch(3, 37)):
             hidden, *others = model(ids, mask)
             assert_matches(run(ids, mask), [x.detach() for x in (hidden * mask[..., None], *others)])
@@ -74,17 +81,22 @@ def classifier():
 
 
 @pytest.mark.parametrize(
-    ("make", "loss"),
+    ("make", "loss", "is_all_packed"),
     [
-        (gpt2, lambda body, ids, mask: body(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss),
-        (gpt2, lambda body, ids, mask: own_loss(lambda *x: body(x[0], attention_mask=x[1]), ids, mask)),
-        (classifier, lambda body, ids, mask: body(ids, mask, labels=ids[:, 0] % 2).loss),
+        (
+            gpt2,
+            lambda body, ids, mask: body(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss,
+            True,
+        ),
+        (gpt2, lambda body, ids, mask: own_loss(lambda *x: body(x[0], attention_mask=x[1]), ids, mask), False),
+        (classifier, lambda body, ids, mask: body(ids, mask, labels=ids[:, 0] % 2).loss, False),
     ],
 )
-def test_training_follows_pytorch(make, loss):
+def test_training_follows_pytorch(make, loss, is_all_packed):
     model = Model(make(), loss)
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.5)
     plan = pc.compile_training(model, batch(6, 3, 4), optimizer=optimizer, padding="mask")
+    assert all("tokens" in flops for flops in products(plan)) == is_all_packed
     optimizer = torch.optim.SGD(twin.parameters(), 0.5)
     with pc.load(plan) as run:
         for inputs in (batch(6, 3, 4), batch(2, 6, 6), batch(5, 2, 6)):

@@ -185,7 +185,24 @@ def processes_share_the_cores():
     os.sched_setaffinity(0, cores)
 
 
+def sizes_and_loops():
+    with load("shrinker") as run:
+        (call,) = run._calls[None]
+        for rows in (1, 2, 31):
+            x = np.random.default_rng(rows).uniform(-1, 1, (rows, 8)).astype(np.float32)
+            x[-1, -1] = 1
+            same(run(x * 2**rows), (x, x[x[:, 0] > 0]))
+            messages = [message for schedule in call.schedule.schedules.values() for message in sent(schedule)]
+            assert 0 < COMM.allreduce(sum(message.size for message in messages)) < 8 * x.nbytes + 100
+        raises_everywhere(pc.InputError, "rows=2", lambda: run(x[: 2 + RANK]))
+
+
+def sent(schedule):
+    return [message for message in schedule._transport._table if message.is_sent]
+
+
 for case in (
+    sizes_and_loops,
     results_match_eager_and_one_process,
     sharded_results_stay_where_they_are,
     each_process_gives_its_own_shard,

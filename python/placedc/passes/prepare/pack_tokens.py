@@ -53,8 +53,9 @@ class _Packer:
         self.tokens: dict[ir.Value, list[Tokens]] = {}  # of every value that has them; twice for pairs of tokens
         self.hollow: dict[ir.Value, list[Tokens]] = {}  # those among them whose padding is not what PyTorch has
         self.packed: dict[tuple[ir.Value, Tokens], ir.Value] = {}
-        self.dense: dict[ir.Value, ir.Value] = {}  # for hollow values that are not computed packed
+        self.dense: dict[ir.Value, ir.Value] = {}  # what stands for a value that is computed anew, but not packed
         self.slices: dict[object, Packing] = {}
+        self.replaced: list[ir.OpView] = []  # that have no result, and so are never dead
         self.checked: set[Assumption] = set()
 
     def run(self) -> None:
@@ -69,7 +70,8 @@ class _Packer:
         self.start = self.function.entry_block.operations[0]
         with before(self.start):
             packing = Packing(mask, "tokens", shared if Split(0) in shared else None)
-        self.tokens = {x: [Tokens.at(packing, 0, 1)] for x, _ in inputs.values() if shape_of(x)[:2] == shape}
+        orders = {shape[::-1]: Tokens.at(packing, 1, 0), shape: Tokens.at(packing, 0, 1)}
+        self.tokens = {x: [orders[shape_of(x)[:2]]] for x, _ in inputs.values() if shape_of(x)[:2] in orders}
         for op in self.ops:
             with before(op), marked({name: op.attributes[name] for name in op.attributes if "placed." in name}):
                 self._rewrite(op)
@@ -77,6 +79,8 @@ class _Packer:
         for position, (port, value) in enumerate(zip(result_ports(self.function), end.operands, strict=True)):
             with ir.InsertionPoint(end), value.location:
                 end.operands[position] = self._zeroed(value) if port.role == "output" else self._exact(value, end)
+        for op in self.replaced:
+            op.operation.erase()
 
     def _rewrite(self, op: ir.OpView) -> None:
         if isinstance(op, Masked):
@@ -94,20 +98,19 @@ class _Packer:
         kept = _distinct([places[-1] for _, _, places in found])
         self.tokens.update(dict.fromkeys(op.results, kept))
         hollow = [(x, tokens, places) for x, tokens, places in found if tokens in self.hollow.get(x, ())]
-        ways = {tuple(places): places for _, _, places in hollow or found}
-        if not hollow and not (isinstance(op, placed.MatmulOp) and kept):
-            return
-        (places, *others), left = ways.values(), _distinct([places[-1] for _, _, places in hollow])
-        if not others and _is_local(op, places) and (places[-1] or not op.results or self._adds_nothing(op, places)):
+        ways = {tuple(places) for _, _, places in hollow or found}
+        places = list(next(iter(ways))) if len(ways) == 1 else []
+        is_worth_it = hollow or (isinstance(op, placed.MatmulOp) and kept)
+        if is_worth_it and _is_local(op, places) and (places[-1] or not op.results or self._adds_nothing(op, places)):
             self._copy_packed(op, places)
             self.hollow.update(dict.fromkeys(op.results, _distinct(places[-1:])))
-        elif hollow:
+        elif hollow or not self.dense.keys().isdisjoint(op.operands):
             operands = [self._dense(x) for x in op.operands]
             for position, tokens, places in self._dropped(op):
                 is_harmless = self._adds_nothing(op, places)
                 filler = Filler(0) if is_harmless else self._filler(op.operands[position], tokens, op)
                 operands[position] = tokens.filled(operands[position], filler.number)
-            self._replace(op, copy_op(op, operands), left)
+            self._replace(op, copy_op(op, operands), _distinct([places[-1] for _, _, places in hollow]))
 
     def _in(self, value: ir.Value) -> list[Tokens]:
         return self.tokens.get(value, [])
@@ -140,7 +143,7 @@ class _Packer:
         if op.results:
             self.dense[op.result], self.hollow[op.result] = copy.result, hollow
         else:
-            op.operands[0] = build.constant(1, dtypes.BOOL)
+            self.replaced.append(op)
 
     def _attention(self, op: Masked) -> None:
         rows = [[x for x in self._in(value) if x == Tokens.at(x.packing, 0, 1)] for value in op.operands]

@@ -56,7 +56,9 @@ class Fillers:
     def of(self, value: ir.Value, tokens: Tokens | None) -> Filler | None:
         """Without `tokens`, the constant that it has everywhere."""
         if (value, tokens) not in self._known:
-            self._known[value, tokens] = self._derived(value, tokens) or self._assumed(value, tokens)
+            filler = self._derived(value, tokens)
+            is_settled = filler and not (filler.assumptions and filler.number)
+            self._known[value, tokens] = filler if is_settled else self._assumed(value, tokens) or filler
         return self._known[value, tokens]
 
     def closes_padding(self, op: Masked, packing: Packing) -> Filler | None:
@@ -85,7 +87,10 @@ class Fillers:
         places = [tokens.in_dims(choices, dims) if tokens and choices else None for dims in factors.operands]
         operands = [self.of(x, place) for x, place in zip(op.operands, places, strict=True)]
         if isinstance(op, placed.ElementwiseOp):
-            return _apply(op, operands) or (self._selected(op, operands, tokens) if op.fn.value == "select" else None)
+            is_open = op.inputs[0] in self._from_inputs and (operands[0] is None or operands[0].assumptions)
+            if op.fn.value == "select" and tokens and is_open:
+                return _common(operands[1:]) or self._selected(op.inputs[0], operands[1:], tokens)
+            return _apply(op, operands)
         if isinstance(op, placed.MatmulOp | placed.GatherOp):
             return _first(map(_if_zero, operands[: 2 if isinstance(op, placed.MatmulOp) else 1]))
         if isinstance(op, placed.ScatterOp):
@@ -93,16 +98,13 @@ class Fillers:
         is_sum = isinstance(op, placed.ReduceOp) and op.combiner.value in ("sum", "prod")
         return _if_zero(operands[0]) if is_sum else _common(operands)
 
-    def _selected(
-        self, op: placed.ElementwiseOp, operands: list[Filler | None], tokens: Tokens | None
-    ) -> Filler | None:
-        """Where inputs choose between a constant and what is not one, padding must get the constant."""
-        _, if_true, if_false = operands
-        if tokens is None or op.inputs[0] not in self._from_inputs or (if_true is None) == (if_false is None):
+    def _selected(self, condition: ir.Value, branches: Sequence[Filler | None], tokens: Tokens) -> Filler | None:
+        """Where other inputs choose between a constant and something else, padding must get the constant."""
+        options = [(x, is_true) for x, is_true in zip(branches, (True, False), strict=True) if x is not None]
+        if not options:
             return None
-        chosen = if_true or if_false
-        assert chosen
-        return Filler(chosen.number, chosen.assumptions | {Assumption(op.inputs[0], tokens, if_true is not None)})
+        chosen, is_true = min(options, key=lambda option: (option[0].number > MASKED, option[0].number != 0))
+        return Filler(chosen.number, chosen.assumptions | {Assumption(condition, tokens, is_true)})
 
     def _assumed(self, value: ir.Value, tokens: Tokens | None) -> Filler | None:
         """Another mask, or the zeros around the gradient of some positions, may well cover the padding."""
