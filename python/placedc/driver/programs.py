@@ -44,7 +44,7 @@ from placedc.ir.types import (
     symbol_from,
 )
 from placedc.passes.local.outline_loops import block_name
-from placedc.plan.manifest import Entry, Loop, PlacedTensor
+from placedc.plan.manifest import Control, Entry, Loop, PlacedTensor, ReadSize
 from placedc.plan.packing import Packing
 from placedc.plan.program import Await, Check, Piece, Place, Program, Receive, Release, Run, Send, Side, Slot
 from placedc.sizes import Size, evaluate, is_static, size_text, upper
@@ -63,7 +63,7 @@ class ProgramWriter:
         """Gives it its programs, and the order of its blocks."""
         if CONTROL in self._attributes and (order := entries_from(self._attributes[CONTROL]).get(entry.name)):
             types = entries_from(entries_from(self._attributes[VARIABLES])[entry.name])
-            entry.control = _control(items_from(order))
+            entry.control = list(map(_control, items_from(order)))
             entry.variables = [_tensor(name, type_) for name, type_ in types.items()]
         for block in _blocks(entry.control or [0]):
             own = (x for x in self._functions.values() if entry_of(x) == block_name(entry.name, block))
@@ -192,12 +192,15 @@ def _tensor(name: str, attribute: ir.Attribute) -> PlacedTensor:
     return PlacedTensor.of(name, shape_in(type_), dtype_in(type_), layout_in(type_))
 
 
-def _control(items: Sequence[ir.Attribute]) -> list[int | Loop]:
-    return [
-        Loop(string_from(x[0]), _control(items_from(x)[1:])) if isinstance(x, ir.ArrayAttr) else integer_from(x)
-        for x in items
-    ]
+def _control(item: ir.Attribute) -> Control:
+    if isinstance(item, ir.ArrayAttr):
+        return Loop(string_from(item[0]), list(map(_control, items_from(item)[1:])))
+    if isinstance(item, ir.DictAttr):
+        ((symbol, variable),) = entries_from(item).items()
+        return ReadSize(symbol, string_from(variable))
+    return integer_from(item)
 
 
-def _blocks(control: Sequence[int | Loop]) -> list[int]:
-    return [block for step in control for block in (_blocks(step.body) if isinstance(step, Loop) else [step])]
+def _blocks(control: Sequence[Control]) -> list[int]:
+    nested = [block for step in control if isinstance(step, Loop) for block in _blocks(step.body)]
+    return [*(step for step in control if isinstance(step, int)), *nested]

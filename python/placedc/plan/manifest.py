@@ -91,11 +91,21 @@ class Stage(NamedTuple):
     last_module: str
 
 
-class Loop(Struct):
+class ReadSize(Struct, tag=True):
+    """The runtime takes a symbol's value from a variable, for the pieces of later blocks."""
+
+    symbol: str
+    variable: str
+
+
+class Loop(Struct, tag=True):
     """While the variable `predicate` is true, these blocks and loops run in turn."""
 
     predicate: str
-    body: "list[int | Loop]"
+    body: "list[int | Loop | ReadSize]"
+
+
+Control = int | Loop | ReadSize
 
 
 class Entry(Struct):
@@ -108,7 +118,7 @@ class Entry(Struct):
     microbatches: int = 1
     overview: Overview | None = None
     conditions: list[str] = []  # on the sizes of a call, beyond their bounds: "<extent> >= 0", or with == or !=
-    control: list[int | Loop] = []  # if it has loops, the order of its blocks
+    control: list[Control] = []  # if it has several blocks, their order
     variables: list[PlacedTensor] = []  # which pass from block to block, whose programs see them as states
 
     @property

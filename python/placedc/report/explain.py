@@ -46,7 +46,7 @@ def _sizes(entry: Entry, given: Mapping[str, int]) -> list[str]:
 
 def _entry(manifest: Manifest, entry: Entry, sizes: list[str]) -> Iterator[str]:
     kernels = max((sum(isinstance(step, Run) for step in program.steps) for program in entry.programs), default=0)
-    yield f"Entry {entry.name}: up to {kernels} kernels a rank" + " in each block of its loops" * bool(entry.control)
+    yield f"Entry {entry.name}: up to {kernels} kernels a rank" + " in each block" * bool(entry.control)
     yield from sizes
     if entry.overview:
         yield f"  Predicted time: {duration_text(entry.overview.seconds)}"

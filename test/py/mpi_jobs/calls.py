@@ -193,7 +193,7 @@ def sizes_and_loops():
             x[-1, -1] = 1
             same(run(x * 2**rows), (x, x[x[:, 0] > 0]))
             messages = [message for schedule in call.schedule.schedules.values() for message in sent(schedule)]
-            assert 0 < COMM.allreduce(sum(message.size for message in messages)) < 8 * x.nbytes + 100
+            assert 0 < COMM.allreduce(sum(message.size for message in messages)) < 8 * x.nbytes + 512  # for scalars
         raises_everywhere(pc.InputError, "rows=2", lambda: run(x[: 2 + RANK]))
 
 

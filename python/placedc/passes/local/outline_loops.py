@@ -8,6 +8,8 @@ What passes from one block to another is a variable, which the blocks see as a s
 memory, and a scatter works on it in place. Views, and what depends on the weights alone, are repeated in each block
 instead. Each block ends all its exchanges, so the proof against deadlock holds for any order of blocks. Block 0 comes
 last, and alone changes the entry's state, so a call that fails before it changes nothing.
+
+A block also ends where data gives a size to something that is sent, so that the runtime can send no more than that.
 """
 
 from dataclasses import dataclass, field
@@ -47,7 +49,7 @@ class Block:
 
 
 def outline_loops(module: ir.Module, options: Options) -> None:
-    outliners = {x.name.value: _Outliner(x) for x in functions(module) if has_loops(x)}
+    outliners = {x.name.value: _Outliner(x) for x in functions(module) if has_loops(x) or _sent_sizes(x)}
     if outliners:
         module.operation.attributes[CONTROL] = ir.DictAttr.get({name: x.run() for name, x in outliners.items()})
         module.operation.attributes[VARIABLES] = ir.DictAttr.get(
@@ -60,6 +62,13 @@ def block_name(entry: str, number: int) -> str:
     return f"{entry}/{number}" if number else entry
 
 
+def _sent_sizes(function: func.FuncOp) -> set[str]:
+    """The symbols from data that the function's messages depend on."""
+    ops = body_ops(function)
+    from_data = {str(size_from(op.symbol)) for op in ops if isinstance(op, placed.SetSizeOp)}
+    return from_data and from_data & {x.name for op in filter(_communicates, ops) for x in symbols_named_by(op)}
+
+
 class _Outliner:
     def __init__(self, function: func.FuncOp) -> None:
         self.function = function
@@ -68,6 +77,7 @@ class _Outliner:
         self.homes = {value: Port(port.role, port.name) for value, port in arguments_of(function)}
         self.slots: dict[tuple[str, int], ir.Value] = {}  # the `carry` of each
         self.owners: dict[ir.Value, Block] = {}  # of the values that are computed once
+        self.unread_sizes = _sent_sizes(function)
         self.constants: set[ir.Value] = set()
         self.setters = [op for op in body_ops(function) if isinstance(op, placed.SetSizeOp)]
 
@@ -85,10 +95,14 @@ class _Outliner:
         return control
 
     def variable(self, value: ir.Value) -> Port:
-        name = f"placedc.variable.{len(self.variables)}"
-        self.variables[name] = ir.TypeAttr.get(value.type)
-        self.homes[value] = Port("state", name)
+        """From which other blocks read the value."""
+        self.homes[value] = self._new_variable(value)
         return self.homes[value]
+
+    def _new_variable(self, like: ir.Value) -> Port:
+        name = f"placedc.variable.{len(self.variables)}"
+        self.variables[name] = ir.TypeAttr.get(like.type)
+        return Port("state", name)
 
     def _cut(self, items: list[ir.OpView | Loop], last: Block) -> ir.ArrayAttr:
         control: list[ir.Attribute] = []
@@ -97,6 +111,12 @@ class _Outliner:
             if isinstance(item, Loop):
                 control.append(self._fill(start := Block(), pending))
                 control.append(self._cut_loop(item, start))
+                pending = []
+            elif isinstance(item, placed.SetSizeOp) and (name := str(size_from(item.symbol))) in self.unread_sizes:
+                self.unread_sizes.remove(name)
+                port = self._new_variable(item.value)
+                control.append(self._fill(Block(writes=[(port, item.value, item.value)]), pending))
+                control.append(ir.DictAttr.get({name: ir.StringAttr.get(port.name)}))
                 pending = []
             else:
                 pending.append(item)
