@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from mlir import ir
 
 from placedc.ir import build
+from placedc.ir.access import StaticView
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions
@@ -57,7 +58,7 @@ def _pad_channels(op: placed.MatmulOp) -> None:
         return
     *outer, channels = shape_of(flattened.input)
     *batch, depth, columns = shape_of(op.rhs)
-    if (extra := _lacking(channels, op.lhs)) and depth % channels == 0:
+    if (extra := _lacking(channels, op.lhs)) and depth % channels == 0 and _is_of_image(flattened.input, len(outer)):
         taps = depth // channels
         patches = _padded(flattened.input, len(outer), extra)
         weights = build.pad(build.reshape(op.rhs, (*batch, taps, channels, columns)), len(batch) + 1, 0, extra)
@@ -88,18 +89,29 @@ def _pad_matrices(op: placed.MatmulOp) -> None:
     replace(op, result)
 
 
+def _below(value: ir.Value, dim: int) -> tuple[StaticView, int] | None:
+    """If padding can go below the view that gives `value`: that view, and the dimension of its input."""
+    match op := producer(value):
+        case placed.TransposeOp() if len(op.order) <= 3 or has_windows(op.input):  # an image is stored channels-last
+            return op, op.order[dim]
+        case placed.WindowsOp() if dim > op.dim.value + 1:
+            return op, dim - 1
+        case placed.SliceOp() if dim != op.dim.value and has_windows(op.input):
+            return op, dim
+    return None
+
+
+def _is_of_image(value: ir.Value, dim: int) -> bool:
+    """Whether padding this dimension of patches would store no patches."""
+    below = _below(value, dim)
+    return not has_windows(value) or (below is not None and _is_of_image(below[0].input, below[1]))
+
+
 def _padded(value: ir.Value, dim: int, extra: int) -> ir.Value:
     """With zeros after the end of a dimension. They are stored, below the views that leave that dimension alone."""
     if not extra:
         return value
-    op, shape = producer(value), build.resized(shape_of(value), dim, shape_of(value)[dim] + extra)
-    match op:
-        case placed.TransposeOp() if len(shape) <= 3 or has_windows(op.input):  # an image is stored channels-last
-            inner = op.order[dim]
-        case placed.WindowsOp() if dim > op.dim.value + 1:
-            inner = dim - 1
-        case placed.SliceOp() if dim != op.dim.value and has_windows(op.input):
-            inner = dim
-        case _:
-            return pinned(build.pad(value, dim, 0, extra))
+    if (below := _below(value, dim)) is None:
+        return pinned(build.pad(value, dim, 0, extra))
+    (op, inner), shape = below, build.resized(shape_of(value), dim, shape_of(value)[dim] + extra)
     return copy_op(op, [_padded(op.input, inner, extra)], [tensor_type(shape, dtype_of(value))]).result
