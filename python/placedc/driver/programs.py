@@ -102,10 +102,10 @@ class ProgramWriter:
                 homes[op.result] = Place("size", 0, dtype_of(op.result).itemsize * len(program.sizes))
                 program.sizes.append(str(size_from(op.extent)))
             elif weights := _stacked_weights(op) if is_gpu_init else []:
-                slot, first = downcast(destination_of(op.result, RESULT), int), len(program.parameters)
+                stack, first = downcast(destination_of(op.result, RESULT), int), len(program.parameters)
                 program.parameters += [self._shard_numbers(weight, program.workers) for weight in weights]
-                program.stacks[slot] = list(range(first, len(program.parameters)))
-                homes[op.result] = Place("result", slot, 0)
+                program.stacks[stack] = list(range(first, len(program.parameters)))
+                homes[op.result] = Place("result", stack, 0)
             elif isinstance(op, placed.KernelOp):
                 for value in op.results:
                     if (slot := destination_of(value, RESULT)) is not None:

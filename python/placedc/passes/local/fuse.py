@@ -6,10 +6,10 @@ After:   %y = kernel matmul (%x, %w, %bias) { ... }
 Ops are visited last to first, and each knows at which positions, in which loops, its users read it. From that the index
 algebra tells how often it would be computed inside them. Views always fold into their users, an elementwise op does if
 it is not computed much more often than it has elements, and a reduction if exactly once. A matmul takes in the kernel
-that reads it once and in order, as its epilogue; one that a GPU's library runs, only if the library has that epilogue.
+that reads it once and in order, as its epilogue, unless a GPU's library lacks that and is still the faster way.
 On a GPU, an elementwise op also goes into several kernels, if that takes less memory traffic than storing it.
 
-A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library can run gets the kind `gemm`.
+A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library should run gets the kind `gemm`.
 """
 
 import math

@@ -81,7 +81,7 @@ class Factor(NamedTuple):
         return (*outer, *lines, k) if self.is_left else (*outer, k, *lines)
 
     def address(self, batch: Index, line: Index, k: Index) -> Address:
-        value, position, limits = self.narrow, self.position(batch, line, k), []
+        value, position, limits = self.narrow, self.position(batch, line, k), list[tuple[Index, Size]]()
         while True:
             chain = views_from_memory(value)
             value, position, op = chain.source, chain.position(position), producer(chain.source)

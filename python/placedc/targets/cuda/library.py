@@ -41,4 +41,5 @@ def library_call(kernel: placed.KernelOp) -> Gemm | None:
     if bias is not None and bias.alignment < ALIGNMENT:
         return None
     names = dtype.name, dtype_of(op.result).name
-    return Gemm(*names, *static_shape(extents_of(op)), matrix(lhs), matrix(rhs), bias, addend, epilogue.has_gelu)
+    batches, rows, depth, columns = static_shape(extents_of(op))
+    return Gemm(*names, batches, rows, depth, columns, matrix(lhs), matrix(rhs), bias, addend, epilogue.has_gelu)

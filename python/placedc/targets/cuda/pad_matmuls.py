@@ -83,7 +83,7 @@ def _pad_matrices(op: placed.MatmulOp) -> None:
     lhs = _padded(_padded(op.lhs, last, depth), last - 1, rows)
     rhs = _padded(_padded(op.rhs, last_right - 1, depth), last_right, columns)
     shape = (*shape_of(lhs)[:-1], shape_of(rhs)[-1])
-    result = copy_op(op, [lhs, rhs], [tensor_type(shape, dtype_of(op.result))]).result
+    result: ir.Value = copy_op(op, [lhs, rhs], [tensor_type(shape, dtype_of(op.result))]).result
     for dim in (last - 1, last):
         result = build.slice_(result, dim, span(0, shape_of(op.result)[dim]))
     replace(op, result)

@@ -30,7 +30,7 @@ def with_warp_groups(ptx: bytes, architecture: int) -> tuple[bytes, str]:
 
 
 def has_warp_groups() -> Register:
-    return Register(llvm.inline_asm(integer_type(32), [], f"mov.b32 $0, 0; {_COMMENT}mov.b32 $0, 1;", "=r")) > 0
+    return Register(llvm.InlineAsmOp(integer_type(32), [], f"mov.b32 $0, 0; {_COMMENT}mov.b32 $0, 1;", "=r").result) > 0
 
 
 def publish_tiles() -> None:
@@ -73,5 +73,5 @@ def _emit(instruction: str, updated: Registers = (), words: Sequence[Register] =
     constraints = [*["=f"] * len(updated), *map(str, range(len(updated))), *["l"] * len(words), "~{memory}"]
     kind = llvm.StructType.get_literal([ir.F32Type.get()] * len(updated)) if updated else None
     operands = [register.value for register in (*updated, *words)]
-    result = llvm.inline_asm(kind, operands, _COMMENT + instruction, ",".join(constraints), has_side_effects=True)
-    return [Register(llvm.extractvalue(old.type, result, [number])) for number, old in enumerate(updated)]
+    op = llvm.InlineAsmOp(kind, operands, _COMMENT + instruction, ",".join(constraints), has_side_effects=True)
+    return [Register(llvm.extractvalue(old.type, op.result, [number])) for number, old in enumerate(updated)]
