@@ -1,8 +1,10 @@
 """`pc.compile`."""
 
 import functools
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -125,7 +127,7 @@ def _build(
     progress: bool | None,
 ) -> Plan:
     steps = sum(len(phase.passes) + 1 for phase in PHASES) + 3
-    with new_context(), ir.Location.unknown(), Progress(steps, progress, dump_ir) as tracker:
+    with _rare_collections(), new_context(), ir.Location.unknown(), Progress(steps, progress, dump_ir) as tracker:
 
         def run_phases(phases: Sequence[Phase]) -> None:
             for phase in phases:
@@ -179,6 +181,18 @@ def _build(
             _require_fit(manifest, None if options.search else options.memory_limit)
             values = {key: weight.value for key, weight in weights.items() if weight.value is not None}
             return Plan(manifest, code, store_shards(manifest.shards, values), images)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive. Looking through them for garbage took a tenth of a compile."""
+    young, *older = gc.get_threshold()
+    if young:  # or else the collector is off
+        gc.set_threshold(max(young, 200_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _require_fit(manifest: Manifest, limit: int | None) -> None:
