@@ -56,6 +56,11 @@ def test_equal_sizes_have_one_form():
     assert gcd(12 * B * T, 8 * T) == 4 * T
 
 
+def test_a_bound_in_bytes_is_a_whole_number_of_elements():
+    every_third = ceil_div(T - T // 2, 3)
+    assert upper(4 * every_third) == 4 * upper(every_third) == 8
+
+
 def test_an_order_is_answered_only_if_every_call_agrees():
     assert T % 4 < 4 and minimum(T, 4) <= 4 and ceil_div(T, 4) * 4 >= T and (B + 1) * T >= T
     for question in (lambda: T < 5, lambda: int(T), lambda: range(T), lambda: T * 0.5, lambda: 1 / T):

@@ -19,7 +19,7 @@ def symbols_named_by(op: ir.OpView) -> list[Symbol]:
 
 def prerequisites(ops: Sequence[ir.OpView]) -> list[list[int]]:
     """For each op, the positions of those that must stay ahead of it: they give its operands, or set its symbols."""
-    makers = {result: number for number, op in enumerate(ops) for result in op.results}
+    makers: dict[ir.Value, int] = {result: number for number, op in enumerate(ops) for result in op.results}
     setters: dict[tuple[str, object], int] = {}
     found = []
     for number, op in enumerate(ops):

@@ -12,7 +12,7 @@ from placedc.dtypes import DType
 from placedc.ir.downcast import downcast
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
-from placedc.sizes import Extent, Size, is_static, parse_size, product, size_text
+from placedc.sizes import Extent, Size, is_static, parse_size, product, size_text, static_shape
 
 _DYNAMIC = ir.ShapedType.get_dynamic_size()
 _EXTENTS = "#placed.extents<"
@@ -43,10 +43,12 @@ def element_type(dtype: DType) -> ir.Type:
 
 def tensor_type(shape: Sequence[Size], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
     if is_static(*shape):
-        return ir.RankedTensorType.get(list(shape), element_type(dtype), None if where is None else to_attribute(where))
+        return ir.RankedTensorType.get(
+            static_shape(shape), element_type(dtype), None if where is None else to_attribute(where)
+        )
     extents = ", ".join(f'"{size_text(size)}"' for size in shape if not is_static(size))
     encoding = ir.Attribute.parse(f"{_EXTENTS}[{extents}]{'' if where is None else ', ' + _syntax(where)}>")
-    dims = [size if is_static(size) else _DYNAMIC for size in shape]
+    dims = [_DYNAMIC if isinstance(size, Extent) else size for size in shape]
     return ir.RankedTensorType.get(dims, element_type(dtype), encoding)
 
 

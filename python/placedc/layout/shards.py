@@ -7,13 +7,19 @@ import numpy as np
 
 from placedc import dtypes
 from placedc.layout.layout import Layout, Shape
+from placedc.sizes import static, static_shape
 
 COMBINE = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
+def _ranges(layout: Layout, shape: Shape, rank: int) -> list[list[range]]:
+    """An array's sizes are constants."""
+    return [[range(static(run.start), static(run.stop)) for run in runs] for runs in layout.runs(shape, rank)]
+
+
 def shard_index(layout: Layout, shape: Shape, rank: int) -> tuple[Any, ...]:
     """The index of a rank's shard in the whole array. It gives a view wherever the shard is one box."""
-    held = layout.runs(shape, rank)
+    held = _ranges(layout, shape, rank)
     if all(len(runs) <= 1 for runs in held):
         return (*(slice(runs[0].start, runs[0].stop) if runs else slice(0) for runs in held), ...)
     return np.ix_(*(np.array([i for run in runs for i in run], np.intp) for runs in held))
@@ -22,7 +28,7 @@ def shard_index(layout: Layout, shape: Shape, rank: int) -> tuple[Any, ...]:
 def dense_start(layout: Layout, shape: Shape, rank: int, itemsize: int) -> int | None:
     """The offset in bytes of a rank's shard in the whole array, if the shard is one run of it."""
     start, size = 0, 1
-    for whole, runs in zip(shape, layout.runs(shape, rank), strict=True):
+    for whole, runs in zip(static_shape(shape), _ranges(layout, shape, rank), strict=True):
         if not runs:
             return 0
         if len(runs) > 1 or (size > 1 and len(runs[0]) < whole):

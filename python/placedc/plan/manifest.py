@@ -64,7 +64,12 @@ class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
         return tuple(map(upper, self.layout.local_shape(self.sizes, rank)))
 
     def local_bytes(self, rank: int) -> int:
-        return math.prod(self.local_shape(rank)) * self.dtype.itemsize
+        """The room for a rank's shard. Ranks share kernels, so where sizes vary each has room for the largest."""
+        if not self.extents:
+            return math.prod(self.local_shape(rank)) * self.dtype.itemsize
+        largest = self.layout.local_shape(self.sizes, self.layout.placement.ranks[0])
+        # A bound on a product can be looser than the product of the bounds, and the compiler goes by the former.
+        return max(upper(math.prod(largest)), math.prod(map(upper, largest))) * self.dtype.itemsize
 
 
 class Shard(Struct, frozen=True):

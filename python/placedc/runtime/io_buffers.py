@@ -153,7 +153,7 @@ class IoBuffers:
         return self.layout.part(rank)
 
     def _allocate(self, rank: int) -> tuple[ndarray, Buffer]:
-        own = arrays.reserve(self.tensor.local_bytes(rank)).view(self.dtype).reshape(self.tensor.local_shape(rank))
+        own = arrays.reserve(self.tensor.local_bytes(rank)).view(self.dtype)
         return own, Buffer(own)
 
     def _view(self, value: Any) -> Any:

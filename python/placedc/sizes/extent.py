@@ -304,6 +304,9 @@ def _symbols(atom: Atom) -> Iterator[Symbol]:
 @lru_cache(maxsize=1 << 14)
 def _bounds(extent: Extent) -> tuple[int, int]:
     """Taking the atoms as unrelated gives one answer. Writing one out in terms of what it is made of gives another."""
+    if (common := math.gcd(*extent.terms.values())) > 1:  # so that a bound in bytes is that in elements, scaled
+        low, high = bounds_of(extent // common)
+        return low * common, high * common
     low, high = _at_corners(extent)
     if any(len(set(monomial)) < len(monomial) for monomial in extent.terms):
         # Counted from their lower bounds, the terms of a square such as (n - 2) * (n - 2) no longer pull two ways.

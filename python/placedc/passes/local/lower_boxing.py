@@ -16,7 +16,7 @@ from placedc.layout import Layout, Shape, Split, Worker, broadcast
 from placedc.layout.routes import route
 from placedc.layout.transfer import Box, Transfer
 from placedc.passes.local.coordinates import Coordinates
-from placedc.sizes import Extent, Size, is_static, length, product, span
+from placedc.sizes import Extent, Size, is_static, length, product, span, static
 from placedc.sizes.extent import terms_of
 
 MAX_STEPS = 2  # of a route that are not local; each has an exchange id of its own
@@ -110,7 +110,7 @@ def per_worker(values: Sequence[Size]) -> ir.Value:
     if len(set(values)) == 1:
         return build.constant(values[0], dtypes.INT64)
     if is_static(*values):
-        return placed.PerWorkerOp(tensor_type((), dtypes.INT64), list(values)).result
+        return placed.PerWorkerOp(tensor_type((), dtypes.INT64), list(map(static, values))).result
     terms = []
     for monomial in dict.fromkeys(monomial for value in values for monomial in terms_of(value)):
         factor = per_worker([terms_of(value).get(monomial, 0) for value in values])
