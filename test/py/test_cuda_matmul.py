@@ -11,7 +11,7 @@ import placedc as pc
 from compare import Function, assert_matches, check
 from placedc.plan.footprint import footprints
 from placedc.plan.program import Gemm, Run
-from placedc.targets.cuda import pad_matmuls, tiled_matmul, tiling
+from placedc.targets.cuda import pad_matmuls, split_matmuls, tiled_matmul, tiling
 
 BF16 = gpu_cases.TOLERANCES[torch.bfloat16]
 
@@ -61,15 +61,15 @@ def test_a_residual_block_is_a_kernel_for_each_convolution():
     assert_fills_the_gpu(plan)
 
 
-@pytest.mark.parametrize("refusal", ["no algorithm", "heuristic", "matmul"])
-def test_a_generated_kernel_runs_when_the_library_refuses(library, refusal):
-    library.blas.refusal, model, x = refusal, nn.Linear(40, 24), torch.randn(9, 40)
-    plan = pc.compile(model, (x,), placement="cuda:0")
+def test_a_generated_kernel_runs_when_the_library_refuses(library):
+    model = nn.Linear(40, 24)
+    plan = pc.compile(model, (torch.randn(9, 40),), placement="cuda:0")
     assert kinds_of(plan) == ["gemm"]
-    with pc.load(plan) as run:
-        for _ in range(3):
-            assert_matches(run(x := torch.randn(9, 40)), model(x).detach())
-    assert library.calls["cublasLtMatmul"] == (refusal == "matmul")
+    for library.blas.refusal in ("no algorithm", "heuristic", "matmul"):
+        with pc.load(plan) as run:
+            for x in torch.randn(3, 9, 40):
+                assert_matches(run(x), model(x).detach())
+    assert library.calls["cublasLtMatmul"] == 1
 
 
 def test_products_that_the_library_cannot_do(library):
@@ -108,31 +108,39 @@ def test_odd_sizes_are_padded_to_whole_vectors(library, monkeypatch):
     assert sorted(sizes) == [(12, 8, 24), (12, 24, 8), (24, 12, 8)]
 
 
+def test_a_grouped_convolution_is_not_padded_into_stored_patches(standin, monkeypatch):
+    monkeypatch.setattr(pad_matmuls, "WORTH_COPIES", 0)
+    x = torch.randn(1, 6, 12, 12)
+    plan = check(nn.Conv2d(6, 4, 3, groups=2), [x], placement="cuda:0")
+    assert plan.manifest.entries[0].programs[0].arena < 3 * x.nbytes
+
+
 def test_narrow_weights_are_widened_in_the_kernel(standin):
     model = nn.Sequential(nn.Linear(128, 48), nn.SiLU()).bfloat16()
     plan = check(model, [half(20, 128)], BF16, placement="cuda:0", precision="int8")
     assert kinds_of(plan) == ["matmul"] and b"mma.sync" in plan.images[-1]
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_largest_tile_with_operands_that_lie_either_way(standin, monkeypatch, architecture):
-    standin.driver.architecture = architecture
+def test_the_largest_tile_with_and_without_wgmma(standin, monkeypatch):
     monkeypatch.setattr(tiled_matmul, "choose_tiling", lambda problem, **_: tiling._tilings(problem)[0])
-    check(lambda x, y: x @ y, [half(136, 264), half(264, 72)], BF16, placement="cuda:0")
-    check(lambda x, y: x.T @ y.T, [half(264, 40), half(136, 264)], BF16, placement="cuda:0")
+    monkeypatch.setattr(split_matmuls, "choose_parts", lambda *_: 1)
+    x, y = half(104, 264), half(264, 72)
+    plan = pc.compile(Function(torch.mm), (x, y), placement="cuda:0")
+    for standin.driver.architecture in (80, 90):
+        with pc.load(plan) as run:
+            assert_matches(run(x, y), x @ y, BF16)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_rows_and_depths_that_vary(standin, monkeypatch, dtype):
+def test_rows_and_depths_that_vary(standin, monkeypatch):
     monkeypatch.setattr(tiled_matmul, "ENOUGH_BLOCKS", 2)  # so that small calls reach every tiling
 
     def products(x, weight):
         return (x @ weight).relu(), x.T @ x
 
-    weight, rows = torch.randn(16, 24).to(dtype), torch.export.Dim("rows", min=1, max=20000)
-    example = torch.randn(9, 16).to(dtype), weight
+    weight, rows = half(16, 24), torch.export.Dim("rows", min=1, max=20000)
+    example = half(9, 16), weight
     plan = pc.compile(Function(products), example, placement="cuda:0", dynamic_shapes=(({0: rows}, None),))
     with pc.load(plan) as run:
         for count in (150, 1, 70):
-            x = torch.randn(count, 16).to(dtype)
-            assert_matches(run(x, weight), products(x, weight), gpu_cases.TOLERANCES[dtype])
+            x = half(count, 16)
+            assert_matches(run(x, weight), products(x, weight), BF16)

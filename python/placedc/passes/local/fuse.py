@@ -9,7 +9,7 @@ it is not computed much more often than it has elements, and a reduction if exac
 that reads it once and in order, as its epilogue, unless a GPU's library lacks that and is still the faster way.
 On a GPU, an elementwise op also goes into several kernels, if that takes less memory traffic than storing it.
 
-A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library should run gets the kind `gemm`.
+A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that its library runs gets the kind `gemm`.
 """
 
 import math
