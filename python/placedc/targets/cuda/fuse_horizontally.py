@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from mlir import ir
 from mlir.dialects import func
 
+from placedc.ir.attributes import INIT
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions, terminator
@@ -23,7 +24,7 @@ from placedc.ir.memory import is_scatter, most_bytes, replaced_states, storage_o
 from placedc.ir.merging import NO_WORK, is_rows, move_aliases_after, substitute
 from placedc.ir.rewrite import before, copy_op
 from placedc.ir.symbols import symbols_named_by
-from placedc.ir.types import size_of
+from placedc.ir.types import size_of, symbol_from
 from placedc.targets.cuda.rows import schedule_rows
 from placedc.targets.cuda.target import MAX_OPERANDS
 
@@ -35,8 +36,10 @@ MAX_GROWTH = 32 << 20  # bytes of large temporaries that one launch may make
 
 
 def fuse_horizontally(module: ir.Module, options: "Options") -> None:
+    inits = {symbol_from(x.attributes[INIT]) for x in cuda_functions(module) if INIT in x.attributes}
     for function in cuda_functions(module):
-        _Queue(function).run()
+        if function.name.value not in inits:  # there, a kernel that only stacks weights is never launched
+            _Queue(function).run()
 
 
 @dataclass(eq=False)
