@@ -44,10 +44,21 @@ def margins(y):
     return F.multi_margin_loss(y[0], INDEX[:4], reduction="none"), F.multilabel_margin_loss(y[1], labels)
 
 
+def pools(y):
+    """Windows that overlap, leave gaps, hang over the end, and leave the end out."""
+    return [
+        F.max_pool2d(y, 3, 2, 1, ceil_mode=True),
+        F.max_pool2d(y[None], 2, (1, 3), 1, (2, 1)),
+        F.avg_pool2d(y, (3, 2), (2, 3), 1, ceil_mode=True, count_include_pad=False),
+        F.avg_pool3d(y[None], (2, 3, 4), (1, 1, 3)),
+    ]
+
+
 # Each is applied to a trained [2, 4, 6] of whole numbers, so that it has ties, zeros and kinks.
 FUNCTIONS = {
     "grid_sample": grid_samples,
     "embedding_bag": bags,
+    "pooling": pools,
     "distances": lambda y: [*(torch.cdist(y, y[0], p) for p in (0.5, 1, 2, 3, math.inf)), F.pdist(y[0], 1.5)],
     "writes": writes,
     "others": lambda y: [

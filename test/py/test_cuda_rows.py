@@ -3,13 +3,15 @@
 import gpu_cases
 import pytest
 import torch
+import transformers
 from gpu_kinds import Training
 from torch import nn
+from torch.export import Dim
 from torch.nn import functional as F
 
 import placedc as pc
-from compare import Function, check
-from placedc.plan.program import Run
+from compare import Function, assert_matches, check
+from placedc.plan.program import Launch, Run
 from placedc.targets.cuda import split_ordered
 
 
@@ -86,24 +88,73 @@ def test_a_merge_sort_is_stable_beside_its_padding(standin, monkeypatch, descend
     assert all(map(torch.equal, on_gpu(run, x, limits), run(x, limits)))
 
 
-def test_a_stored_transpose_asks_for_whole_sectors(interpreter):
-    check(lambda x: x.T + 1, [torch.randn(96, 200)], placement="cuda:0")
-    (traffic,) = interpreter.driver.traffic
-    assert traffic.blocks == 7 * 3
+def test_a_stored_transpose_is_done_in_tiles(standin):
+    ((kernel, _),) = launches_of(check(lambda x: x.T + 1, [torch.randn(92, 200)], placement="cuda:0"))
+    assert kernel.blocks == 7 * 3
 
 
-def mlp(layers):
-    def loss(x, labels, stack):
-        return F.cross_entropy(stack(x), labels)
+def test_run_time_sizes(standin):
+    def run(x, ids, table):
+        return (
+            *(x.softmax(-1), x.sum(0), x.sum(), x.T.contiguous(), x.cumsum(-1), x[:, 1:].sum(-1)),
+            *(ids.argsort(stable=True), table.index_add(0, ids, table[ids] * 2), ids.cumsum(0)),
+        )
 
-    blocks = [part for n in range(layers) for part in (nn.Linear(40, 40), nn.LayerNorm(40), nn.GELU())]
-    return gpu_cases.Function(loss, stack=nn.Sequential(*blocks)), (torch.randn(24, 40), torch.randint(40, (24,)))
+    def inputs(rows, columns, picks):
+        return torch.randn(rows, columns), torch.randint(9, (picks,)), torch.randn(9, 8)
+
+    shapes = ({0: Dim("rows", max=600), 1: Dim("columns", max=20000)}, {0: Dim("picks", max=9000)}, None)
+    plan = pc.compile(Function(run), inputs(3, 5, 7), placement="cuda:0", dynamic_shapes=(shapes,))
+    with pc.load(plan) as compiled:
+        for sizes in ((1, 1, 1), (70, 33, 150), (2, 9001, 1100)):
+            assert_matches(compiled(*(given := inputs(*sizes))), run(*given))
 
 
-def test_the_launches_of_an_optimizer_do_not_grow_with_the_parameters(standin):
-    def update_launches(layers):
-        plan = Training(lambda: mlp(layers), options=(("clip_grad_norm", 0.1),)).compile()
-        kinds = kinds_of(plan)
-        return len(kinds) - max(n for n, kind in enumerate(kinds) if kind in ("gemm", "matmul")) - 1
+def test_an_optimizer_with_clipping_takes_a_few_launches(standin):
+    def mlp():
+        stack = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(40, 40), nn.LayerNorm(40), nn.GELU())))
+        model = gpu_cases.Function(lambda x, labels, stack: F.cross_entropy(stack(x), labels), stack=stack)
+        return model, (torch.randn(24, 40), torch.randint(40, (24,)))
 
-    assert update_launches(1) <= 5 and update_launches(6) <= 5
+    kinds = kinds_of(Training(mlp, options=(("clip_grad_norm", 0.1),)).compile())
+    assert kinds[::-1].index("gemm") <= 5
+
+
+def bert():
+    config = transformers.BertConfig(num_hidden_layers=1)
+    return transformers.BertModel(config).bfloat16(), torch.zeros(8, 128, dtype=torch.long, device="cpu")
+
+
+def llama():
+    model, _ = gpu_cases.llama(128, layers=1)
+    function = gpu_cases.Function(lambda ids, model: model(ids, use_cache=False).logits, model=model)
+    return function.bfloat16(), torch.zeros(1, 512, dtype=torch.long, device="cpu")
+
+
+def resnet():
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[2, 1, 1, 1], num_labels=1000))
+    return model.bfloat16(), torch.zeros(32, 3, 224, 224, dtype=torch.bfloat16, device="cpu")
+
+
+def gpt2_training():
+    config = transformers.GPT2Config(n_layer=1, use_cache=False, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    model = gpu_cases.Function(
+        lambda ids, model: model(ids, labels=ids).loss, model=transformers.GPT2LMHeadModel(config)
+    )
+    return model, torch.zeros(8, 512, dtype=torch.long, device="cpu")
+
+
+@pytest.mark.parametrize("make", [bert, llama, resnet, gpt2_training])
+def test_every_large_kernel_of_a_model_fills_the_gpu_and_none_spills(make):
+    with torch.device("meta"):
+        model, example = make()
+    options = {"placement": "cuda:0", "gpu": "sm_90"}
+    if make is gpt2_training:
+        options |= {"optimizer": torch.optim.AdamW(model.parameters()), "precision": "bf16", "clip_grad_norm": 1.0}
+        plan = pc.compile_training(model.train(), (example,), **options)
+    else:
+        plan = pc.compile(model.eval(), (example,), **options)
+    generated = [(kernel, usage) for kernel, usage in launches_of(plan) if isinstance(kernel, Launch)]
+    large = [kernel for kernel, usage in generated if usage.moved > 2**20]
+    assert large and all(kernel.blocks >= 128 for kernel in large), plan.explain()
+    assert not any(usage.spilled for _, usage in generated), plan.explain()

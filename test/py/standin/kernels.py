@@ -69,7 +69,7 @@ class Kernel:
         self._architecture = architecture
         parameters, group = re.search(rf"define ptx_kernel void @{name}\((.*)\) #(\d+)", text).groups()
         self.name, self._entry = name, library[f"{name}.entry"]
-        self.sizes = [int((re.search(r"\((\d+)\)", x) or [0, 0])[1]) for x in parameters.split(", ")]
+        self.sizes = [int((re.search(r"dereferenceable\w*\((\d+)\)", x) or [0, 0])[1]) for x in parameters.split(", ")]
         self._kinds = [
             WEIGHT if "noalias" in x else CONSTANT if "readonly" in x else RESULT for x in parameters.split(", ")
         ]
@@ -120,7 +120,7 @@ def _link(source, mode, *flags):
 
 def _for_host(text):
     text = re.sub(r"call void asm .*griddepcontrol.wait.*", "call void @standin_wait_for_previous()", text)
-    text = re.sub(r"call void asm .*griddepcontrol.launch_dependents.*", "", text)
+    text = re.sub(r"call void asm .*(griddepcontrol.launch_dependents|// member).*", "", text)
     text = re.sub(r"internal addrspace\(3\) global (.*) undef", r"global \1 zeroinitializer", text)
     text = re.sub(r" addrspace\([13]\)", "", text).replace("addrspacecast", "bitcast").replace("@__nv_", "@")
     text = re.sub(

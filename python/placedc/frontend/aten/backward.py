@@ -83,11 +83,31 @@ def convolution_backward(
 
 
 @lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
+def max_pool_backward(
+    call: Call,
+    gradient: Value,
+    x: Value,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+    winners: Value,
+) -> Value:
+    """Each element looks at the few windows that cover it. Unlike a scatter, that can be done for all at once."""
+    axes = pooling.regular(replace(call, types=[(gradient.shape, x.dtype)]), x, kernel, stride, padding, dilation)
+    batch = x.ndim - len(axes) - 1
+    shares, windows = pooling.windows_over(gradient.wide().move(batch, -1), axes, 0)
+    winners, _ = pooling.windows_over(winners.spelt(gradient.shape).move(batch, -1), axes, -1)
+    own = linear_positions(x.shape[batch + 1 :]).broadcast(winners.shape, range(batch, windows[0]))
+    return where(winners.eq(own), shares, 0).reduce("sum", windows).move(-1, batch)
+
+
 @lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
-def max_pool_backward(call: Call, gradient: Value, x: Value, *options: Value) -> Value:
+def adaptive_max_pool_backward(call: Call, gradient: Value, x: Value, winners: Value) -> Value:
     batch = x.ndim - pooling.axis_count(call)
     planes = full((*x.shape[:batch], math.prod(x.shape[batch:])), 0, gradient.wide().dtype)
-    return planes.scatter("sum", [options[-1]], gradient.wide(), batch).reshape(x.shape)
+    return planes.scatter("sum", [winners], gradient.wide(), batch).reshape(x.shape)
 
 
 @lowers(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
@@ -103,21 +123,21 @@ def average_pool_backward(
     divisor: int | None,
 ) -> Value:
     axes = pooling.regular(replace(call, types=[(gradient.shape, x.dtype)]), x, kernel, stride, padding)
-    return _shared_out(gradient, x, axes, pooling.divisors(axes, gradient.wide().dtype, count_include_pad, divisor))
+    batch, divisors = x.ndim - len(axes) - 1, pooling.divisors(axes, gradient.wide().dtype, count_include_pad, divisor)
+    shares, windows = pooling.windows_over(gradient.wide().move(batch, -1) / divisors, axes, 0)
+    for number, axis in enumerate(axes):
+        shares = where(axis.is_covered().broadcast(shares.shape, [batch + number, windows[number]]), shares, 0)
+    return shares.reduce("sum", windows).move(-1, batch)
 
 
 @lowers(aten._adaptive_avg_pool2d_backward, aten._adaptive_avg_pool3d_backward)
 def adaptive_average_pool_backward(call: Call, gradient: Value, x: Value) -> Value:
-    axes = pooling.adaptive(replace(call, types=[(gradient.shape, x.dtype)]), x)
-    return _shared_out(gradient, x, axes, pooling.divisors(axes, gradient.wide().dtype))
-
-
-def _shared_out(gradient: Value, x: Value, axes: pooling.Axes, divisors: Value) -> Value:
     """Adds each window's share to the elements that it covers."""
+    axes = pooling.adaptive(replace(call, types=[(gradient.shape, x.dtype)]), x)
     batch, plane = x.ndim - len(axes) - 1, x.shape[-len(axes) :]
     places, taps = pooling.windows_of(linear_positions((1, *plane)), axes, -1)
     places = places.select(-1, 0).expand((*x.shape[:batch], *places.shape[:-1]))
-    shares = gradient.wide().move(batch, -1) / divisors
+    shares = gradient.wide().move(batch, -1) / pooling.divisors(axes, gradient.wide().dtype)
     shares = shares.broadcast((*places.shape, x.shape[batch]), [*range(batch + taps[0]), -1])
     zeros = full((*x.shape[:batch], math.prod(plane), x.shape[batch]), 0, shares.dtype)
     return zeros.scatter("sum", [places], shares, batch).move(-1, batch).reshape(x.shape)

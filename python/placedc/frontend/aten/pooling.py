@@ -11,6 +11,7 @@ from placedc.frontend.aten.convolution import per_axis
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Operand, Value, as_value, iota, linear_positions, positions, where
+from placedc.ir.build import resized
 from placedc.sizes import Size, is_static, surely_at_most
 
 
@@ -34,6 +35,23 @@ class _Regular:
 
     def windows(self, x: Value, dim: int, fill: float) -> Value:
         return x.windows(dim, self.taps, self.stride, self.dilation)
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that reach one element."""
+        return (self.taps - 1) * self.dilation // self.stride + 1
+
+    def covering(self, x: Value, dim: int, fill: float) -> Value:
+        """From a value for each window along `dim`: for each element, those of the `overlap` last to start by it."""
+        starts = (self.padding + self.size - 1) // self.stride + 1
+        x = x.pad(dim, self.overlap - 1, starts - self.count, fill).windows(dim, self.overlap)
+        repeated = x.broadcast(resized(x.shape, dim, starts, self.stride), [n + (n > dim) for n in range(x.ndim)])
+        return repeated.reshape(resized(x.shape, dim, starts * self.stride)).narrow(dim, self.padding, self.size)
+
+    def is_covered(self) -> Value:
+        """Whether each of those windows, if it has no gaps, is long enough to reach the element."""
+        element, window = (positions((self.size, self.overlap), dim) for dim in range(2))
+        return (element + self.padding) % self.stride + (self.overlap - 1 - window) * self.stride < self.taps
 
     def lengths(self, with_padding: bool) -> Value | int:
         """How many elements each window averages."""
@@ -105,8 +123,21 @@ def windows_of(x: Value, axes: Axes, fill: float) -> tuple[Value, list[int]]:
         x = axis.padded(x, first + position, fill) if isinstance(axis, _Regular) else x
     for position, axis in enumerate(axes):
         x = axis.windows(x, first + 2 * position, fill)
+    return _taps_last(x, first)
+
+
+def windows_over(x: Value, axes: Sequence[_Regular], fill: float) -> tuple[Value, list[int]]:
+    """[..., windows..., channels] as [..., positions..., windows that may cover them..., channels], and the latter."""
+    first = x.ndim - len(axes) - 1
+    for position, axis in enumerate(axes):
+        x = axis.covering(x, first + 2 * position, fill)
+    return _taps_last(x, first)
+
+
+def _taps_last(x: Value, first: int) -> tuple[Value, list[int]]:
+    """From dimension `first` on, positions and taps alternate."""
     taps = range(first + 1, x.ndim - 1, 2)
-    return x.transpose([*x.others(taps)[:-1], *taps, -1]), list(range(first + len(axes), x.ndim - 1))
+    return x.transpose([*x.others(taps)[:-1], *taps, -1]), list(range(first + len(taps), x.ndim - 1))
 
 
 def _max_pool(x: Value, axes: Axes) -> list[Value]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from mlir import ir
-from mlir.dialects import scf
+from mlir.dialects import llvm, scf
 
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.kernel_key import kernel_key
@@ -67,14 +67,16 @@ def generate_combo(frame: Frame) -> None:
         block -= count
 
 
-def _choose(number: Register, options: Sequence[Sequence[ir.Value]]) -> Sequence[ir.Value]:
-    """The option of this number, by a binary search."""
+def _choose(number: Register, options: Sequence[Sequence[ir.Value]], first: int = 0) -> Sequence[ir.Value]:
+    """The option of this number, by a binary search. They are numbered from `first`."""
     if len(options) == 1:
+        # This keeps the branch. Without one, every thread would load all the operands into registers to select its own.
+        llvm.inline_asm(None, [], f"// member {first}", "", has_side_effects=True)
         return options[0]
     half = len(options) // 2
-    branch = scf.IfOp((number < half).value, [value.type for value in options[0]], has_else=True)
+    branch = scf.IfOp((number < first + half).value, [value.type for value in options[0]], has_else=True)
     with ir.InsertionPoint(branch.then_block):
-        scf.YieldOp(_choose(number, options[:half]))
+        scf.YieldOp(_choose(number, options[:half], first))
     with ir.InsertionPoint(downcast(branch.else_block, ir.Block)):
-        scf.YieldOp(_choose(number - half, options[half:]))
+        scf.YieldOp(_choose(number, options[half:], first + half))
     return list(branch.results)

@@ -107,7 +107,7 @@ class _Queue:
             del self._waiting[waiting]
             for value in waiting.kernel.results:
                 del self._writer[value]
-        launches = [members for level in _levels(due) for members in _within_limit(level)]
+        launches = [members for level in _levels(due) for part in _by_weight(level) for members in _within_limit(part)]
         for members in launches:
             for member in members:
                 member.operation.move_before(op.operation)
@@ -137,6 +137,13 @@ def _levels(due: Sequence[_Waiting]) -> list[list[placed.KernelOp]]:
         level_of[waiting] = level
         levels[level].append(waiting.kernel)
     return [levels[level] for level in sorted(levels)]
+
+
+def _by_weight(kernels: list[placed.KernelOp]) -> list[list[placed.KernelOp]]:
+    """A long elementwise launch should not have to do with the fewer threads that a reduction's registers leave."""
+    light, heavy = ([kernel for kernel in kernels if reduces(kernel) == is_heavy] for is_heavy in (False, True))
+    is_long = sum(most_bytes(x) for kernel in light for x in kernel.results) > MAX_GROWTH
+    return [heavy, light] if heavy and is_long else [kernels]
 
 
 def _within_limit(kernels: Sequence[placed.KernelOp]) -> Iterator[list[placed.KernelOp]]:

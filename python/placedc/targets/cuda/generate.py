@@ -27,6 +27,8 @@ from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.tiled_attention import TiledAttention, suits_tiles
 from placedc.targets.cuda.tiled_matmul import generate_tiled_matmul
 
+_GLOBAL_SPACE = 1
+
 
 def _generate_attention(frame: Frame) -> None:
     if suits_tiles(frame.kernel):
@@ -60,7 +62,11 @@ def _extent_attribute(size: Size) -> dict[str, ir.Attribute]:
 def generate_kernel(kernel: placed.KernelOp, symbol: str, alignments: Sequence[int]) -> Frame:
     """Adds `gpu.func @symbol(inputs..., results...)` at the insertion point, and gives the frame with its grid."""
     values = [*kernel.inputs, *kernel.results]
-    buffers = [ir.MemRefType.get([max(upper(size_of(value)), 1)], memory_type(dtype_of(value))) for value in values]
+    # LLVM converts a generic pointer at the start of the kernel, which for all of a combo's would take many registers.
+    space = integer(_GLOBAL_SPACE) if kernel.kind.value == "combo" else None
+    buffers = [
+        ir.MemRefType.get([max(upper(size_of(x)), 1)], memory_type(dtype_of(x)), memory_space=space) for x in values
+    ]
     function = gpu.GPUFuncOp(ir.FunctionType.get(buffers, []), symbol, kernel=True)
     block = function.add_entry_block()
     with ir.InsertionPoint(block):

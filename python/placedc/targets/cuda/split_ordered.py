@@ -8,6 +8,7 @@ and then several runs at a time. A long scan is done in chunks, each of which th
 """
 
 import functools
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -16,11 +17,12 @@ from mlir import ir
 from placedc import dtypes
 from placedc.codegen import serial
 from placedc.ir import build
+from placedc.ir.access import view_chain
 from placedc.ir.attributes import GROUPED, SORTED_RUNS
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.markers import pin
-from placedc.ir.rewrite import before, clean_up, replace
+from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integer, shape_of, size_of
 from placedc.sizes import Size, ceil_div, estimate, product, round_up, span
 from placedc.targets.cuda.partial_reductions import LONG_ROW, SHORT_ROW
@@ -44,6 +46,8 @@ def split_ordered(module: ir.Module, options: "Options") -> None:
                 replace(op, _sort(op.input, bool(op.descending)))
             elif isinstance(op, placed.ScatterOp) and _is_too_serial(op):
                 replace(op, _grouped(op))
+            elif isinstance(op, placed.ElementwiseOp) and (total := _added_in_place(op)) is not None:
+                replace(op, total)
     if cuda_functions(module):
         clean_up(module)
 
@@ -110,6 +114,19 @@ def _grouped(op: placed.ScatterOp) -> ir.Value:
     result = build.scatter(op.combiner.value, op.input, indices, ordered, batch)
     build.defining_op(result).attributes[GROUPED] = ir.UnitAttr.get()
     return result
+
+
+def _added_in_place(op: placed.ElementwiseOp) -> ir.Value | None:
+    """A tied embedding has a dense gradient too. Its rows are added to that, and not to a table of zeros first."""
+    if op.fn.value != "add" or dtypes.accumulator(dtype_of(op.result)) != dtype_of(op.result):
+        return None
+    for dense, sparse in itertools.permutations(op.inputs):
+        scatter = build.producer(sparse)
+        if isinstance(scatter, placed.ScatterOp) and scatter.combiner.value == "sum" and len(users(sparse)) == 1:
+            start = build.producer(view_chain(scatter.input).source)
+            if isinstance(start, placed.ConstantOp) and build.constant_value(start) == 0:
+                return copy_op(scatter, [dense]).result
+    return None
 
 
 def _slot(indices: list[ir.Value], sizes: tuple[Size, ...]) -> ir.Value:
