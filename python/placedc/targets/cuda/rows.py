@@ -11,7 +11,7 @@ from placedc.codegen.vectorise import choose_walk
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import reductions_in, stored_values
-from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.ir.types import bytes_of, dtype_of, shape_of, size_of
 from placedc.sizes import Size, ceil_div, estimate, upper
 from placedc.targets.cuda.coalescing import (
     Transposition,
@@ -38,6 +38,7 @@ from placedc.targets.cuda.team import (
 
 # The tile of a block that transposes: lines of the result, and vectors in each.
 TILE_LINES, TILE_VECTORS = 32, 8
+HEAVY_BYTES = 2**20  # more than a few multiprocessors should have to move
 
 
 class RowsSchedule(NamedTuple):
@@ -71,7 +72,13 @@ def schedule_rows(kernel: placed.KernelOp) -> RowsSchedule:
         tiles = turned.batches * ceil_div(turned.lines, TILE_LINES) * ceil_div(turned.vectors, TILE_VECTORS)
         teams = Teams(tiles, TILE_LINES * TILE_VECTORS)
         return RowsSchedule(Domain(rows, columns), turned.width, teams, transposition=turned)
-    return _across_columns(Domain(rows, columns), reduced, most)
+    # Many operands for few results: narrower vectors make enough blocks.
+    is_heavy = sum(estimate(bytes_of(x)) for x in (*kernel.inputs, *kernel.results)) > HEAVY_BYTES
+    while (schedule := _across_columns(Domain(rows, columns), reduced, most)).width > 1 and is_heavy:
+        if estimate(schedule.teams.blocks(schedule.teams.threads)) >= BUSY_BLOCKS:
+            break
+        most //= 2
+    return schedule
 
 
 def _along_rows(domain: Domain, lengths: Sequence[Size], reduced: int, most: int) -> RowsSchedule:
