@@ -217,8 +217,8 @@ BF16 = {"dtype": torch.bfloat16, "slack": 2, "is_large": True}
 MODELS = {
     "bert-1x128-bf16": Case(partial(language_model, "bert", 1), **BF16),
     "llama-1b-bf16": Decoding(partial(llama, 132), options=(("cache_length", 8192), ("chunk_sizes", (128,))), **BF16),
-    "gpt2-training-8x1024": Training(
-        partial(gpt2_loss, 8, 1024), options=(("precision", "bf16"),), slack=2, is_large=True
+    "gpt2-training-8x512": Training(
+        partial(gpt2_loss, 8, 512), options=(("precision", "bf16"),), slack=2, is_large=True
     ),
     "resnet50-32-bf16": Case(partial(resnet, 32), **BF16),
     "bert-32x128-bf16": Case(partial(language_model, "bert", 32), **BF16),

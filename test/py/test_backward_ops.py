@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance.programs import compiled_gradients, eager_gradients
+from conformance.programs import compile_gradients, eager_gradients
 from conformance.samples import Sample
 from torch import nn
 
@@ -76,7 +76,7 @@ FUNCTIONS = {
 def assert_gradients(callee, *args):
     """In the reference interpreter. `scripts/opinfo.py` compiles the same ops, whole and split."""
     sample = Sample.of(callee, *args)
-    assert_matches(compiled_gradients([sample], interpret=True), eager_gradients(sample))
+    assert_matches(compile_gradients([sample], [sample], interpret=True)([sample]), eager_gradients(sample))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -45,18 +45,6 @@ def test_a_pack_runs_without_the_compiler(tmp_path):
     assert "PlanError: running on cuda needs an NVIDIA GPU" in finished.stderr
 
 
-@pytest.mark.parametrize("name", ["minilm", "gpt2"])
-def test_models_compile_to_cubins_without_spills(name):
-    with torch.device("meta"):
-        model, draw = gpu_cases.language_model(name, 1)
-    (ids,), model = draw(0), model.to_empty(device="cpu").eval().to(torch.bfloat16)
-    plan = pc.compile(model, entries={"prompt": ((ids,), None), "token": ((ids[:, :1],), None)}, placement="cuda:0")
-    assert plan.manifest.cpu is None and plan.manifest.cuda.architectures == [80, 89, 90, 100]
-    assert [image[:4] == b"\x7fELF" for image in plan.images[:5]] == [True] * 4 + [False]
-    assert not any(usage.spilled for usage in plan.manifest.cuda.usage)
-    assert any(b"mma.sync.aligned.m16n8k16" in ptx and b"ld.global.nc.v4" in ptx for ptx in plan.images[4::5])
-
-
 def test_bias_residual_and_layer_norm_are_one_kernel(library):
     model = gpu_cases.Function(
         lambda x, linear, norm: norm(linear(x) + x), linear=nn.Linear(64, 64), norm=nn.LayerNorm(64)

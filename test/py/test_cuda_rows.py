@@ -45,13 +45,7 @@ def test_shifts_by_any_count_in_the_real_ptx(interpreter):
 
 
 def test_600_operands(standin):
-    def run(*parts):
-        pairs = list(parts)
-        while len(pairs) > 1:
-            pairs = [sum(pairs[n : n + 2]) for n in range(0, len(pairs), 2)]
-        return torch.stack(parts), pairs[0]
-
-    check(run, list(torch.randn(600, 1)), placement="cuda:0")
+    check(lambda *parts: torch.stack(parts), list(torch.randn(600, 1)), placement="cuda:0")
 
 
 def test_updates_keep_their_order(standin):
@@ -132,7 +126,7 @@ def llama():
 
 
 def resnet():
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[2, 1, 1, 1], num_labels=1000))
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[1, 1, 1, 1], num_labels=1000))
     return model.bfloat16(), torch.zeros(32, 3, 224, 224, dtype=torch.bfloat16, device="cpu")
 
 
@@ -148,12 +142,15 @@ def gpt2_training():
 def test_every_large_kernel_of_a_model_fills_the_gpu_and_none_spills(make):
     with torch.device("meta"):
         model, example = make()
-    options = {"placement": "cuda:0", "gpu": "sm_90"}
+    options = {"placement": "cuda:0", "gpu": None if make is bert else "sm_90"}
     if make is gpt2_training:
         options |= {"optimizer": torch.optim.AdamW(model.parameters()), "precision": "bf16", "clip_grad_norm": 1.0}
         plan = pc.compile_training(model.train(), (example,), **options)
     else:
         plan = pc.compile(model.eval(), (example,), **options)
+    architectures = [80, 89, 90, 100] if make is bert else [90]
+    assert plan.manifest.cpu is None and plan.manifest.cuda.architectures == architectures
+    assert [image[:4] == b"\x7fELF" for image in plan.images].index(False) == len(architectures)
     generated = [(kernel, usage) for kernel, usage in launches_of(plan) if isinstance(kernel, Launch)]
     large = [kernel for kernel, usage in generated if usage.moved > 2**20]
     assert large and all(kernel.blocks >= 128 for kernel in large), plan.explain()

@@ -17,7 +17,7 @@ from placedc.passes.extents import require_extents
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops, require_declared
 
-_FOREIGN = {"cpu": (placed.MatmulOp, placed.AttentionStatisticsOp), "cuda": (placed.PackedMatmulOp,)}
+_FOREIGN = {"cpu": (placed.MatmulOp, placed.KernelOp, placed.AttentionStatisticsOp), "cuda": (placed.PackedMatmulOp,)}
 
 
 def verify_local(module: ir.Module, options: Options) -> None:
@@ -50,6 +50,8 @@ def _require_class(function: func.FuncOp, devices: list[str]) -> None:
 def _require_kernel(kernel: placed.KernelOp, foreign: tuple[type, ...]) -> None:
     if not all(map(size_of, kernel.inputs)):
         raise SourceError(kernel.location, "a kernel cannot read an empty tensor")
+    if placed.MatmulOp in foreign and kernel.kind.value == "rows" and len(set(map(size_of, kernel.results))) > 1:
+        raise SourceError(kernel.location, "a CPU's rows kernel must have results of one size")
     kinds = set()
     for op in nested_ops(kernel):
         if isinstance(op, (*foreign, *IN_MEMORY)):

@@ -18,7 +18,7 @@ from placedc.ir.index import Index
 from placedc.ir.kernels import body_of, size_arguments
 from placedc.ir.source import current_location
 from placedc.ir.types import dtype_of, size_of
-from placedc.sizes import Size, is_static, upper
+from placedc.sizes import Size, is_static, lower, upper
 from placedc.targets.cuda.buffer import DeviceBuffer, memory_type
 from placedc.targets.cuda.overlap import wait_for_previous, weights_of
 from placedc.targets.cuda.target import BUSY_THREADS, STATIC_SHARED_BYTES, VECTOR_BYTES
@@ -32,7 +32,7 @@ def _shared_type(size: int, element: ir.Type) -> ir.MemRefType:
 
 def declare_dynamic_shared() -> None:
     """Once in each module."""
-    memref.GlobalOp(DYNAMIC_SHARED, _shared_type(0, integer_type(8)), alignment=1024)
+    memref.GlobalOp(DYNAMIC_SHARED, ir.TypeAttr.get(_shared_type(0, integer_type(8))), alignment=1024)
 
 
 class Frame:
@@ -128,4 +128,5 @@ class Frame:
         if index.is_within(count):  # LLVM cannot tell, in a loop whose bounds are read from memory
             return index, elements.number(1, BOOL, index.lanes)
         value, end = self.nest.compute(index), self.nest.compute(count)
-        return self.nest.bind(value.at_most(end - 1), count), value < end
+        last = end - 1 if lower(count) else (end - 1).at_least(0)  # there is always room for one
+        return self.nest.bind(value.at_most(last), count), value < end

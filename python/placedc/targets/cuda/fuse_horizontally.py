@@ -10,7 +10,7 @@ that keeps little memory, and never past an exchange.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from mlir import ir
 from mlir.dialects import func
@@ -54,7 +54,7 @@ def _storages(values: Sequence[ir.Value]) -> set[ir.Value]:
     return {storage_of(value)[0] for value in values}
 
 
-def _can_share(op: ir.OpView) -> bool:
+def _can_share(op: ir.OpView) -> TypeGuard[placed.KernelOp]:
     """Holding long rows takes registers, which every kernel in the launch would then pay for."""
     if not is_rows(op) or symbols_named_by(op) or not all(map(size_of, op.results)):
         return False

@@ -7,7 +7,7 @@ So a norm keeps its statistics for the gradient, cross entropy and its gradient 
 makes a gradient also starts to sum it for the bias. The later kernel moves up, but never past an exchange.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from mlir import ir
 from mlir.dialects import func
@@ -73,10 +73,10 @@ class _Merger:
                 continue
             recent = [*recent[-WINDOW:], op]
             last = len(recent) - 1
-            while self._is_free(recent[last]) and (found := self._merge(recent, last)) is not None:
+            while (found := self._merge(recent, last)) is not None:
                 last = found
 
-    def _is_free(self, op: ir.OpView) -> bool:
+    def _is_free(self, op: ir.OpView) -> TypeGuard[placed.KernelOp]:
         if not is_rows(op) or _largest(op) <= self._least:
             return False
         return all(size_of(x) and x not in self._new_states and not is_sent(x) for x in op.results)
@@ -84,6 +84,8 @@ class _Merger:
     def _merge(self, ops: list[ir.OpView], last: int) -> int | None:
         """Merges the kernel at `last` into an earlier one, and gives its place in `ops`, which follows the function."""
         second, needed = ops[last], list[int]()  # what must move up with it
+        if not self._is_free(second):
+            return None
         read, read_by_needed = set(second.operands), set[ir.Value]()
         for place in reversed(range(last)):
             first = ops[place]
