@@ -140,6 +140,7 @@ def test_rows_and_depths_that_vary(standin, monkeypatch):
     weight, rows = half(16, 24), torch.export.Dim("rows", min=1, max=20000)
     example = half(9, 16), weight
     plan = pc.compile(Function(products), example, placement="cuda:0", dynamic_shapes=(({0: rows}, None),))
+    assert kinds_of(plan) == ["matmul", "matmul", "rows"]  # which adds up the parts of the second
     with pc.load(plan) as run:
         for count in (150, 1, 70):
             x = half(count, 16)

@@ -18,10 +18,10 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.rewrite import before, clean_up, replace, users
 from placedc.ir.types import dtype_of, shape_of, tensor_type
-from placedc.sizes import is_static, span
+from placedc.sizes import ceil_div, is_static, span
 from placedc.targets.cuda.factors import Factor, factors_of
 from placedc.targets.cuda.gemm import is_tiled, problem_of, suits_library
-from placedc.targets.cuda.tiling import choose_parts
+from placedc.targets.cuda.tiling import PART_MULTIPLE, choose_parts
 
 if TYPE_CHECKING:
     from placedc.passes.options import Options
@@ -35,9 +35,11 @@ def split_matmuls(module: ir.Module, options: "Options") -> None:
         for op in body_ops(function):
             if not isinstance(op, placed.MatmulOp) or not is_tiled(op) or suits_library(op):
                 continue
-            if is_static(shape_of(op.lhs)[-1]):
+            # Padding is a view too, where it cuts no vector in two.
+            may_pad = all(factor.vector_direction() for factor in factors_of(op))
+            if may_pad or is_static(shape_of(op.lhs)[-1]):
                 free_parts = FEW_PARTS if _is_reduced(op.result, NEARBY) else 1
-                if (parts := choose_parts(problem_of(op), free_parts)) > 1:
+                if (parts := choose_parts(problem_of(op), free_parts, may_pad)) > 1:
                     with before(op):
                         replace(op, _in_parts(op, parts))
     clean_up(module)
@@ -57,7 +59,9 @@ def _split(factor: Factor, parts: int) -> ir.Value:
     """With the parts as the first batch dimension."""
     shape = shape_of(factor.value)
     dim = len(shape) - (1 if factor.is_left else 2)
-    split = build.reshape(factor.narrow, build.resized(shape, dim, parts, factor.depth // parts))
+    length = ceil_div(factor.depth, parts * PART_MULTIPLE) * PART_MULTIPLE
+    padded = build.pad(factor.narrow, dim, 0, parts * length - factor.depth)
+    split = build.reshape(padded, build.resized(shape, dim, parts, length))
     order = [dim, *(other for other in range(len(shape) + 1) if other != dim)]
     return build.cast(build.transpose(split, order), dtype_of(factor.value))
 

@@ -1,5 +1,6 @@
 """Chooses a matmul's tile, and into how many parts its depth is split, by an estimate of its time on an H100."""
 
+import functools
 from typing import NamedTuple
 
 from placedc.sizes import ceil_div
@@ -10,7 +11,7 @@ STEP_BYTES = 128  # of each line, in one step along the depth
 GROUP_THREADS, GROUP_ROWS = 4 * WARP, 64  # of one product on Hopper
 MIN_SLOTS, MAX_SLOTS = 3, 8
 THIRD_OF_SHARED = 74 * 1024  # bytes: three such blocks fit a multiprocessor, and hide each other's start and end
-MAX_PARTS = 256
+PART_MULTIPLE = 16  # of the depth, which keeps each part in whole vectors of any type
 MIN_BLOCKS, LARGE_BYTES = 128, 1 << 19  # a product of this size should leave no multiprocessor idle
 ENOUGH_BLOCKS = 96  # for a call to keep a tiling, when the next smaller one loads twice as much
 FALLBACK_SUMS = 16  # of a thread
@@ -89,17 +90,20 @@ def smaller_tiling(problem: Problem, tiling: Tiling) -> Tiling | None:
     return next(fitting, None)
 
 
-def choose_parts(problem: Problem, free_parts: int) -> int:
+@functools.cache
+def choose_parts(problem: Problem, free_parts: int, may_pad: bool) -> int:
     """Up to `free_parts`, adding up the parts takes no launch of its own."""
 
     def cost(parts: int) -> tuple[int, float]:
-        split = problem._replace(batches=problem.batches * parts, depth=problem.depth // parts)
+        split = problem._replace(batches=problem.batches * parts, depth=ceil_div(problem.depth, parts))
         idle, time = _cost(split, choose_tiling(split))
         traffic = 4 * split.batches * split.rows * split.columns / (STORE_BYTES * MULTIPROCESSORS)
         return idle, time + (parts > 1) * 2 * traffic + (parts > free_parts) * LAUNCH_TIME
 
-    most = min(MAX_PARTS, problem.depth * problem.itemsize // STEP_BYTES)
-    return min((n for n in range(1, most + 1) if n == 1 or problem.depth % (16 * n) == 0), key=cost, default=1)
+    most = min(4 * MULTIPROCESSORS // problem.blocks(128, 128), problem.depth * problem.itemsize // STEP_BYTES)
+    even = [n for n in range(2, most + 1) if problem.depth % (PART_MULTIPLE * n) == 0]
+    padded = [1 << power for power in range(1, most.bit_length())] if may_pad else []
+    return min([1, *even, *padded], key=cost)
 
 
 def _tilings(problem: Problem) -> list[Tiling]:
