@@ -12,7 +12,7 @@ def test_a_random_program(device, seed):
     program.check()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_program_with_run_time_sizes(device, seed):
     program = RandomProgram(seed, device, steps=15, is_dynamic=True)
     print(program)

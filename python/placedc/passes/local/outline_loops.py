@@ -183,10 +183,11 @@ class _Copier:
         self.set_sizes.update([op] if isinstance(op, placed.SetSizeOp) else [])
 
     def _set_sizes_of(self, op: ir.OpView) -> None:
-        """A size from data is set again in each block that names it."""
+        """A size from data is set again in each block that names it. Other placements may learn it only later."""
         names = {symbol.name for symbol in symbols_named_by(op)} if self.outliner.setters else ()
         for setter in (x for x in self.outliner.setters if str(size_from(x.symbol)) in names):
-            self._copy(setter)
+            if any(layout_of(x).placement == layout_of(setter.value).placement for x in (*op.operands, *op.results)):
+                self._copy(setter)
 
     def _value(self, value: ir.Value) -> ir.Value:
         if value in self.copies:
