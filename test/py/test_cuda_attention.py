@@ -1,5 +1,6 @@
 """Tiled attention and its gradient on the stand-in device, in each shape of tile."""
 
+import itertools
 import math
 
 import pytest
@@ -10,8 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 import placedc as pc
 from compare import Function, assert_matches
+from placedc import dtypes
 from placedc.frontend.differentiable import attend_backward
 from placedc.targets.cuda import attention_tiling
+from placedc.targets.cuda.attention_tiling import Problem
+from placedc.targets.cuda.target import MAX_SHARED_BYTES
 
 
 def distances(queries, keys):
@@ -86,3 +90,10 @@ def test_each_call_takes_the_tiling_for_its_sizes(standin, monkeypatch):
         for *lengths, count in [(1, 1, 1), (37, 131, 1), (67, 5, 2), (211, 199, 2)]:
             inputs = operands(*lengths, 8, 8, torch.bfloat16, count)
             assert_matches(run(*inputs), expected("window", *inputs), TOLERANCES[torch.bfloat16])
+
+
+def test_every_depth_has_a_tiling_that_fits():
+    floats = dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64
+    for depth, width, dtype, is_gradient in itertools.product(*[range(1, 320, 51)] * 2, floats, (False, True)):
+        (tiling,) = attention_tiling.choose_tilings(Problem(9, 999, 999, (0, 999), depth, width, dtype, is_gradient))
+        assert tiling.shared_bytes < MAX_SHARED_BYTES

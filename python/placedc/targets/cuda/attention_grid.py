@@ -7,7 +7,7 @@ from placedc.ir.build import defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
 from placedc.ir.kernels import stored_values
-from placedc.ir.masks import Masked
+from placedc.ir.masks import Masked, is_additive
 from placedc.ir.types import dtype_of, shape_of
 from placedc.sizes import is_static, static, upper
 from placedc.targets.cuda.attention_block import AttentionBlock
@@ -43,6 +43,5 @@ def _problem_of(kernel: placed.KernelOp) -> Problem:
     (batches, queries, heads, depth), (_, keys, _, width) = shape_of(op.query), shape_of(op.value)
     wanted = {x.of.value for x in ops if isinstance(x, placed.AttentionGradientOp)}
     owned = keys if wanted - {"query"} else 0, queries if "query" in wanted or not wanted else 0
-    return Problem(
-        batches * heads, queries, keys, owned, static(depth), static(width), dtype_of(op.query), bool(wanted)
-    )
+    sizes = batches * heads, queries, keys, owned, static(depth), static(width)
+    return Problem(*sizes, dtype_of(op.query), bool(wanted), has_costly_mask=len(op.terms) > 2 or is_additive(op))

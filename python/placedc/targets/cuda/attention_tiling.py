@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from placedc import dtypes
 from placedc.dtypes import DType
-from placedc.sizes import Size, ceil_div, lower, round_up, upper
+from placedc.sizes import Size, ceil_div, is_static, lower, round_up, upper
 from placedc.targets.cuda.target import MAX_SHARED_BYTES, VECTOR_BYTES, WARP
 from placedc.targets.cuda.team import power_of_two
 
@@ -18,6 +18,7 @@ SIDE, STEP = 8, 16  # of a fragment, and of a warp's product
 WARPS = 4
 MAX_STAGED_DEPTH = 256  # longer rows are read where they lie
 ENOUGH_BLOCKS = 128  # about one for each multiprocessor
+FEW_KEYS = 128  # with so few, a block mostly waits for memory, and more small blocks hide that better
 SPARE_BYTES = 2048  # of shared memory, for flags and statistics
 
 
@@ -35,6 +36,7 @@ class Problem(NamedTuple):
     width: int
     dtype: DType
     is_gradient: bool
+    has_costly_mask: bool = False  # it takes more registers than a causal one
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class Tiling:
     parts: int = 1  # blocks that compute the same scores, and share out the results' columns
     is_staged: bool = True  # whether the factors of the scores pass through shared memory
     holds: bool = False  # whether the owned rows stay in registers
-    trades: bool = True
     resident: int = 2  # blocks that a multiprocessor's registers must hold
 
     @property
@@ -97,7 +98,7 @@ class Tiling:
     @property
     def passed(self) -> int:
         """How many numbers pass between the warps of the splits: their sums, and the state of a softmax."""
-        *_, depth, width, _, is_gradient = self.problem
+        *_, depth, width, _, is_gradient, _ = self.problem
         return (self.splits - 1) * self.rows * (self.columns(width) + (self.columns(depth) if is_gradient else STEP))
 
     @property
@@ -126,7 +127,8 @@ class Tiling:
 
 def choose_tilings(problem: Problem) -> list[Tiling]:
     """A call takes the first that suits it, or else the last. With constant sizes there is only one."""
-    *larger, last = filter(None, map(_fitted, _shapes(problem)))
+    staged, unstaged = (list(filter(None, map(_fitted, _shapes(problem, is_staged)))) for is_staged in (True, False))
+    *larger, last = staged or unstaged
     tilings = []
     for tiling in larger:
         if min(map(lower, tiling.margins)) >= 0:
@@ -139,18 +141,31 @@ def choose_tilings(problem: Problem) -> list[Tiling]:
     return [tiling for tiling in tilings if tiling.threads == tilings[0].threads]
 
 
-def _shapes(problem: Problem) -> Iterator[Tiling]:
+def _shapes(problem: Problem, is_staged: bool) -> Iterator[Tiling]:
     """From the most rows in a block to the fewest. A thread keeps its sums within 128 registers."""
-    *_, depth, width, dtype, is_gradient = problem
+    *sizes, _, depth, width, dtype, is_gradient, has_costly_mask = problem
+    has_room = is_static(*sizes) and not has_costly_mask  # in the registers
     words, longest = dtypes.accumulator(dtype).itemsize // 4, max(depth, width)
-    sums = (width + depth * is_gradient) * words
-    is_staged = longest <= MAX_STAGED_DEPTH // words
-    step = 64 if dtype.itemsize == 2 and is_staged and sums <= 128 else 32 // words
-    tiling = Tiling(problem, STEP, step, parts=power_of_two(ceil_div(sums, 256 if is_staged else 128)))
-    tiling = replace(tiling, is_staged=is_staged)
-    tiling = replace(tiling, holds=tiling.uses_tensor_cores and longest <= (64 if is_gradient else 128))
-    if not is_gradient and longest * words <= 64:
-        yield replace(tiling, warp_rows=2 * STEP, holds=False)
+    if is_staged and longest > MAX_STAGED_DEPTH:
+        return
+    sums, is_narrow = (width + depth * is_gradient) * words, dtype.itemsize == 2 and is_staged
+    tiling = Tiling(
+        problem,
+        warp_rows=STEP,
+        warp_step=64 if is_narrow and sums <= 128 else 32 // words,
+        parts=power_of_two(ceil_div(sums, 256 if is_staged else 128)),
+        is_staged=is_staged,
+        holds=is_narrow and longest <= (64 if is_gradient else 128),
+    )
+    if is_narrow and longest <= 64:  # a third block on each multiprocessor gains 8% on an H100
+        if is_gradient and is_static(*sizes):
+            tiling = replace(tiling, warp_step=32, holds=False, resident=3)
+        elif has_room:
+            tiling = replace(tiling, resident=3)
+    # Twice the rows halve the reads of shared memory: 10% on an H100. They leave no register for sizes that vary.
+    if is_static(*sizes) and tiling.streamed > FEW_KEYS and sums <= (128 if is_narrow and has_room else 64):
+        step = 64 if is_narrow and sums <= 64 else 32 // words
+        yield replace(tiling, warp_rows=2 * STEP, warp_step=step, holds=False, resident=2)
     for splits in (1, 2, 4):
         yield replace(tiling, warps=WARPS // splits, splits=splits)
     if not _fitted(replace(tiling, warps=1, splits=WARPS)):

@@ -15,6 +15,7 @@ from placedc.ir import build
 from placedc.ir.access import view_chain
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions
+from placedc.ir.masks import Masked
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
@@ -32,8 +33,7 @@ def narrow_attention(module: ir.Module, options: "Options") -> None:
     for function in cuda_functions(module):
         settings = settings_of(function)
         for op in body_ops(function) if (settings.matmuls if settings else options.precision) == "bf16" else ():
-            is_attention = isinstance(op, placed.AttentionOp | placed.AttentionGradientOp)
-            if is_attention and dtype_of(op.query) == FLOAT32 and upper(shape_of(op.query)[1]) >= STEP:
+            if isinstance(op, Masked) and dtype_of(op.query) == FLOAT32 and upper(shape_of(op.query)[1]) >= STEP:
                 _narrow(op)
         for op in filter(build.is_cast, body_ops(function)):
             _skip_round_trip(op)
@@ -47,7 +47,7 @@ def reads_cache(op: ir.OpView) -> bool:
     return upper(shape_of(op.key)[1]) > CACHE_RATIO * upper(shape_of(op.query)[1])
 
 
-def _narrow(op: placed.AttentionOp | placed.AttentionGradientOp) -> None:
+def _narrow(op: Masked) -> None:
     gradient = [op.gradient] if isinstance(op, placed.AttentionGradientOp) else []
     needed = estimate(size_of(op.query) + size_of(op.key) + size_of(op.value))
     with before(op):

@@ -1,4 +1,4 @@
-"""What both forms of attention share: the operands' sizes, the mask, and the steps of an online softmax."""
+"""The steps of an online softmax, and for attention with few queries, its operands' sizes and its mask."""
 
 import math
 
@@ -58,4 +58,4 @@ def power_of_2(x: Register) -> Register:
         return Register(functions.exp2(x.value))
     if x.lanes:
         return from_lanes([power_of_2(lane_of(x, lane)) for lane in range(x.lanes)])
-    return Register(llvm.call_intrinsic(x.element, "llvm.nvvm.ex2.approx.ftz", [x.value], [], []))
+    return Register(llvm.CallIntrinsicOp(x.element, "llvm.nvvm.ex2.approx.ftz", [x.value], [], []).operation.result)

@@ -6,7 +6,7 @@ factor of the next, so scores never leave the registers.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mlir.dialects import llvm
 
@@ -129,8 +129,6 @@ class TensorCoreProducts(Products):
 
     def for_storing(self, sums: Grid, count: int) -> tuple[list[Index], Grid]:
         """Neighbours trade halves of two fragments, so that each store of a row fills a sector of memory."""
-        if not self.tiling.trades:
-            return super().for_storing(sums, count)
         (pair, side), narrow = divmod(self.member, 2), memory_type(self.tiling.problem.dtype)
         is_odd = self.nest.compute(side) > 0
 
@@ -155,7 +153,7 @@ class TensorCoreProducts(Products):
         return [[owned.read(row + top, column, 2).resize(narrow) for row, column in corners] for top in tops]
 
 
-def _accumulate(sums: Grid, column: int, left: list[Fragments], right: Fragments) -> None:
+def _accumulate(sums: Grid, column: int, left: Sequence[Fragments], right: Fragments) -> None:
     """Adds products of 16 x 16 by 16 x 16 to the sums from this column on."""
     for (top, bottom), square in zip(itertools.batched(sums, 2, strict=True), left, strict=True):
         for number, half in enumerate((right[:2], right[2:]), column // SIDE):
