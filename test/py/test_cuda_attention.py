@@ -59,7 +59,7 @@ def operands(queries, keys, depth, width, dtype, batch=1):
         (35, 70, 21, 5, torch.float16, "sunk", 128),  # warps share out the keys, and rows are not aligned
         (20, 33, 160, 160, torch.bfloat16, "none", 1),  # blocks share out the columns
         (40, 70, 12, 20, torch.float32, "sunk", 1),
-        (9, 20, 130, 3, torch.float64, "window", 128),  # rows are too long for shared memory
+        (9, 20, 260, 3, torch.float64, "window", 128),  # rows are too long for shared memory
     ],
     ids=str,
 )
