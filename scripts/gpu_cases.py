@@ -113,6 +113,18 @@ def attention_training():
     return Function(loss, linear=nn.Linear(8, 96)), (torch.randn(1, 140, 8),)
 
 
+def few_of_any_size():
+    def run(x, weight, q, k):
+        return x @ weight, x @ weight.T.contiguous().T, F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+    def draw(call):
+        rows, depth, columns, keys = [(4, 600, 40, 400), (1, 1, 1, 1), (3, 263, 13, 331), (4, 600, 40, 400)][call]
+        shapes = (rows, depth), (depth, columns), (rows, 2, 1, 16), (rows, 1, keys, 16)
+        return tuple(map(torch.randn, shapes))
+
+    return Function(run), draw
+
+
 def ordered():
     def run(x, ids, table):
         return (
@@ -188,6 +200,18 @@ def streaming(function, count):
 
 SPLIT = {"linear1.weight": "S(0)", "linear2.weight": "S(1)", "*.in_proj_weight": "S(0)"}
 ANY_SIZE = "dynamic_shapes", {"src": {0: Dim("batch", max=8), 1: Dim("length", max=128)}}
+ROWS, DEPTH = Dim("rows", min=1, max=4), Dim("depth", min=1, max=600)
+FEW_SIZES = (
+    "dynamic_shapes",
+    [
+        (
+            {0: ROWS, 1: DEPTH},
+            {0: DEPTH, 1: Dim("columns", min=1, max=40)},
+            {0: ROWS},
+            {0: ROWS, 2: Dim("keys", min=1, max=400)},
+        )
+    ],
+)
 KERNELS = {
     **{
         f"{make.__name__}-{name}": Case(make, dtype)
@@ -197,7 +221,7 @@ KERNELS = {
     "few-rows-fp32": Case(few_rows),
     "few-rows-int8": Case(few_rows, torch.bfloat16, (("precision", "int8"),)),
     "few-queries-fp32": Case(few_queries),
-    "few-queries-bf16": Case(few_queries, torch.bfloat16),
+    "few-of-any-size": Case(few_of_any_size, torch.bfloat16, (FEW_SIZES,)),
     "tiled-matmuls-fp32": Case(tiled_matmuls),
     "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
     "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),

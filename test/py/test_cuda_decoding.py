@@ -17,12 +17,12 @@ DECODE_ONLY = (("cache_length", 4096), ("chunk_sizes", ()))
 
 def test_a_llama_layer_is_eight_launches_that_fill_the_gpu():
     with torch.device("meta"):
-        model = gpu_cases.llama(1, 3)[0].eval().to(torch.bfloat16)
+        model = gpu_cases.llama(1, 2)[0].eval().to(torch.bfloat16)
     plan = pc.compile_generator(model, word_tokenizer(), placement="cuda:0", gpu="sm_90", **dict(DECODE_ONLY))
     code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
     launched = [code.kernels[step.kernel].symbol for step in steps if isinstance(step, Run)]
-    *_, second, third = (number for number, symbol in enumerate(launched) if symbol.startswith("attention"))
-    assert third - second <= 8
+    first, second = (number for number, symbol in enumerate(launched) if symbol.startswith("attention"))
+    assert second - first <= 8
     large = [kernel for kernel, usage in zip(code.kernels, code.usage, strict=True) if usage.moved > 1 << 20]
     assert len(large) >= 6 and min(kernel.blocks for kernel in large) >= 128
     assert not any(usage.spilled for usage in code.usage)
@@ -47,6 +47,11 @@ def test_a_gated_activation_and_a_norm_are_part_of_the_matmul(standin):
 
     model = gpu_cases.Function(gated, norm=torch.nn.RMSNorm(48), linear=torch.nn.Linear(48, 20, bias=False))
     assert len(check(model, [torch.randn(2, 48)], placement="cuda:0").manifest.cuda.kernels) == 1
+
+
+def test_a_long_product_with_few_results_is_shared_among_blocks(standin):
+    plan = check(torch.matmul, [torch.randn(2**16), torch.randn(2**16)], placement="cuda:0")
+    assert plan.manifest.cuda.kernels[0].blocks == 4
 
 
 def test_the_stand_in_catches_a_kernel_that_does_not_wait(standin):

@@ -168,8 +168,21 @@ def _masked_sum(op: placed.MaskedSumOp, shape: Shape, mask: Array, x: Array, ena
 def _attention(op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, *terms: Array) -> Array:
     group = query.shape[2] // max(key.shape[2], 1)
     query, key, value = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(group, 2), value.repeat(group, 2)))
+    if op.splits is not None:
+        return _attention_runs(*_attention_scores(op, query, key, terms), value, op.splits.value).swapaxes(1, 2)
     weights, is_open = _attention_weights(op, query, key, terms)
     return _over_open_keys(weights, value, is_open).swapaxes(1, 2)
+
+
+def _attention_runs(scores: Array, is_open: Array, value: Array, splits: int) -> Array:
+    """Where the keys are cut is up to the kernel."""
+    runs = []
+    for keys in np.array_split(np.arange(value.shape[2]), splits):
+        top = scores[..., keys].max(-1, keepdims=True, initial=-np.inf)
+        weights = np.where(top == -np.inf, 0, np.exp(scores[..., keys] - top))
+        sums = _over_open_keys(weights, value[:, :, keys], np.broadcast_to(is_open, scores.shape)[..., keys])
+        runs.append(np.concatenate([sums, weights.sum(-1, keepdims=True), top], -1))
+    return np.stack(runs, -1)
 
 
 def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands: Array) -> Array:

@@ -131,7 +131,7 @@ def attention(op: placed.AttentionOp) -> Factors:
     b, t, g, r, e = each("d", (batch, queries, groups, heads // (groups or 1), width))
     s, d = _unsplit("s", keys), _unsplit("k", depth)
     operands = (b, t, g + r, d), (b, s, g, d), (b, s, g, e), *_mask_terms(op, (b, g + r, t, s))
-    return Factors(operands, (b, t, g + r, e))
+    return Factors(operands, (b, t, g + r, *([e] if op.splits is None else [UNSPLITTABLE] * 2)))
 
 
 @rule(placed.AttentionGradientOp)

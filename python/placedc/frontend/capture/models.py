@@ -85,8 +85,8 @@ def capture(
     """
     with _ONE_AT_A_TIME, traceable_rotary(model):
         model = _as_model(model, is_trained=parameters is not None)
-        start, kind, calls = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__, {}
-        held, instances = _held_by(model, start), {}
+        start, kind = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__
+        held, calls, instances = _held_by(model, start), dict[str, Call](), {}
         with torch.inference_mode(False), torch.enable_grad():
             refuse_accumulator_hooks(parameters or (), held)
         try:

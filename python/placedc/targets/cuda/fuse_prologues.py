@@ -16,13 +16,13 @@ from mlir import ir
 from placedc.ir import build
 from placedc.ir.access import is_static_view, reads, view_chain
 from placedc.ir.dialect import placed
-from placedc.ir.functions import arguments_of, body_ops, device_of, functions
+from placedc.ir.functions import arguments_of, body_ops, cuda_functions
 from placedc.ir.index import Index, Variable, unflatten
 from placedc.ir.kernels import body_of, outline, reduces, stored_value, unpack
 from placedc.ir.memory import storage_of
 from placedc.ir.rewrite import before, clean_up, users
 from placedc.ir.types import shape_of, size_of
-from placedc.sizes import is_static, upper
+from placedc.sizes import Size, is_static, upper
 from placedc.targets.cuda.gemm import FEW_ROWS, extents_of
 from placedc.targets.cuda.split_keys import FEW_QUERIES
 
@@ -35,7 +35,7 @@ _CHEAP = {"add", "sub", "mul", "div", "neg", "cast", "select", "max", "min"}
 
 
 def fuse_prologues(module: ir.Module, options: "Options") -> None:
-    for function in (function for function in functions(module) if device_of(function) == "cuda"):
+    for function in cuda_functions(module):
         # Read later than it was, a state might have to be copied before it is overwritten.
         states = {value for value, port in arguments_of(function) if port.role == "state"}
         for op in body_ops(function)[::-1]:
@@ -81,7 +81,7 @@ def _can_compute(reader: ir.OpView, position: int, kernel: placed.KernelOp) -> b
     return isinstance(op, placed.ScatterOp) and operand == 1 and not reduces(kernel)
 
 
-def _suits_matmul(value: ir.Value, rows: int, depth: int) -> bool:
+def _suits_matmul(value: ir.Value, rows: Size, depth: Size) -> bool:
     column = Variable(depth)
     pending = [(value, unflatten(Index.of(Variable(rows)) * depth + Index.of(column), shape_of(value)))]
     seen, count = set(pending), 0

@@ -17,6 +17,7 @@ LOADS = 8  # that a thread has in flight
 MIN_BLOCKS = 128  # about one for each multiprocessor
 BLOCKS = 256  # with more, each takes several passes, and so computes its prologue for more columns
 LINE_BYTES = 128
+MIN_PART = 2**14  # of the depth. Shorter parts would not pay for the launch that adds them up.
 
 
 @dataclass(frozen=True)
@@ -82,3 +83,10 @@ def choose_tiles(extents: tuple[Size, Size, Size, Size], slices: int, itemsize: 
         is_spread = tiles.spread > 2 or tiles.wide == 1  # two vectors fill the least that memory delivers
         tiles = replace(tiles, spread=tiles.spread // 2) if is_spread else replace(tiles, wide=tiles.wide // 2)
     return tiles
+
+
+def depth_parts(extents: tuple[Size, Size, Size, Size]) -> int:
+    """Into how many equal parts to cut a long depth, if the result alone cannot give every multiprocessor a block."""
+    batches, rows, depth, columns = extents
+    wanted = min(ceil_div(MIN_BLOCKS, max(upper(batches * rows * columns), 1)), lower(depth) // MIN_PART)
+    return widest_dividing(power_of_two(max(wanted, 1)), depth)

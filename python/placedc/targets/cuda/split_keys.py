@@ -14,8 +14,8 @@ from mlir import ir
 from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, device_of, functions
-from placedc.ir.kernels import outline, stored_value, unpack
+from placedc.ir.functions import body_ops, cuda_functions
+from placedc.ir.kernels import outline, stored_values, unpack
 from placedc.ir.masks import zeros_unless
 from placedc.ir.rewrite import before, clean_up, replace
 from placedc.ir.types import dtype_of, integer, shape_of, size_of, tensor_type
@@ -34,18 +34,17 @@ MAX_SPLITS = 64
 
 
 def split_keys(module: ir.Module, options: "Options") -> None:
-    for function in (function for function in functions(module) if device_of(function) == "cuda"):
+    for function in cuda_functions(module):
         for op in body_ops(function):
-            is_attention = isinstance(op, placed.KernelOp) and op.kind.value == "attention" and len(op.results) == 1
-            if is_attention and (splits := _splits(op)) > 1:
+            if isinstance(op, placed.KernelOp) and (splits := _splits(op)) > 1:
                 with before(op):
                     replace(op, _in_two_steps(op, splits))
     clean_up(module)
 
 
 def _splits(kernel: placed.KernelOp) -> int:
-    op = build.defining_op(stored_value(kernel))
-    if not isinstance(op, placed.AttentionOp) or not size_of(op.result):
+    op = build.producer(stored_values(kernel)[0]) if kernel.kind.value == "attention" else None
+    if not isinstance(op, placed.AttentionOp) or len(kernel.results) > 1 or not size_of(op.result):
         return 1
     (batches, queries, heads, _), keys = shape_of(op.query), upper(shape_of(op.key)[1])
     if upper(queries) > FEW_QUERIES or keys <= FEW_KEYS:

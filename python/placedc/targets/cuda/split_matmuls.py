@@ -20,7 +20,8 @@ from placedc.ir.rewrite import before, clean_up, replace, users
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 from placedc.sizes import ceil_div, is_static, span
 from placedc.targets.cuda.factors import Factor, factors_of
-from placedc.targets.cuda.gemm import is_tiled, problem_of, suits_library
+from placedc.targets.cuda.gemm import extents_of, is_tiled, problem_of, suits_library
+from placedc.targets.cuda.matvec_tiles import depth_parts
 from placedc.targets.cuda.tiling import PART_MULTIPLE, choose_parts
 
 if TYPE_CHECKING:
@@ -33,16 +34,22 @@ NEARBY = 6  # ops between a matmul and a norm
 def split_matmuls(module: ir.Module, options: "Options") -> None:
     for function in cuda_functions(module):
         for op in body_ops(function):
-            if not isinstance(op, placed.MatmulOp) or not is_tiled(op) or suits_library(op):
-                continue
-            # Padding is a view too, where it cuts no vector in two.
-            may_pad = all(factor.vector_direction() for factor in factors_of(op))
-            if may_pad or is_static(shape_of(op.lhs)[-1]):
-                free_parts = FEW_PARTS if _is_reduced(op.result, NEARBY) else 1
-                if (parts := choose_parts(problem_of(op), free_parts, may_pad)) > 1:
-                    with before(op):
-                        replace(op, _in_parts(op, parts))
+            if isinstance(op, placed.MatmulOp) and (parts := _count_parts(op)) > 1:
+                with before(op):
+                    replace(op, _in_parts(op, parts))
     clean_up(module)
+
+
+def _count_parts(op: placed.MatmulOp) -> int:
+    if not dtypes.is_float(dtype_of(op.result)) or suits_library(op):
+        return 1
+    is_fixed = is_static(shape_of(op.lhs)[-1])
+    if not is_tiled(op):
+        return depth_parts(extents_of(op)) if is_fixed else 1
+    # Padding is a view too, where it cuts no vector in two.
+    may_pad = all(factor.vector_direction() for factor in factors_of(op))
+    free_parts = FEW_PARTS if _is_reduced(op.result, NEARBY) else 1
+    return choose_parts(problem_of(op), free_parts, may_pad) if may_pad or is_fixed else 1
 
 
 def _is_reduced(value: ir.Value, steps: int) -> bool:
