@@ -46,6 +46,7 @@ class Case:
     expected: Any
     has_fixed_values: bool
     exact: Any = None  # PyTorch's result in float64, for where its own rounding errors exceed the tolerance
+    typical: Any = None  # the results of a larger call, which set the scale of errors where these are a few numbers
 
 
 class _RandomWatch(TorchDispatchMode):
@@ -164,14 +165,15 @@ def _allowed_error(expected: torch.Tensor) -> float:
 def compare(actual: Any, case: Case) -> None:
     named = pytree.tree_leaves_with_path(case.expected)
     exact = pytree.tree_leaves(case.exact) if case.exact else [x for _, x in named]
-    for got, (path, expected), truth in zip(pytree.tree_leaves(actual), named, exact, strict=True):
+    typical = pytree.tree_leaves(case.expected if case.typical is None else case.typical)
+    for got, (path, expected), truth, like in zip(pytree.tree_leaves(actual), named, exact, typical, strict=True):
         where = pytree.keystr(path)
         if not isinstance(expected, torch.Tensor):
             assert got == expected, f"{where} is {got}, not {expected}"
             continue
         got = torch.as_tensor(got)
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype), f"{where} is {got.dtype}{list(got.shape)}"
-        close = {"rtol": 0, "atol": _allowed_error(expected), "equal_nan": True}
+        close = {"rtol": 0, "atol": max(_allowed_error(expected), _allowed_error(like)), "equal_nan": True}
         if case.has_fixed_values and not (case.exact and torch.allclose(got, truth.to(got.dtype), **close)):
             torch.testing.assert_close(got, expected, **close, msg=lambda text, where=where: f"{where} {text}")
 

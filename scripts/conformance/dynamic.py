@@ -66,7 +66,7 @@ def _check(case: Case, number: int, settings: Settings, training: bool) -> Outco
             continue
         try:
             exact = exact_gradients(call, largest) if training else None
-            compare(program([call])[0], Case(call, expected, case.has_fixed_values, exact))
+            compare(program([call])[0], Case(call, expected, case.has_fixed_values, exact, case.expected))
         except InputError:
             declined.append(call)
         except AssertionError as error:

@@ -119,12 +119,14 @@ def test_the_line_that_fixes_a_size_is_named(function):
     [
         (lambda x: x * 2 if x.shape[0] > 1 else x, (2, 1), (1, 6)),
         (lambda x: x.sum(1, keepdim=True).squeeze(), (2, 1), (1, 6)),
+        (lambda x: x.tensor_split(3), (7, 1), (5, 6)),
+        (lambda x: torch.cross(x[:, :3], x[:, 3:6]), (2, 6), (3, 6)),
         (lambda x: x[:, 2], (1, 3), (4, 2)),
         (lambda x: x.view(-1, x.shape[1] // 3, 3).sum(2), (1, 12), (4, 7)),
         (lambda x: x * 2 if x.shape[0] < x.shape[1] else x, (11, 12), (6, 6)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*the plan takes")
+@pytest.mark.filterwarnings("ignore:.*the plan takes", "ignore:.*torch.cross without")
 def test_a_call_that_breaks_a_guard_is_refused(function, taken, refused):
     run = agrees(function, matrices((4, 6), taken))
     with pytest.raises(pc.InputError):

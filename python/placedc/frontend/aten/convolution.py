@@ -7,7 +7,7 @@ from placedc.arrays import ceil_div
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.aten.views import flip, interleaved
 from placedc.frontend.value import Value, concat
-from placedc.sizes import Size, static
+from placedc.sizes import Size, is_static, static
 
 
 def per_axis(option: Sequence[int], axes: int) -> list[int]:
@@ -46,7 +46,7 @@ def convolution(
 def _correlate(x: Value, weight: Value, stride: Sequence[int], dilation: Sequence[int]) -> Value:
     axes, patches = x.ndim - 2, patches_of(x, weight.shape[1:-2], stride, dilation)
     if weight.shape[0] == 1:
-        depth = weight.size // max(weight.shape[-1], 1)
+        depth = math.prod(weight.shape[:-1])
         return patches.reshape((*patches.shape[: 1 + axes], depth)) @ weight.reshape((depth, weight.shape[-1]))
     return (_depthwise if weight.shape[-2] == 1 else _grouped)(patches, weight, axes)
 
@@ -63,9 +63,10 @@ def _transposed(
         if dim == x.ndim - 1:
             return _correlate(x, weight, [1] * len(stride), dilation)
         step, spacing, skipped, size = stride[dim - 1], dilation[dim - 1], padding[dim - 1], call.shape[dim + 1]
-        if spacing > 1 and step > 1:
+        if step > 1 and (spacing > 1 or not is_static(weight.shape[dim])):
             x, step = interleaved(x, dim, step), 1
-        count, (fewest, longer) = ceil_div(skipped + size, step), divmod(static(weight.shape[dim]), step)
+        count = ceil_div(skipped + size, step)
+        fewest, longer = weight.shape[dim] // step, static(weight.shape[dim] % step)
         groups, outputs = weight.shape[0], weight.shape[-1]
         by_phase = weight.pad(dim, 0, -weight.shape[dim] % step).reshape_dim(dim, fewest + bool(longer), step)
         parts: list[Value] = []

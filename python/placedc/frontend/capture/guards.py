@@ -10,11 +10,12 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import Mod, PythonMod
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _PASSING_ON = (__file__, f"{Path(__file__).parent}/symbols.py", f"{_TORCH}fx/experimental/sym", f"{_TORCH}__init__.py")
@@ -29,17 +30,28 @@ _WRITING = ("meta_copy_", "multi_device_op_default")
 _ASSERTIONS = ("expect_true", "_check_with")
 
 
-def general_answer(question: Any, hint: bool) -> bool | None:
-    """What to answer without a guard, if the question only picks a route. `hint` is the answer for the example."""
-    if not question.is_Relational or (frame := _asking_frame()) is None:
+def general_answer(node: SymNode) -> bool | None:
+    """What to answer without a guard, if the question only picks a route."""
+    question = node.expr
+    if type(node.hint) is not bool or not question.is_Relational or (frame := _asking_frame()) is None:
         return None
-    # While nothing is recorded, a decomposition runs only to give the shapes of an op that stays whole.
-    is_routing = frame.f_code.co_filename.startswith(_ROUTING) or get_proxy_mode() is None
-    if (answer := _answer_above_one(question)) is not None:
-        return answer if is_routing or _is_idle_in_transformers(frame) else None
     if any(caller.f_code.co_name in _WRITING for caller, _ in itertools.islice(traceback.walk_stack(frame), 3)):
-        return hint
-    return hint if is_routing and question.rel_op == ("!=" if hint else "==") else None
+        return node.hint
+    if question.has(Mod, PythonMod):  # a remainder is no size
+        return None
+    question = question.reversed if question.lhs.is_number else question
+    # While nothing is recorded, a decomposition runs only to give the shapes of an op that stays whole.
+    is_for_shapes = get_proxy_mode() is None or frame.f_code.co_filename.startswith(f"{_TORCH}_prims_common/")
+    is_routing = is_for_shapes or frame.f_code.co_filename.startswith(_ROUTING)
+    match question.rel_op, question.rhs == 1:
+        case ("==" | "!=") as relation, True if is_routing or _is_idle_in_transformers(frame):
+            return relation == "!="
+        case (">" | "<=") as relation, True if is_for_shapes or _is_idle_in_transformers(frame):
+            return relation == ">" if node.shape_env.bound_sympy(question.lhs).lower >= 1 else None
+        case ("==" | "!=") as relation, False if is_routing and node.hint == (relation == "!="):
+            # A particular size may mean something, as 3 does to torch.cross. A product is a stride.
+            return None if question.rhs.is_number and question.rhs and not question.lhs.is_Mul else node.hint
+    return None
 
 
 def _asking_frame() -> FrameType | None:
@@ -65,14 +77,6 @@ def guard_signs(indices: Iterable[object]) -> None:
     for index in indices:
         if isinstance(index, torch.SymInt) and index.node.hint is not None:
             torch._check(index >= 0 if index.node.hint >= 0 else index < 0)
-
-
-def _answer_above_one(question: Any) -> bool | None:
-    if question.lhs.is_number:
-        question = question.reversed
-    if (question.rel_op, question.rhs) in (("!=", 1), (">", 1), (">=", 2)):
-        return True
-    return False if (question.rel_op, question.rhs) in (("==", 1), ("<=", 1), ("<", 2)) else None
 
 
 def _is_idle_in_transformers(frame: FrameType) -> bool:

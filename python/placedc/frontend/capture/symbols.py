@@ -68,7 +68,7 @@ class Symbols(ShapeEnv):
         return size
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(sym_node.hint) is bool and (answer := general_answer(sym_node.expr, sym_node.hint)) is not None:
+        if (answer := general_answer(sym_node)) is not None:
             known = self._maybe_evaluate_static(sym_node.expr)
             return sympy.sympify(answer) if known is None else known
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
