@@ -226,7 +226,7 @@ KERNELS = {
     "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
     "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),
     "state": Case(state),
-    "training": Training(classifier, slack=10),
+    "training": Training(classifier, options=(("clip_grad_norm", 1.0),), slack=10),
     "attention-training": Training(attention_training, slack=10),
     "attention-training-bf16": Training(attention_training, options=(("precision", "bf16"),)),
     "decoding": Decoding(partial(llama, 12, 1, 64, 4, 96), options=(("cache_length", 16), ("chunk_sizes", (8,)))),

@@ -161,6 +161,8 @@ class Training(Case):
         for call in range(1, self.calls + 1):
             got, _ = call_with(run, inputs := draw(call), where)
             (loss := reference(*self._widened(inputs))).backward()
+            if limit := dict(self.options).get("clip_grad_norm"):
+                nn.utils.clip_grad_norm_(reference.parameters(), limit)
             optimizer.step()
             optimizer.zero_grad()
             yield error_of(got, loss.detach())
