@@ -87,6 +87,18 @@ def test_a_stored_transpose_is_done_in_tiles(standin):
     assert kernel.blocks == 7 * 3
 
 
+def test_odd_rows_of_padded_matrices_keep_whole_vectors(standin):
+    """As for the logits of a vocabulary of 50,257."""
+
+    def run(x):
+        odd = x[:, :2053]
+        total = odd.logsumexp(-1)
+        return total, F.pad((odd - total[:, None]).exp(), (0, 3))
+
+    plan = check(run, [torch.randn(3, 2056)], placement="cuda:0")
+    assert kinds_of(plan) == ["rows"] and b"ld.global.v4" in plan.images[-1]
+
+
 def test_run_time_sizes(standin):
     def run(x, ids, table):
         return (
