@@ -54,6 +54,15 @@ def tiled_matmuls():
     return Function(run, norm=nn.LayerNorm(40), **layers), inputs
 
 
+def varying_matmuls():
+    """Its calls take each of the kernel's tilings."""
+
+    def run(x, linear):
+        return F.gelu(linear(x)), x.T @ x
+
+    return Function(run, linear=nn.Linear(520, 768)), lambda call: (torch.randn((9, 4001, 1, 700, 130)[call], 520),)
+
+
 def large_matmuls():
     """They go to cuBLASLt, with each of its epilogues."""
 
@@ -200,6 +209,7 @@ def streaming(function, count):
 
 SPLIT = {"linear1.weight": "S(0)", "linear2.weight": "S(1)", "*.in_proj_weight": "S(0)"}
 ANY_SIZE = "dynamic_shapes", {"src": {0: Dim("batch", max=8), 1: Dim("length", max=128)}}
+ANY_ROWS = "dynamic_shapes", [({0: Dim("rows", min=1, max=8192)},)]
 ROWS, DEPTH = Dim("rows", min=1, max=4), Dim("depth", min=1, max=600)
 FEW_SIZES = (
     "dynamic_shapes",
@@ -246,6 +256,7 @@ MODELS = {
     ),
     "resnet50-32-bf16": Case(partial(resnet, 32), **BF16),
     "bert-32x128-bf16": Case(partial(language_model, "bert", 32), **BF16),
+    "varying-matmuls": Case(varying_matmuls, torch.bfloat16, (ANY_ROWS,), calls=4, is_large=True),
     "large-matmuls-fp32": Case(large_matmuls, is_large=True),
     "large-matmuls-bf16": Case(large_matmuls, torch.bfloat16, is_large=True),
     "minilm-1x128-fp32": Case(partial(language_model, "minilm", 1), is_large=True),

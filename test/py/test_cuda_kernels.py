@@ -14,17 +14,8 @@ from torch.nn import functional as F
 
 import placedc as pc
 from compare import Function, assert_matches, check
-from placedc.plan.program import Gemm, Run
+from launches import kernels_of, kinds_of
 from placedc.targets.cuda import gemm
-
-
-def kernels_of(plan):
-    steps = plan.manifest.entries[0].programs[0].steps
-    return [plan.manifest.cuda.kernels[step.kernel] for step in steps if isinstance(step, Run)]
-
-
-def kinds_of(plan):
-    return ["gemm" if isinstance(x, Gemm) else x.symbol.partition("_")[0] for x in kernels_of(plan)]
 
 
 @pytest.mark.parametrize("name", gpu_cases.KERNELS)

@@ -9,26 +9,15 @@ from torch.nn import functional as F
 
 import placedc as pc
 from compare import Function, assert_matches, check
+from launches import kernels_of, kind_of, kinds_of, launches_of
 from placedc.plan.footprint import footprints
-from placedc.plan.program import Gemm, Run
 from placedc.targets.cuda import pad_matmuls, split_matmuls, tiled_matmul, tiling
 
 BF16 = gpu_cases.TOLERANCES[torch.bfloat16]
 
 
-def launches_of(plan):
-    """The kind, the record and the usage of each."""
-    code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
-    pairs = [(code.kernels[step.kernel], code.usage[step.kernel]) for step in steps if isinstance(step, Run)]
-    return [("gemm" if isinstance(x, Gemm) else x.symbol.rpartition("_")[0], x, usage) for x, usage in pairs]
-
-
-def kinds_of(plan):
-    return [kind for kind, _, _ in launches_of(plan)]
-
-
 def assert_fills_the_gpu(plan):
-    large = [(x, usage) for kind, x, usage in launches_of(plan) if kind == "matmul" and usage.moved > 1 << 20]
+    large = [(x, usage) for x, usage in launches_of(plan) if kind_of(x) == "matmul" and usage.moved > 1 << 20]
     assert large and all(x.blocks >= 128 and not usage.spilled for x, usage in large)
 
 
@@ -104,7 +93,7 @@ def test_odd_sizes_are_padded_to_whole_vectors(library, monkeypatch):
 
     model = gpu_cases.Function(products, stem=nn.Conv2d(3, 8, 3, padding=1))
     plan = check(model, [torch.randn(12, 8), torch.randn(21, 8), torch.randn(1, 3, 4, 4)], placement="cuda:0")
-    sizes = [(x.rows, x.depth, x.columns) for kind, x, _ in launches_of(plan) if kind == "gemm"]
+    sizes = [(x.rows, x.depth, x.columns) for x in kernels_of(plan) if kind_of(x) == "gemm"]
     assert sorted(sizes) == [(12, 8, 24), (12, 24, 8), (24, 12, 8)]
 
 

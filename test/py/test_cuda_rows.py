@@ -11,17 +11,9 @@ from torch.nn import functional as F
 
 import placedc as pc
 from compare import Function, assert_matches, check
-from placedc.plan.program import Launch, Run
+from launches import kinds_of, launches_of
+from placedc.plan.program import Launch
 from placedc.targets.cuda import split_ordered
-
-
-def launches_of(plan):
-    code, steps = plan.manifest.cuda, plan.manifest.entries[0].programs[0].steps
-    return [(code.kernels[step.kernel], code.usage[step.kernel]) for step in steps if isinstance(step, Run)]
-
-
-def kinds_of(plan):
-    return [getattr(kernel, "symbol", "gemm").partition("_")[0] for kernel, _ in launches_of(plan)]
 
 
 def on_gpu(function, *inputs):

@@ -51,11 +51,9 @@ def suits_library(op: placed.MatmulOp) -> bool:
     batches, rows, depth, columns, itemsize, widens = problem_of(op)
     if not is_static(*extents_of(op)) or batches > MAX_BATCHES or (widens and rows < MANY_ROWS):
         return False
-    factors = zip(factors_of(op), as_matrices(op), strict=True)
-    if any(
-        matrix is None and factor.narrow == factor.value and factor.vector_direction() for factor, matrix in factors
-    ):
-        return False  # it would need a copy of what our kernel reads in place
+    copied = (factor for factor, matrix in zip(factors_of(op), as_matrices(op), strict=True) if matrix is None)
+    if any(factor.vector_direction() for factor in copied):  # our kernel reads those in place
+        return False
     return itemsize == 8 or (batches * rows * depth * columns >= LARGE[itemsize] and min(rows, columns) >= WIDE)
 
 
