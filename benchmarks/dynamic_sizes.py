@@ -95,7 +95,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="of calls at each size")
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
-    pc.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),))  # the first compile imports the compiler
+    # The first compile imports the compiler.
+    pc.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),), dynamic_shapes=({0: Dim("rows", max=8)},))
     print(f"Seed {arguments.seed}. Calls are in ms, and compiles in seconds.\n")
     print("| Model | Input | Static call | Dynamic call | Ratio | Static compile | Dynamic compile | Ratio |")
     print("| --- | --- " + "| ---: " * 6 + "|")
