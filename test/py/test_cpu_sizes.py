@@ -1,6 +1,7 @@
 """The CPU's generators with sizes that vary, on both sides of every vector, tile and block."""
 
 import ctypes
+import functools
 import mmap
 
 import pytest
@@ -78,8 +79,8 @@ def test_convolutions_and_pooling():
     layers = torch.nn.Sequential(
         torch.nn.Conv2d(3, 48, 5, 2, 2), torch.nn.MaxPool2d(3, 2, 1), torch.nn.Conv2d(48, 64, 3, padding=1)
     )
-    calls = [(2, 21, 30), (1, 1, 1), (1, 64, 5), (3, 61, 64)]
-    check(layers, [("b", 3, "h", "w")], {"b": (1, 3), "h": (1, 64), "w": (1, 64)}, calls)
+    calls = [(2, 21, 30), (1, 16, 15), (1, 64, 17), (3, 61, 64)]
+    check(layers, [("b", 3, "h", "w")], {"b": (1, 3), "h": (16, 64), "w": (15, 64)}, calls)
 
 
 def test_attention_of_any_number_of_queries_and_keys():
@@ -89,6 +90,13 @@ def test_attention_of_any_number_of_queries_and_keys():
     shapes = [("b", 2, "t", 24), ("b", 1, "s", 24), ("b", 1, "s", 16), ("b", 1, 1, "s")]
     calls = [(2, 9, 21), (1, 1, 7), (2, 3, 131), (1, 4, 128), (2, 131, 257), (1, 140, 300)]
     check(attend, shapes, {"b": (1, 2), "t": (1, 140), "s": (1, 300)}, calls)
+
+
+def test_attention_with_heads_of_any_size():
+    bounds = {"t": (1, 12), "d": (1, 40), "e": (1, 70)}
+    shapes = [(1, 2, "t", "d"), (1, 2, 9, "d"), (1, 2, 9, "e")]
+    attend = functools.partial(F.scaled_dot_product_attention, scale=0.3)
+    check(attend, shapes, bounds, [(5, 7, 3), (1, 33, 65), (12, 16, 70), (4, 1, 1)])
 
 
 def test_a_long_sum_of_any_length_stays_accurate():

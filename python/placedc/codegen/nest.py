@@ -111,14 +111,15 @@ class Nest:
 
     def compute(self, index: Bound) -> Register:
         if isinstance(index, Extent):
-            scopes = tuple(self._local_sizes[symbol] for symbol in index.symbols if symbol in self._local_sizes)
-            return self.cached(index, scopes, lambda: self._compute_extent(index))
+            return self._cached_extent(index)
         return self._compute_index(index, {}) if isinstance(index, Index) else long(index)
 
+    def _cached_extent(self, extent: Extent) -> Register:
+        scopes = tuple(self._local_sizes[symbol] for symbol in extent.symbols if symbol in self._local_sizes)
+        return self.cached(extent, scopes, lambda: self._compute_extent(extent))
+
     def _compute_extent(self, extent: Extent) -> Register:
-        terms = (
-            math.prod(map(self._compute_size, atoms), start=long(factor)) for atoms, factor in extent.terms.items()
-        )
+        terms = (math.prod(map(self._compute_size, atoms), start=long(n)) for atoms, n in extent.terms.items())
         return sum(terms, start=long(0))
 
     def _compute_size(self, atom: SizeAtom) -> Register:
@@ -137,13 +138,14 @@ class Nest:
 
     def _compute_index(self, index: Index, known: dict[Atom, Register]) -> Register:
         """Nested quotients share dividends. If each mention were emitted, the code would double at each level."""
-        total = self.compute(index.constant)
+        total = self.compute(index.constant) if index.constant else None
         # Scalars first, so that as little as possible is done on vectors.
         for atom, coefficient in sorted(index.terms.items(), key=lambda term: Index.of(term[0]).lanes):
             if atom not in known:
                 known[atom] = self._compute_atom(atom, known)
-            total = total + known[atom] * self.compute(coefficient)
-        return total
+            term = known[atom] if coefficient == 1 else known[atom] * self.compute(coefficient)
+            total = total + term if total else term
+        return total or long(0)
 
     def _compute_atom(self, atom: Atom, known: dict[Atom, Register]) -> Register:
         if isinstance(atom, Variable):
@@ -152,14 +154,11 @@ class Nest:
             return Register(vector.step(shaped(ir.IndexType.get(), atom.lanes))).convert(
                 arith.index_cast, integer_type()
             )
-        return self._divide(atom, self._compute_index(atom.dividend, known))
-
-    def _divide(self, atom: Quotient | Remainder, dividend: Register) -> Register:
         # Vectors divide by a constant cheaply only in 32 bits.
         element = integer_type(32 if is_narrow(atom) else 64)
         divide = arith.divui if isinstance(atom, Quotient) else arith.remui
-        operands = aligned(dividend.resize(element), self._divisor(atom.divisor).resize(element))
-        return Register(divide(*operands)).resize(integer_type())
+        operands = self._compute_index(atom.dividend, known), self._divisor(atom.divisor)
+        return Register(divide(*aligned(*(x.resize(element) for x in operands)))).resize(integer_type())
 
     def cached(self, key: Hashable, position: Position, make: Callable[[], Register]) -> Register:
         """What `make` emits, once, and outside as many loops as `position` allows."""

@@ -4,7 +4,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import overload
 
 from placedc.sizes.extent import (
@@ -79,6 +79,7 @@ def substitute(size: Size, atoms: Mapping[Atom, Size]) -> Size:
     return size.fold(value_of) if isinstance(size, Extent) else size
 
 
+@lru_cache(maxsize=1 << 12)
 def estimate(size: Size) -> int:
     """For costs, and never for correctness: the value in the largest call. Sums and products of estimates are exact."""
     return evaluate(size, {each.name: each.high for each in size.symbols}) if isinstance(size, Extent) else size

@@ -26,7 +26,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, ceil_div, is_static, maximum, product, round_up, static, upper
+from placedc.sizes import Size, ceil_div, is_static, lower, maximum, product, round_up, static, upper
 from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.implicit_gemm import left_of
 from placedc.targets.cpu.target import CACHE_LINE
@@ -43,6 +43,8 @@ NEAR_BYTES = 4096
 MANY_BLOCKS = 64
 # A tile of two rows takes no longer than one of a single row, which waits for its own sums.
 HEIGHT_STEP = 2
+# Among this many tiles, a lower one at the end would save too little to be worth compiling.
+MANY_TILES = 10
 
 
 def generate_matmul(frame: Frame) -> None:
@@ -148,6 +150,8 @@ class _Matmul:
         """For each tile that has code of its own: the fewest rows that it is used for, and how many it computes."""
         if is_static(rest := self.rows % self.tile_rows):
             return [(rows, rows) for rows in (self.tile_rows, static(rest)) if rows]
+        if lower(self.rows) >= MANY_TILES * self.tile_rows:
+            return [(1, self.tile_rows)]
         return [(max(rows - HEIGHT_STEP + 1, 1), rows) for rows in range(self.tile_rows, 0, -HEIGHT_STEP)]
 
     def _rows_of_tile(self, top: Index, least: int, most: int) -> list[Index]:

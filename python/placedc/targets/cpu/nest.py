@@ -1,11 +1,13 @@
 """The nest for CPUs, which have no instruction to divide vectors of integers, and a slow one for scalars."""
 
+from collections.abc import Callable, Hashable
+
 from mlir.dialects import llvm
 
 from placedc.codegen.nest import Nest, is_narrow
 from placedc.codegen.register import Register, long
-from placedc.ir.index import Quotient, Remainder
-from placedc.sizes import Size, is_static, symbols_in
+from placedc.ir.index import Atom, Quotient, Variable
+from placedc.sizes import Extent, Size, is_static, symbols_in
 
 
 def bit_length(x: Register) -> Register:
@@ -14,26 +16,41 @@ def bit_length(x: Register) -> Register:
 
 
 class CpuNest(Nest):
-    def _divide(self, atom: Quotient | Remainder, dividend: Register) -> Register:
-        """By a run-time size, as compilers do by a constant: a multiplication by its scaled reciprocal, and a shift."""
-        is_local = not self._local_sizes.keys().isdisjoint(symbols_in([atom.divisor]))
-        if is_static(atom.divisor) or is_local or not is_narrow(atom):
-            return super()._divide(atom, dividend)
-        factor, shift = self._reciprocal(atom.divisor)
-        quotient = ((dividend & (2**31 - 1)) * factor) >> shift
-        return quotient if isinstance(atom, Quotient) else dividend - quotient * self.compute(atom.divisor)
+    """Sizes are computed once, before all loops and conditions: a kernel with many branches would repeat them."""
+
+    def _cached_extent(self, extent: Extent) -> Register:
+        if self._is_local(extent):
+            return super()._cached_extent(extent)
+        return self._once(0, extent, lambda: self._compute_extent(extent))
+
+    def _compute_atom(self, atom: Atom, known: dict[Atom, Register]) -> Register:
+        """Divides by a run-time size as compilers do by a constant: with a multiplication and a shift."""
+        if isinstance(atom, Variable) or is_static(atom.divisor) or self._is_local(atom.divisor) or not is_narrow(atom):
+            return super()._compute_atom(atom, known)
+        dividend, divisor = atom.dividend, atom.divisor
+
+        def quotient() -> Register:
+            factor, shift = self._reciprocal(divisor)
+            return ((self._compute_index(dividend, known) & (2**31 - 1)) * factor) >> shift
+
+        def remainder() -> Register:
+            whole = self._compute_atom(Quotient(dividend, divisor), known)
+            return self._compute_index(dividend, known) - whole * self.compute(divisor)
+
+        return self._once(len(self._scopes) - 1, atom, quotient if isinstance(atom, Quotient) else remainder)
 
     def _reciprocal(self, size: Size) -> tuple[Register, Register]:
-        """Exact for dividends of 31 bits. It is computed once, before all loops and conditions."""
-        known = self._scopes[0].known
-
-        def shift() -> Register:
-            return bit_length(self._divisor(size) - 1) + 31
+        """A factor and a shift, which are exact for dividends of 31 bits."""
+        shift = self._once(0, ("shift", size), lambda: bit_length(self._divisor(size) - 1) + 31)
 
         def factor() -> Register:
-            return (((long(1) << known["shift", size]) - 1) / self._divisor(size) + 1) & (2**32 - 1)
+            return (((long(1) << shift) - 1) / self._divisor(size) + 1) & (2**32 - 1)
 
-        if ("factor", size) not in known:
-            self._emit_at(0, ("shift", size), shift)
-            self._emit_at(0, ("factor", size), factor)
-        return known["factor", size], known["shift", size]
+        return self._once(0, ("factor", size), factor), shift
+
+    def _is_local(self, size: Size) -> bool:
+        return not self._local_sizes.keys().isdisjoint(symbols_in([size]))
+
+    def _once(self, level: int, key: Hashable, make: Callable[[], Register]) -> Register:
+        found = next((scope.known[key] for scope in self._scopes if key in scope.known), None)
+        return found or self._emit_at(level, key, make)
