@@ -88,7 +88,7 @@ class RandomProgram:
         self.leaf(self.any_shape())
         for _ in range(steps):
             recent = self.values[-1] if self.rng.random() < 0.6 else self.rng.choice(self.values)
-            while not self.try_step(self.rng.choice(STEPS), recent):
+            while not self.try_step(self.rng.choice(DYNAMIC_STEPS if is_dynamic else STEPS), recent):
                 pass
         outputs = [x for x in self.values if not x.is_used or self.rng.random() < 0.08]
         self.lines.append(f"results = [{', '.join(f'{x}.clone()' for x in outputs)}]")
@@ -380,6 +380,15 @@ def index(p, x):
             p.emit(f"{{}}.scatter_add({dim}, {{}}, {{}})", x, everywhere(), p.like(picked))
 
 
+def pick_rows(p, x):
+    """A size from data, which a sum removes again on another placement."""
+    require(len(x.shape) > 1 and x.is_filled)
+    placement = p.any_placement()
+    sbp = p.any_sbp(placement, [next(iter(p.symbols)), *x.shape[1:]])
+    picked = "{0}[{0}.flatten(1).sum(1) > 0]"
+    p.emit(f"pc.to_global({picked}, '{placement}', '{sbp}').cumsum(-1).sum(0)", x, needs_exact=True, home=placement)
+
+
 def write_back(p, x):
     """At the end of the call, an input or a buffer takes a value. Clamping keeps the second call's values small."""
     targets = [other for other in p.values if other.shape == x.shape and other is not x and other.name[0] != "v"]
@@ -404,6 +413,7 @@ STEPS = [
     *(simple(template, exact=False) for template in ["{}.tanh()", "{}.mean({d})", "{}.softmax({d})", "{} / 3"]),
     simple("F.layer_norm({0}, {0}.shape[{d}:], eps=1.0)", exact=False, needs_exact=True),
 ]
+DYNAMIC_STEPS = [*STEPS, pick_rows, pick_rows]
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

@@ -75,7 +75,7 @@ def test_training_with_stages_meshes_microbatches_and_zero():
 
 
 def test_the_search_splits_a_size_that_varies():
-    model = Model(lambda m, x: (x @ m.w).tanh() @ m.w, w=weight(64, 64))
+    model = Model(lambda m, x: (x @ m.w).tanh() @ m.w / x.shape[0], w=weight(64, 64))
     plan = check_calls(
         model, rows(5, 4096, 1, columns=64), (({0: Dim("n", max=4096)},),), placement="cpu:0,1", auto=True
     )

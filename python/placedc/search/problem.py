@@ -73,7 +73,7 @@ class Problem:
         device, size = self.hardware.device(site.placement.device), math.prod(shapes[-1]) * _width(site)
         seconds = 0.0
         if site.op is not None and not site.is_constant:
-            packs = site.placement.device == "cpu" and not site.operands[-1].is_constant
+            packs = site.placement.device == "cpu" and any(not x.is_constant for x in site.operands[-1:])
             seconds = op_seconds(site.op, shapes, device, packs=packs)
         scattered = sum(sbp.outer != 1 for sbp in layouts[-1].sbp if isinstance(sbp, Split))
         seconds += site.is_stored * TIE_BREAK * size * (1 + scattered / 4) / device.memory_bandwidth
