@@ -145,7 +145,7 @@ def ordered():
 
 
 def sized_encoder():
-    shapes = [(3, 10), (1, 2), (5, 70), (2, 33), (2, 40)]
+    shapes = [(3, 10), (1, 1), (5, 70), (2, 33), (2, 40)]
     return encoder()[0], lambda call: (torch.randn(*shapes[call], 64),)
 
 

@@ -4,18 +4,20 @@ import os
 import time
 
 import pytest
-from gpu_cases import KERNELS
+import torch
 from gpu_jobs import run_jobs
+from gpu_kinds import Case
+from torch import nn
 
 from standin import StandIn
 from standin.driver import Driver
 
 
-@pytest.mark.parametrize("name", ["state", "data-parallel"])
-def test_graphs_that_do_nothing_fail_it(monkeypatch, name):
+def test_graphs_that_do_nothing_fail_it(monkeypatch):
     monkeypatch.setattr(Driver, "cuGraphLaunch", lambda *arguments: None)
     StandIn().install(monkeypatch.setattr)
-    assert KERNELS[name].check(KERNELS[name].compile()) > 100
+    case = Case(lambda: (nn.Tanh(), (torch.randn(8),)))
+    assert case.check(case.compile()) > 100
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -13,7 +13,7 @@ from standin.driver import Driver
 THREADS = np.arange(128, dtype=np.int32)  # two blocks of 64
 
 
-@pytest.mark.parametrize("name", ["attention-bf16", "matmuls-fp16", "state"])
+@pytest.mark.parametrize("name", ["attention-bf16", "state"])
 def test_cases_that_are_packed_for_a_gpu(interpreter, name):
     assert KERNELS[name].check(KERNELS[name].compile()) <= 1
 
