@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 Key = tuple[tuple[int, ...], ...]  # what a graph holds that can change: the sizes of pieces, and the ports' addresses
 MAX_GRAPHS = 128  # none is ever dropped, so that no pattern of calls can make each of them capture one
 MAX_IN_PLACE_GRAPHS = 16
+# Whether one graph holds exchanges too. Each is off until it has run on a GPU.
+CAPTURES_PEERS = False
+CAPTURES_NCCL = False
 STEP_BYTES = 8 << 20  # that a GPU copies in about the time in which Python issues one step
 
 
@@ -108,17 +111,21 @@ class CudaSchedule:
         return tuple(key), lent
 
     def _capture(self) -> Sequence[Action]:
+        machine = self._machine
+        is_whole = CAPTURES_NCCL if machine.uses_nccl else CAPTURES_PEERS or len(machine.kernels) < 2
+        if is_whole and (graphs := self._capture_whole()) is not None:
+            return graphs
+        return [self._watched(action) for action in in_segment_graphs(self._order.actions)]
+
+    def _capture_whole(self) -> Sequence[Action] | None:
         machine, actions = self._machine, self._order.actions
         try:
             graphs = machine.nccl.watched(partial(in_graphs, actions)) if machine.nccl else in_graphs(actions)
         except CudaError:
             graphs = None
-        is_agreed = graphs is not None
         if machine.uses_nccl and machine.world.job:  # both ends of a transfer are in a graph, or neither is
-            is_agreed = all(machine.world.job.group.gather(is_agreed, bool))
-        if graphs is not None and is_agreed:
-            return graphs
-        return [self._watched(action) for action in in_segment_graphs(actions)]
+            return graphs if all(machine.world.job.group.gather(graphs is not None, bool)) else None
+        return graphs
 
     def _watched(self, action: Action) -> Action:
         """Even a kernel's launch can block behind a transfer that never ends."""
