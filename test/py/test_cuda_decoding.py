@@ -10,6 +10,7 @@ import torch
 import placedc as pc
 from compare import check
 from placedc.plan.program import Run
+from placedc.targets.cuda import overlap
 from text_models import word_tokenizer
 
 DECODE_ONLY = (("cache_length", 4096), ("chunk_sizes", ()))
@@ -52,6 +53,14 @@ def test_a_gated_activation_and_a_norm_are_part_of_the_matmul(standin):
 def test_a_long_product_with_few_results_is_shared_among_blocks(standin):
     plan = check(torch.matmul, [torch.randn(2**16), torch.randn(2**16)], placement="cuda:0")
     assert plan.manifest.cuda.kernels[0].blocks == 4
+
+
+@pytest.mark.parametrize(("gpu", "overlaps"), [("sm_90", True), ("sm_80", False)])
+def test_only_a_cubin_that_waits_is_started_early(standin, monkeypatch, gpu, overlaps):
+    """For sm_80, this GPU takes the PTX, in which the wait is a comment."""
+    monkeypatch.setattr(overlap, "OVERLAPS", True)
+    check(torch.exp, [torch.randn(8)], placement="cuda:0", gpu=gpu)
+    assert bool(standin.driver.overlapping_launches) == overlaps
 
 
 def test_the_stand_in_catches_a_kernel_that_does_not_wait(standin):

@@ -16,6 +16,7 @@ from placedc.ir.kernels import members_of
 from placedc.ir.types import size_of
 from placedc.plan.manifest import CudaCode
 from placedc.plan.program import CudaKernel, Gemm, Launch, Usage
+from placedc.targets.cuda import overlap
 from placedc.targets.cuda.buffer import alignments_of
 from placedc.targets.cuda.frame import declare_dynamic_shared
 from placedc.targets.cuda.generate import generate_kernel
@@ -30,7 +31,9 @@ def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
     if not size_of(kernel.results[0]):
         return Launch(module, symbol, 0, 0)
     frame = generate_kernel(kernel, symbol, alignments_of(kernel))
-    launch = Launch(module, symbol, frame.blocks, frame.threads, frame.dynamic_bytes, is_persistent=frame.is_persistent)
+    launch = Launch(
+        module, symbol, frame.blocks, frame.threads, frame.dynamic_bytes, overlap.OVERLAPS, frame.is_persistent
+    )
     return replace(downcast(library_call(kernel), Gemm), fallback=launch) if kernel.kind.value == "gemm" else launch
 
 

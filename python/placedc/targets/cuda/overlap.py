@@ -16,6 +16,9 @@ from placedc.ir.dialect import placed
 from placedc.ir.memory import storage_of
 from placedc.plan.program import OVERLAP_ARCHITECTURE
 
+# Whether launches ask for it. If not, the two instructions do nothing. On an H100 it gave the same results, and has not
+# yet been shown to save time.
+OVERLAPS = False
 _COMMENT = f"// from sm_{OVERLAP_ARCHITECTURE}: "
 
 
