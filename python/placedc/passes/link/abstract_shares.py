@@ -24,7 +24,7 @@ from placedc.ir.symbols import sizes_named_by
 from placedc.ir.types import dtype_of, shape_of, size_attribute, size_from, tensor_type
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops
-from placedc.sizes import Extent, Size, symbol, symbols_in
+from placedc.sizes import Extent, Size, SizeError, lower, symbol, symbols_in
 from placedc.sizes.arithmetic import substitute
 from placedc.sizes.extent import Floor, terms_of
 
@@ -35,7 +35,7 @@ def abstract_shares(module: ir.Module, options: Options) -> None:
     for kernels in named if shares else ():
         computed: dict[Floor, ir.Value] = {}
         for kernel, sizes in kernels:
-            share = next((x for x in _quotients(sizes) if x in shares and _hides_its_symbols(x, sizes)), None)
+            share = next((x for x in _quotients(sizes) if x in shares and _can_abstract(x, sizes)), None)
             if share is not None:
                 with before(kernel):
                     if share not in computed:
@@ -68,9 +68,14 @@ def _symbol_for(share: Floor) -> Extent:
     return downcast(symbol("placedc_share", 0, share.bounds[1]), Extent)
 
 
-def _hides_its_symbols(share: Floor, sizes: list[Extent]) -> bool:
-    others = symbols_in(substitute(size, {share: _symbol_for(share)}) for size in sizes)
-    return set(others).isdisjoint(symbols_in([share.dividend, share.divisor]))
+def _can_abstract(share: Floor, sizes: list[Extent]) -> bool:
+    """The symbol may be 0 where the share cannot, and no size or divisor may then seem negative."""
+    try:
+        new = [substitute(size, {share: _symbol_for(share)}) for size in sizes]
+    except SizeError:
+        return False
+    keeps_signs = all(lower(after) >= 0 for size, after in zip(sizes, new, strict=True) if lower(size) >= 0)
+    return keeps_signs and set(symbols_in(new)).isdisjoint(symbols_in([share.dividend, share.divisor]))
 
 
 def _compute(size: Size) -> ir.Value:
