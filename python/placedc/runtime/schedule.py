@@ -51,6 +51,7 @@ class Transport(Protocol):
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         """Has pieces follow the sizes of the next call."""
+        return None
 
 
 class Schedule:

@@ -49,7 +49,7 @@ class Kernels:
         kernel = self._code.kernels[number]
         if isinstance(kernel, Launch):
             return self._launcher(kernel)
-        return product_or_fallback(self._blas, kernel, kernel.fallback and self._launcher(kernel.fallback))
+        return product_or_fallback(self._blas, kernel, self._launcher(kernel.fallback) if kernel.fallback else None)
 
     def _launcher(self, kernel: Launch) -> Kernel:
         gpu = self._gpu
