@@ -351,7 +351,7 @@ def test_one_error_lists_everything_unsupported():
     class Unsupported(nn.Module):
         def forward(self, x):
             a = torch.ones(x.long().sum().item()).sum()
-            b = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+            b = x.view(torch.int16)[:, :2]
             c = torch.fft.fft(x).abs()
             d = torch.linalg.inv(b + c)
             return a + d
@@ -359,5 +359,5 @@ def test_one_error_lists_everything_unsupported():
     with pytest.raises(CompileError) as caught:
         Interpreted(Unsupported(), (randn(2, 2),))
     listed = re.findall(r"test_frontend.py:\d+: (.*)\n +(\w+) ", str(caught.value))
-    for line, reason in [("a", "depends on the data"), ("b", "torch.cond"), ("c", "complex64"), ("d", "no lowering")]:
+    for line, reason in [("a", "depends on the data"), ("b", "another size"), ("c", "complex64"), ("d", "no lowering")]:
         assert any(reason in text for text, start in listed if start == line)

@@ -112,17 +112,7 @@ def embedding_bag_backward(
     gradient = _for_members(gradient, _bags_of(index, offsets, padding))
     if weights is not None:
         gradient *= weights.wide().spread(gradient, [1])
-    if by_frequency and index.size:
-        gradient /= _bag_frequencies(index.cast(dtypes.INT64), rows).cast(gradient.dtype).spread(gradient, [1])
-    return embedding_backward(call, gradient, index, rows, padding, False)
-
-
-def _bag_frequencies(index: Value, rows: int) -> Value:
-    """As PyTorch's CPU kernel has them: the k-th distinct index takes the count of the k-th of all, both in order."""
-    counts = full([rows], 0, dtypes.INT64).scatter("sum", [index], 1)
-    ranks = (counts > 0).cast(dtypes.INT64).scan("sum") - 1
-    in_order = runs_ended(counts.scan("sum"), index.size)
-    return counts.gather(in_order.gather(ranks.gather(index)))
+    return embedding_backward(call, gradient, index, rows, padding, by_frequency)
 
 
 @lowers(aten._embedding_bag_per_sample_weights_backward)

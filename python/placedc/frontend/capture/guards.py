@@ -41,12 +41,11 @@ def general_answer(node: SymNode) -> bool | None:
         return None
     question = question.reversed if question.lhs.is_number else question
     # While nothing is recorded, a decomposition runs only to give the shapes of an op that stays whole.
-    is_for_shapes = get_proxy_mode() is None or frame.f_code.co_filename.startswith(f"{_TORCH}_prims_common/")
-    is_routing = is_for_shapes or frame.f_code.co_filename.startswith(_ROUTING)
+    is_routing = get_proxy_mode() is None or frame.f_code.co_filename.startswith(_ROUTING)
     match question.rel_op, question.rhs == 1:
         case ("==" | "!=") as relation, True if is_routing or _is_idle_in_transformers(frame):
             return relation == "!="
-        case (">" | "<=") as relation, True if is_for_shapes or _is_idle_in_transformers(frame):
+        case (">" | "<=") as relation, True if is_routing or _is_idle_in_transformers(frame):
             return relation == ">" if node.shape_env.bound_sympy(question.lhs).lower >= 1 else None
         case ("==" | "!=") as relation, False if is_routing and node.hint == (relation == "!="):
             # A particular size may mean something, as 3 does to torch.cross. A product is a stride.
