@@ -111,10 +111,12 @@ def test_narrow_weights_are_widened_in_the_kernel(standin):
 
 
 def test_the_largest_tile_with_and_without_wgmma(standin, monkeypatch):
+    monkeypatch.setattr(tiling, "USES_WARP_GROUPS", True)
     monkeypatch.setattr(tiled_matmul, "choose_tiling", lambda problem, **_: tiling._tilings(problem)[0])
     monkeypatch.setattr(split_matmuls, "choose_parts", lambda *_: 1)
     x, y = half(104, 264), half(264, 72)
     plan = pc.compile(Function(torch.mm), (x, y), placement="cuda:0")
+    assert b"wgmma" in plan.images[-1]
     for standin.driver.architecture in (80, 90):
         with pc.load(plan) as run:
             assert_matches(run(x, y), x @ y, BF16)

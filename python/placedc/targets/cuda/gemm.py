@@ -13,7 +13,7 @@ from placedc.ir.index import Index, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
 from placedc.sizes import Size, estimate, is_static, product, static, static_shape, upper
 from placedc.targets.cuda.factors import factors_of
-from placedc.targets.cuda.tiling import Problem
+from placedc.targets.cuda.tiling import USES_WARP_GROUPS, Problem
 
 # Up to here a matmul only waits for its right operand, and gains more from a fused epilogue than from a library.
 FEW_ROWS = 4
@@ -22,7 +22,8 @@ FEW_ROWS = 4
 LARGE, WIDE = {2: 1 << 31, 4: 1 << 29}, 256
 MAX_BATCHES = 65535  # the library gives them a dimension of its grid
 MANY_ROWS = 1024  # that make it worth widening a weight in memory
-SHALLOW = 2048  # a depth up to which storing a result and reading it again takes longer than the library saves
+# A depth up to which storing a result and reading it again takes about as long as the library saves.
+SHALLOW = 2048 if USES_WARP_GROUPS else 1024
 
 
 class Strided(NamedTuple):

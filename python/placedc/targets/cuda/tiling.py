@@ -6,6 +6,7 @@ from typing import NamedTuple
 from placedc.sizes import ceil_div
 from placedc.targets.cuda.target import MAX_SHARED_BYTES, MULTIPROCESSORS, WARP
 
+USES_WARP_GROUPS = False  # Hopper's wgmma, which halves the time of a deep product
 SUMS_PADDING = 8  # elements after each row of sums in shared memory, which put the next row into other banks
 STEP_BYTES = 128  # of each line, in one step along the depth
 GROUP_THREADS, GROUP_ROWS = 4 * WARP, 64  # of one product on Hopper
@@ -75,7 +76,8 @@ class Tiling(NamedTuple):
 
     @property
     def suits_warp_groups(self) -> bool:
-        return self.uses_tensor_cores and self.threads == GROUP_THREADS and self.rows % GROUP_ROWS == 0
+        is_one_group = self.threads == GROUP_THREADS and self.rows % GROUP_ROWS == 0
+        return USES_WARP_GROUPS and self.uses_tensor_cores and is_one_group
 
 
 def choose_tiling(problem: Problem, is_fallback: bool = False) -> Tiling:
