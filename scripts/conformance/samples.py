@@ -51,7 +51,7 @@ class Sample:
             x, sources = tensors[position].movedim(dim, -1), torch.arange(sizes[old]) * old // sizes[old]
             is_repeated = torch.arange(sizes[old]) > torch.searchsorted(sources, sources)
             x = x[..., sources]
-            if _is_float(x) and not torch.equal(x, x.round()):
+            if _is_float(x) and not _is_labels(self.tensors[position]):
                 noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(dim))
                 x = x * (1 - is_repeated * noise / 8).to(x.dtype)
             tensors[position] = x.movedim(-1, dim)
@@ -69,3 +69,7 @@ class Sample:
 
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+
+
+def _is_labels(x: torch.Tensor) -> bool:
+    return torch.equal(x, x.round()) and len(x.unique()) < x.numel()

@@ -192,7 +192,7 @@ def selections(x):
         x[x[:, 0] > 0].sum(0),
         x.masked_select(x[0] < 0),
         x.unique(return_inverse=True, return_counts=True),
-        x.unique(dim=0),
+        x.unique(dim=-2),
         x.flatten().unique_consecutive(return_counts=True),
         x[:, :count] * count,
         x[:, -count:],

@@ -30,6 +30,7 @@ from placedc.frontend.capture.selections import (
     drop_claims_on_offsets,
     picked_by_positions,
     picks_by_mask,
+    with_positive_dim,
 )
 from placedc.frontend.capture.symbols import Symbols, hint_of
 from placedc.frontend.dynamic_shapes import Dimension
@@ -207,6 +208,8 @@ class _Functional(FunctionalTensorMode):
                 args, kwargs = pytree.tree_map_only(is_real, self._fake_of, (args, kwargs))
         if op in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int):
             guard_signs(args[2:])
+        if op in UNIQUES:
+            args = with_positive_dim(op, args)
         if picks_by_mask(op, args):
             with self:
                 return picked_by_positions(op, *args)

@@ -29,6 +29,12 @@ def picked_by_positions(op: OpOverload, x: Tensor, indices: Any) -> Tensor:
     return aten.index.Tensor(x, positions)
 
 
+def with_positive_dim(op: OpOverload, args: Any) -> tuple[Any, ...]:
+    """PyTorch works out a wrong shape for the unique rows along a negative dimension."""
+    given = zip(op._schema.arguments, args, strict=False)
+    return tuple(x + args[0].ndim if formal.name == "dim" and (x or 0) < 0 else x for formal, x in given)
+
+
 def bound_by_input(result: Tensor, x: Tensor) -> None:
     """PyTorch leaves out this bound where the input's size varies."""
     for count, size in zip(result.shape, x.shape if result.ndim == x.ndim else [x.numel()], strict=True):
