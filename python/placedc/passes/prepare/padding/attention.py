@@ -44,7 +44,7 @@ def packed_attention(op: Masked, tensors: Sequence[ir.Value], tokens: Tokens) ->
     block = ir.Block.create_at_start(new.mask, [tensor_type((), dtype_of(term)) for term in terms])
     with ir.InsertionPoint(block):
         *elements, query_row, key_row = block.arguments
-        mask = evaluate_mask(op, elements, lambda step, operands: copy_op(step, operands).result)
+        mask = evaluate_mask(op, list[ir.Value](elements), lambda step, operands: copy_op(step, operands).result)
         closed = build.constant(0 if dtype_of(mask) == dtypes.BOOL else float("-inf"), dtype_of(mask))
         placed.YieldOp([build.elementwise("select", build.elementwise("eq", query_row, key_row), mask, closed)])
     return build.reshape(new.result, tokens.packed_shape(shape_of(op.result)))
