@@ -117,3 +117,20 @@ def test_training_follows_pytorch(make, loss, is_all_packed):
 def test_reading_padding_unmasked_is_refused_with_its_line(function):
     with pytest.raises(pc.CompileError, match=r"(?s)test_padding.py:\d+.*marks as padding"):
         pc.compile(Model(nn.Linear(4, 4), function), (torch.randn(2, 5, 4), torch.ones(2, 5)), padding="mask")
+
+
+def softmax_pooling(layer, x, mask):
+    return (layer(x).masked_fill(mask[..., None] == 0, -1e9).softmax(1) * layer(x)).sum(1)
+
+
+def strictly_causal(layer, x, mask):
+    is_open = mask[:, None, None].bool() & torch.ones(5, 5, dtype=torch.bool).tril(-1)
+    return F.scaled_dot_product_attention(*[layer(x)[:, None]] * 3, torch.where(is_open, 0, -1e9))
+
+
+@pytest.mark.parametrize("function", [softmax_pooling, strictly_causal])
+def test_a_softmax_that_masks_everything_would_read_padding(function):
+    x, mask = torch.randn(2, 5, 4), batch(5, 0)[1]
+    model = Model(nn.Linear(4, 4), function)
+    with pc.load(pc.compile(model, (x, mask), padding="mask")) as run, pytest.raises(pc.InputError, match="as padding"):
+        run(x, mask)

@@ -84,7 +84,7 @@ def masked_softmax(op: Masked, scores: ir.Value, queries: Positions) -> Softmax:
         return build.elementwise("select", is_blind, build.full(shape[:3], instead, dtype), result)
 
     if len(op.terms):
-        is_open = mask = _mask_tensor(op, queries, shape)
+        is_open = mask = mask_tensor(op, queries, shape)
         masked = build.full(shape, -math.inf, dtype)
         if dtype_of(mask) != dtypes.BOOL:
             bias = build.cast(mask, dtype)
@@ -95,7 +95,7 @@ def masked_softmax(op: Masked, scores: ir.Value, queries: Positions) -> Softmax:
     return Softmax(powers, over_keys("sum", powers, 0, 1), is_open)
 
 
-def _mask_tensor(op: Masked, queries: Positions, shape: Sequence[Size]) -> ir.Value:
+def mask_tensor(op: Masked, queries: Positions, shape: Sequence[Size]) -> ir.Value:
     """Computed once for all the heads, or other dimensions, that no term varies in."""
     own = [size if any(shape_of(term)[dim] != 1 for term in op.terms) else 1 for dim, size in enumerate(shape)]
 

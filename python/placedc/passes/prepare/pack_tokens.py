@@ -9,6 +9,7 @@ token alone runs on packed tensors. Any other op gets them unpacked, which is ri
 result: because the program has made it a constant, multiplies it by zero or masks it. Otherwise it is refused.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -22,8 +23,8 @@ from placedc.ir import build, source
 from placedc.ir.build import defining_op, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops, functions, result_ports, terminator
-from placedc.ir.loops import LOOP_OPS
-from placedc.ir.masks import Masked
+from placedc.ir.loops import LOOP_OPS, ops_in_loops
+from placedc.ir.masks import Masked, is_additive, mask_shape, mask_tensor
 from placedc.ir.rewrite import before, copy_op, drop_dead_ops, marked
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.shrink import shrunk_copy
@@ -31,9 +32,9 @@ from placedc.ir.types import dtype_of, shape_of, size_from, tensor_type
 from placedc.layout import Split, broadcast
 from placedc.passes.options import Options
 from placedc.passes.prepare.padding.attention import packed_attention, suits_packing
-from placedc.passes.prepare.padding.fillers import Assumption, Filler, Fillers
+from placedc.passes.prepare.padding.fillers import MASKED, Assumption, Filler, Fillers, Peak
 from placedc.passes.prepare.padding.tokens import Packing, Tokens
-from placedc.sizes import span
+from placedc.sizes import is_static, span
 
 type Places = list[Tokens | None]  # for each operand of an op, and then for its result
 
@@ -49,14 +50,14 @@ class _Packer:
 
     def __init__(self, function: func.FuncOp, name: str) -> None:
         self.function, self.name, self.ops = function, name, body_ops(function)
-        self.fillers = Fillers(function)
+        self.fillers, self.in_loops = Fillers(function), ops_in_loops(function)
         self.tokens: dict[ir.Value, list[Tokens]] = {}  # of every value that has them; twice for pairs of tokens
         self.hollow: dict[ir.Value, list[Tokens]] = {}  # those among them whose padding is not what PyTorch has
         self.packed: dict[tuple[ir.Value, Tokens], ir.Value] = {}
         self.dense: dict[ir.Value, ir.Value] = {}  # what stands for a value that is computed anew, but not packed
         self.slices: dict[object, Packing] = {}
         self.replaced: list[ir.OpView] = []  # that have no result, and so are never dead
-        self.checked: set[Assumption] = set()
+        self.checked: set[Assumption | Peak] = set()
 
     def run(self) -> None:
         inputs = {port.name: (x, port.sbp) for x, port in arguments_of(self.function) if port.role == "input"}
@@ -77,6 +78,8 @@ class _Packer:
                 self._rewrite(op)
         end = terminator(self.function)
         for position, (port, value) in enumerate(zip(result_ports(self.function), end.operands, strict=True)):
+            if not self._in(value) and not is_static(shape[1]) and shape_of(value)[:2] == shape:
+                self.tokens[value] = [orders[shape]]  # as after a convolution. Static sizes could agree by chance
             with ir.InsertionPoint(end), value.location:
                 end.operands[position] = self._zeroed(value) if port.role == "output" else self._exact(value, end)
         for op in self.replaced:
@@ -153,7 +156,10 @@ class _Packer:
         if any(x not in own for value, own in zip(op.operands, rows, strict=True) for x in self.hollow.get(value, ())):
             self._refuse(op)
         if keys:
-            self._check(self.fillers.closes_padding(op, keys.packing) or self._refuse(op))
+            self._check(closed := self.fillers.closes_padding(op, keys.packing) or self._refuse(op))
+            if is_additive(op) and math.isfinite(closed.number):
+                peaks = build.reduce("max", mask_tensor(op, span(0, mask_shape(op)[2]), mask_shape(op)), [3])
+                self._require_peak(peaks, [Tokens.at(queries.packing, 0, 2)] if queries else [])
         is_by_key = isinstance(op, placed.AttentionGradientOp) and op.of.value != "query"
         if isinstance(op, placed.AttentionGradientOp) and is_by_key and queries:
             filler = self.fillers.of(op.gradient, queries)
@@ -173,7 +179,7 @@ class _Packer:
     def _pick(self, op: placed.SliceOp | placed.GatherOp) -> None:
         """A run of positions has the same run of the mask. Single ones, such as a class token, must not be padding."""
         tokens, *others = self.hollow[op.input]
-        if others:
+        if others or op in self.in_loops:
             self._refuse(op)
         operands = [self._dense(op.input), *(self._exact(x, op) for x in list(op.operands)[1:])]
         if isinstance(op, placed.SliceOp) and shape_of(op.result)[op.dim.value] != 1:
@@ -235,14 +241,24 @@ class _Packer:
         return filler
 
     def _check(self, filler: Filler) -> None:
-        for value, tokens, number in filler.assumptions - self.checked:
-            if self.hollow.get(value):
-                self._refuse(defining_op(value))
+        for assumption in filler.assumptions - self.checked:
+            value, shape = assumption.value, shape_of(assumption.value)
             with value.location:
-                shape = shape_of(value)
-                holds = build.elementwise("eq", self._dense(value), build.full(shape, number, dtype_of(value)))
-                self._require(build.elementwise("or", tokens.is_real(shape), holds))
+                if isinstance(assumption, Peak):
+                    self._require_peak(self._dense(value), self.hollow.get(value, []))
+                    continue
+                if self.hollow.get(value):
+                    self._refuse(defining_op(value))
+                holds = build.elementwise(
+                    "eq", self._dense(value), build.full(shape, assumption.number, dtype_of(value))
+                )
+                self._require(build.elementwise("or", assumption.tokens.is_real(shape), holds))
         self.checked |= filler.assumptions
+
+    def _require_peak(self, peak: ir.Value, hollow: Sequence[Tokens]) -> None:
+        for tokens in hollow:
+            peak = tokens.filled(peak, 0)
+        self._require(build.elementwise("gt", peak, build.full(shape_of(peak), MASKED / 2, dtype_of(peak))))
 
     def _require(self, condition: ir.Value) -> None:
         problem = f"this reads a position that `{self.name}` marks as padding, which the plan does not compute"

@@ -9,12 +9,12 @@ from mlir import ir
 from mlir.dialects import func
 
 from placedc import dtypes
-from placedc.ir.access import is_view
+from placedc.ir.access import is_view, view_chain
 from placedc.ir.build import constant_value, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import arguments_of, body_ops
 from placedc.ir.interpreter import evaluate
-from placedc.ir.masks import Masked, MaskStep, evaluate_mask
+from placedc.ir.masks import Masked, MaskStep, evaluate_mask, is_additive
 from placedc.ir.rules import factors_of
 from placedc.ir.types import dtype_of, shape_of
 from placedc.passes.prepare.padding.tokens import Packing, Tokens
@@ -31,9 +31,15 @@ class Assumption(NamedTuple):
     number: float
 
 
+class Peak(NamedTuple):
+    """That the greatest score of a softmax is not itself masked. If all scores are, padding counts like the rest."""
+
+    value: ir.Value
+
+
 class Filler(NamedTuple):
     number: float
-    assumptions: frozenset[Assumption] = frozenset()
+    assumptions: frozenset[Assumption | Peak] = frozenset()
 
 
 class Fillers:
@@ -67,8 +73,7 @@ class Fillers:
         fits = [all(shape_of(x)[axis.dim] != 1 for axis in keys.present.values()) for x in op.terms]
         terms = [self.of(x, keys if has_keys else None) for x, has_keys in zip(op.terms, fits, strict=True)]
         mask = evaluate_mask(op, terms, _apply) if terms else None
-        is_boolean = terms and dtype_of(evaluate_mask(op, list(op.terms), lambda x, _: x.result)) == dtypes.BOOL
-        return mask if mask and (mask.number == 0 if is_boolean else mask.number <= MASKED) else None
+        return mask if mask and (mask.number <= MASKED if is_additive(op) else mask.number == 0) else None
 
     def _derived(self, value: ir.Value, tokens: Tokens | None) -> Filler | None:
         if tokens and value == tokens.packing.mask and tokens == Tokens.at(tokens.packing, 0, 1):
@@ -90,7 +95,10 @@ class Fillers:
             is_open = op.inputs[0] in self._from_inputs and (operands[0] is None or operands[0].assumptions)
             if op.fn.value == "select" and tokens and is_open:
                 return _common(operands[1:]) or self._selected(op.inputs[0], operands[1:], tokens)
-            return _apply(op, operands)
+            filler = _apply(op, operands)
+            if filler and op.fn.value == "sub" and operands[1] is None:
+                return Filler(filler.number, filler.assumptions | {Peak(view_chain(op.inputs[1]).source)})
+            return filler
         if isinstance(op, placed.MatmulOp | placed.GatherOp):
             return _first(map(_if_zero, operands[: 2 if isinstance(op, placed.MatmulOp) else 1]))
         if isinstance(op, placed.ScatterOp):
