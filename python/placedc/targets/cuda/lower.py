@@ -25,6 +25,7 @@ _MACHINE = ["-mtriple=nvptx64-nvidia-cuda", f"-mcpu=sm_{OLDEST}", "-mattr=+ptx80
 # Unless it is told otherwise, libdevice divides and takes roots approximately.
 _PRECISE = ["-nvvm-reflect-add=__CUDA_PREC_SQRT=1", "-nvvm-reflect-add=__CUDA_PREC_DIV=1"]
 _OPTIMISE = ["-passes=default<O2>", "-vectorize-slp=false", *_PRECISE]
+_NO_JUMP_TABLES = "-min-jump-table-entries=1000000"  # a combo's branches stay direct
 _USAGE = re.compile(
     r"entry function '(?P<symbol>\w+)'.*?(?P<spilled>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers", re.S
 )
@@ -42,7 +43,7 @@ def to_ptx(llvm_ir: str) -> bytes:
         library = cuda_toolkit_file("nvvm/libdevice/libdevice.10.bc")
         code = run_tool([llvm_tool("llvm-link"), "--only-needed", "--internalize", "-", library], code)
     code = run_tool([llvm_tool("opt"), *_MACHINE, *_OPTIMISE], code)
-    return run_tool([llvm_tool("llc"), *_MACHINE, "-O2", "-o", "-"], code)
+    return run_tool([llvm_tool("llc"), *_MACHINE, "-O2", _NO_JUMP_TABLES, "-o", "-"], code)
 
 
 class Cubin(NamedTuple):
