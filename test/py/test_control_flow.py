@@ -139,3 +139,13 @@ def test_the_plan_of_a_recurrent_layer_does_not_grow_with_its_length():
     model = nn.LSTM(4, 8)
     plans = [pc.compile(model, (torch.randn(length, 2, 4),)) for length in (5, 500)]
     assert len({sum(len(program.steps) for program in plan.manifest.programs) for plan in plans}) == 1
+
+
+def test_a_loop_may_start_from_a_constant_and_end_at_a_size():
+    def count(x):
+        assert isinstance(x.shape[0], int)
+        return while_loop(lambda i: i < x.shape[0], lambda i: (i + 2,), (torch.tensor(0),))[0]
+
+    sizes = {"inputs": ({0: torch.export.Dim("n", max=9)},)}
+    with pc.load(pc.compile(Function(count), (torch.ones(3),), dynamic_shapes=sizes)) as run:
+        assert [int(run(torch.ones(n))) for n in (1, 7)] == [2, 8]

@@ -134,3 +134,10 @@ def test_a_softmax_that_masks_everything_would_read_padding(function):
     model = Model(nn.Linear(4, 4), function)
     with pc.load(pc.compile(model, (x, mask), padding="mask")) as run, pytest.raises(pc.InputError, match="as padding"):
         run(x, mask)
+
+
+def test_the_best_real_position_is_found():
+    model = Model(nn.Linear(4, 1), lambda layer, x, mask: layer(x)[..., 0].masked_fill(mask == 0, -torch.inf).argmax(1))
+    x, mask = torch.randn(3, 5, 4), batch(5, 1, 3, left=True)[1]
+    with pc.load(pc.compile(model, (x, mask), padding="mask")) as run:
+        assert run(x, mask).equal(model(x, mask))

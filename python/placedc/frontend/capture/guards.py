@@ -6,8 +6,10 @@ a copy. Its route for "no" is right in either case, and needs no guard. The mode
 
 import inspect
 import itertools
+import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -28,6 +30,7 @@ _ROUTING = (
 # They look for overlap in the target of a copy, only to raise an error.
 _WRITING = ("meta_copy_", "multi_device_op_default")
 _ASSERTIONS = ("expect_true", "_check_with")
+_KNOW_SYMBOLS = {"torch", "transformers", "placedc", "sympy", *sys.stdlib_module_names}
 
 
 def general_answer(node: SymNode) -> bool | None:
@@ -61,6 +64,23 @@ def _asking_frame() -> FrameType | None:
         if not frame.f_code.co_filename.startswith(_PASSING_ON):
             return frame
     return None
+
+
+@contextmanager
+def sizes_as_ints() -> Iterator[None]:
+    """In the model's own code, `isinstance(size, int)` is true, as it is in an eager call."""
+
+    def apparent_class(size: torch.SymInt) -> type:
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return type(size) if package in _KNOW_SYMBOLS else int
+
+    # Assigning `__class__` would change the class's own class, so this goes by a base that has the property.
+    bases = torch.SymInt.__bases__
+    try:
+        torch.SymInt.__bases__ = (type("Size", bases, {"__class__": property(apparent_class), "__slots__": ()}),)
+        yield
+    finally:
+        torch.SymInt.__bases__ = bases
 
 
 def guard_squeeze(input: torch.Tensor, dim: int | Sequence[int] | None = None) -> None:

@@ -29,7 +29,9 @@ class Loop:
         self.proceeds = self.carry(proceeds)
 
     def carry(self, first: Tensor) -> Tensor:
-        self.slots.append(loop_ops.carry(first.detach(), self.name, len(self.slots)))
+        # Tracing would run the op for real on a tensor whose value it knows, as it does that of `torch.tensor(0)`.
+        unknown = torch.empty(first.shape, dtype=first.dtype, device=first.device).copy_(first.detach())
+        self.slots.append(loop_ops.carry(unknown, self.name, len(self.slots)))
         return self.slots[-1]
 
     def nodes(self) -> list[Node]:

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 import placedc.frontend.stand_ins  # noqa: F401 (adds to STAND_INS)
 from placedc.frontend.capture import transformer
 from placedc.frontend.capture.decompositions import whole_composites
+from placedc.frontend.capture.guards import sizes_as_ints
 from placedc.frontend.capture.randomness import GeneratorModel, refused_draws
 from placedc.frontend.capture.user_code import UserCode
 from placedc.frontend.differentiable import STAND_INS
@@ -64,6 +65,7 @@ def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: 
         _ignore_backend_decomps(),
         torch.compiler.set_stance("force_eager"),
         torch.autograd.set_multithreading_enabled(False),
+        sizes_as_ints(),
         patch.object(function, "apply", classmethod(apply)),
         patch.object(torch.random, "default_generator", generator),
         *(replaced(*draw) for draw in refused_draws(user_code.recorder)),

@@ -32,7 +32,7 @@ from placedc.ir.types import dtype_of, shape_of, size_from, tensor_type
 from placedc.layout import Split, broadcast
 from placedc.passes.options import Options
 from placedc.passes.prepare.padding.attention import packed_attention, suits_packing
-from placedc.passes.prepare.padding.fillers import MASKED, Assumption, Filler, Fillers, Peak
+from placedc.passes.prepare.padding.fillers import Assumption, Filler, Fillers, Peak
 from placedc.passes.prepare.padding.tokens import Packing, Tokens
 from placedc.sizes import is_static, span
 
@@ -159,7 +159,7 @@ class _Packer:
             self._check(closed := self.fillers.closes_padding(op, keys.packing) or self._refuse(op))
             if is_additive(op) and math.isfinite(closed.number):
                 peaks = build.reduce("max", mask_tensor(op, span(0, mask_shape(op)[2]), mask_shape(op)), [3])
-                self._require_peak(peaks, [Tokens.at(queries.packing, 0, 2)] if queries else [])
+                self._require_peak(peaks, [Tokens.at(queries.packing, 0, 2)] if queries else [], closed.number)
         is_by_key = isinstance(op, placed.AttentionGradientOp) and op.of.value != "query"
         if isinstance(op, placed.AttentionGradientOp) and is_by_key and queries:
             filler = self.fillers.of(op.gradient, queries)
@@ -245,7 +245,7 @@ class _Packer:
             value, shape = assumption.value, shape_of(assumption.value)
             with value.location:
                 if isinstance(assumption, Peak):
-                    self._require_peak(self._dense(value), self.hollow.get(value, []))
+                    self._require_peak(self._dense(value), self.hollow.get(value, []), assumption.masked)
                     continue
                 if self.hollow.get(value):
                     self._refuse(defining_op(value))
@@ -255,10 +255,12 @@ class _Packer:
                 self._require(build.elementwise("or", assumption.tokens.is_real(shape), holds))
         self.checked |= filler.assumptions
 
-    def _require_peak(self, peak: ir.Value, hollow: Sequence[Tokens]) -> None:
+    def _require_peak(self, peak: ir.Value, hollow: Sequence[Tokens], masked: float) -> None:
         for tokens in hollow:
             peak = tokens.filled(peak, 0)
-        self._require(build.elementwise("gt", peak, build.full(shape_of(peak), MASKED / 2, dtype_of(peak))))
+        limit = build.full(shape_of(peak), -masked / 2, dtype_of(peak))
+        is_too_large = build.elementwise("ge", build.elementwise("abs", peak), limit)  # a NaN is not
+        self._require(build.elementwise("eq", is_too_large, build.full(shape_of(peak), 0, dtypes.BOOL)))
 
     def _require(self, condition: ir.Value) -> None:
         problem = f"this reads a position that `{self.name}` marks as padding, which the plan does not compute"

@@ -32,9 +32,10 @@ class Assumption(NamedTuple):
 
 
 class Peak(NamedTuple):
-    """That the greatest score of a softmax is not itself masked. If all scores are, padding counts like the rest."""
+    """That the greatest score of a softmax is small beside the mask. Otherwise padding may count like the rest."""
 
     value: ir.Value
+    masked: float
 
 
 class Filler(NamedTuple):
@@ -95,10 +96,7 @@ class Fillers:
             is_open = op.inputs[0] in self._from_inputs and (operands[0] is None or operands[0].assumptions)
             if op.fn.value == "select" and tokens and is_open:
                 return _common(operands[1:]) or self._selected(op.inputs[0], operands[1:], tokens)
-            filler = _apply(op, operands)
-            if filler and op.fn.value == "sub" and operands[1] is None:
-                return Filler(filler.number, filler.assumptions | {Peak(view_chain(op.inputs[1]).source)})
-            return filler
+            return _beside_peak(op, *operands) if op.fn.value in ("sub", "eq") else _apply(op, operands)
         if isinstance(op, placed.MatmulOp | placed.GatherOp):
             return _first(map(_if_zero, operands[: 2 if isinstance(op, placed.MatmulOp) else 1]))
         if isinstance(op, placed.ScatterOp):
@@ -155,6 +153,14 @@ def _apply(op: MaskStep, operands: list[Filler | None]) -> Filler | None:
     return None if math.isnan(number) else _together(number, known)
 
 
+def _beside_peak(op: placed.ElementwiseOp, score: Filler | None, peak: Filler | None) -> Filler | None:
+    """A softmax subtracts the greatest score, and an argmax compares with it."""
+    if peak or not score or score.number > MASKED or not dtypes.is_float(dtype_of(op.inputs[0])):
+        return _apply(op, [score, peak])
+    assumptions = score.assumptions | {Peak(view_chain(op.inputs[1]).source, score.number)}
+    return Filler(score.number if op.fn.value == "sub" else 0, assumptions)
+
+
 def _absorbs(op: placed.ElementwiseOp, number: float, is_first: bool) -> bool:
     """Whether the op gives this operand, whatever the other is."""
     fn = op.fn.value
@@ -162,7 +168,7 @@ def _absorbs(op: placed.ElementwiseOp, number: float, is_first: bool) -> bool:
         return fn in ("mul", "and") or (fn == "div" and is_first)
     if dtype_of(op.result) == dtypes.BOOL:
         return fn == "or"
-    return dtypes.is_float(dtype_of(op.result)) and number <= MASKED and (fn == "add" or (fn == "sub" and is_first))
+    return dtypes.is_float(dtype_of(op.result)) and number <= MASKED and fn == "add"
 
 
 def _together(number: float, fillers: Sequence[Filler]) -> Filler:
