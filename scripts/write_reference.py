@@ -33,6 +33,7 @@ DIALECT = {
     "Attributes": "Attributes.td",
     "Sources and arithmetic": "ComputeOps.td",
     "Views": "ViewOps.td",
+    "Loops": "LoopOps.td",
     "Layouts": "LayoutOps.td",
     "After `partition`": "LocalOps.td",
 }

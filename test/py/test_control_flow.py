@@ -143,8 +143,8 @@ def test_the_plan_of_a_recurrent_layer_does_not_grow_with_its_length():
 
 def test_a_loop_may_start_from_a_constant_and_end_at_a_size():
     def count(x):
-        assert isinstance(x.shape[0], int)
-        return while_loop(lambda i: i < x.shape[0], lambda i: (i + 2,), (torch.tensor(0),))[0]
+        step = 2 if isinstance(x.shape[0], int) else 3
+        return while_loop(lambda i: i < x.shape[0], lambda i: (i + step,), (torch.tensor(0),))[0]
 
     sizes = {"inputs": ({0: torch.export.Dim("n", max=9)},)}
     with pc.load(pc.compile(Function(count), (torch.ones(3),), dynamic_shapes=sizes)) as run:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="write a web page instead of printing text")
     parser.add_argument("--trace", metavar="FILE", help="from `placedc bench --trace`, for a measured timeline")
     parser.add_argument("--save-layout", metavar="TOML", help="also write the layout, for `placedc compile --layout`")
-    add_size_argument(parser, "its bound")
+    add_size_argument(parser, "shown by name, with costs for its bound")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -14,7 +14,8 @@ from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, copy_op, replace, users
 from placedc.ir.training import settings_of
-from placedc.ir.types import dtype_of, layout_of
+from placedc.ir.types import dtype_of, where_of
+from placedc.layout import Layout
 from placedc.passes.options import Options
 
 
@@ -27,7 +28,7 @@ def narrow_matmuls(module: ir.Module, options: Options) -> None:
                     factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
                     product = copy_op(op, factors, [retyped(op.result, dtypes.BFLOAT16)]).result
                     replace(op, wide := placed_cast(product, dtypes.FLOAT32))
-                if layout_of(wide).placement.device == "cuda":
+                if isinstance(layout := where_of(wide), Layout) and layout.placement.device == "cuda":
                     _pin_narrow(wide, product)
 
 
