@@ -21,7 +21,11 @@ def assert_matches(got, expected, tolerance=1e-4):
     got, expected = pytree.tree_leaves(got), pytree.tree_leaves(expected)
     assert len(got) == len(expected) > 0
     for number, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-        largest = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() and theirs.is_floating_point() else 0
+        largest = (
+            theirs.double().nan_to_num(0, 0, 0).abs().max().item()
+            if theirs.numel() and theirs.is_floating_point()
+            else 0
+        )
         torch.testing.assert_close(
             torch.as_tensor(ours),
             theirs,

@@ -13,7 +13,7 @@ MAX_DIMENSIONS = 24
 MAX_ELEMENTS = 2**56  # so that no offset in bytes overflows
 
 # A number of bytes or of things in a file. JSON's own integers have no bounds.
-Size = Annotated[int, Meta(ge=0, le=2**62)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 def shape_problem(shape: Sequence[int]) -> str | None:

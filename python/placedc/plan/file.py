@@ -11,7 +11,7 @@ import xxhash
 
 from placedc.arrays import HUGE_PAGE, round_up
 from placedc.errors import PlanError
-from placedc.layout.limits import Size
+from placedc.layout.limits import Count
 from placedc.plan.atomic import replacing
 from placedc.plan.blob_file import BlobFile, Span
 from placedc.plan.consistency import inconsistency
@@ -28,7 +28,7 @@ _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum
 
 
 class _Blob(NamedTuple):
-    size: Size
+    size: Count
     checksum: int  # of the bytes and the zeros that pad them
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
-from placedc.layout.limits import Size
+from placedc.layout.limits import Count
 from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
 from placedc.plan.overview import Overview
@@ -148,7 +148,7 @@ class Boxing(Struct, frozen=True):
     """A change of layout that moves data."""
 
     kind: str  # all-reduce, all-gather, reduce-scatter, all-to-all, or transfer between placements
-    bytes: Size  # moved between ranks in each call
+    bytes: Count  # moved between ranks in each call
     source: str  # file:line
     entry: str
     module: str
@@ -169,7 +169,7 @@ class CudaCode(Struct):
     """Each module has an image for each architecture, and then one in PTX."""
 
     architectures: list[int]  # 90 for sm_90
-    modules: Size
+    modules: Count
     kernels: list[CudaKernel]
     usage: list[Usage] = []  # of each kernel, for reports
 

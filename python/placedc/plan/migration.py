@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from placedc.layout.limits import Size
+from placedc.layout.limits import Count
 from placedc.plan import exchanges
 from placedc.plan.program import Await, Check, Piece, Place, Receive, Release, Run, Send, Step, places_of
 
 
 class _Received(NamedTuple):
-    size: Size
+    size: Count
     sources: list[int]
     place: Place | None = None  # in the arena, in a plan with a GPU
 

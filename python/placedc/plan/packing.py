@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placedc.arrays import ceil_div
-from placedc.layout.limits import Size
+from placedc.layout.limits import Count
+from placedc.sizes import ceil_div
 
 
 class Packing(NamedTuple):
@@ -17,7 +17,7 @@ class Packing(NamedTuple):
     is 2, and the elements of each two rows alternate.
     """
 
-    width: Size
+    width: Count
     columns: int
     interleave: int
     view: tuple[int, ...]

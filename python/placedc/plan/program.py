@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from placedc.layout.limits import Size
+from placedc.layout.limits import Count
 
 Role = Literal["input", "state", "output"]
 Side = Literal["send", "receive"]
@@ -31,7 +31,7 @@ class CpuKernel(NamedTuple):
     symbol: str
     tasks: int
     threads: int  # the most that are worth using
-    scratch: Size  # bytes for each thread
+    scratch: Count  # bytes for each thread
     cost: KernelCost
 
 
@@ -97,7 +97,7 @@ class Run(Struct, tag=True, array_like=True):
 
 class Piece(NamedTuple):
     place: Place
-    size: Size
+    size: Count
     peers: list[int]  # the worker at the other end, for each worker of the class
     extent: str = ""  # if its bytes vary; `size` is then their bound
 
@@ -145,12 +145,12 @@ class Slot(NamedTuple):
 
     role: Role
     name: str
-    size: Size
+    size: Count
 
 
 class Program(Struct):
     workers: list[int]  # positions in the manifest's list
-    arena: Size
+    arena: Count
     arguments: list[Slot]
     results: list[Slot]
     parameters: list[list[int]]  # for each worker of the class, a position in the manifest's shards

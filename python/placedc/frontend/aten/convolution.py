@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from placedc.arrays import ceil_div
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.aten.views import flip, interleaved
 from placedc.frontend.value import Value, concat
-from placedc.sizes import Size, is_static, static
+from placedc.sizes import Size, ceil_div, is_static, static
 
 
 def per_axis(option: Sequence[int], axes: int) -> list[int]:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from placedc import dtypes
-from placedc.arrays import ceil_div
 from placedc.frontend.aten.convolution import per_axis
 from placedc.frontend.aten.reductions import first_extreme
 from placedc.frontend.aten.table import Call, aten, lowers
 from placedc.frontend.value import Operand, Value, as_value, iota, linear_positions, positions, where
 from placedc.ir.build import resized
-from placedc.sizes import Size, is_static, surely_at_most
+from placedc.sizes import Size, ceil_div, is_static, surely_at_most
 
 
 @dataclass(frozen=True)

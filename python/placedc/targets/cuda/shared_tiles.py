@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from mlir.dialects import arith
 
-from placedc.arrays import ceil_div
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.register import Register, integer_type
 from placedc.ir.index import Index
 from placedc.ir.types import dtype_of
-from placedc.sizes import gcd, static, upper
+from placedc.sizes import ceil_div, gcd, static, upper
 from placedc.targets.cuda.buffer import DeviceBuffer
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import Factor

@@ -9,14 +9,13 @@ from functools import partial
 
 from mlir.dialects import gpu
 
-from placedc.arrays import ceil_div
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import long
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, estimate, gcd, is_static, lower, static, upper
+from placedc.sizes import Size, ceil_div, estimate, gcd, is_static, lower, static, upper
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.frame import Frame
