@@ -53,7 +53,9 @@ class Sample:
             x = x[..., sources]
             if _is_float(x) and not _is_labels(self.tensors[position]):
                 noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(dim))
+                is_sorted = torch.equal(x, x.sort().values)
                 x = x * (1 - is_repeated * noise / 8).to(x.dtype)
+                x = x.sort().values if is_sorted else x
             tensors[position] = x.movedim(-1, dim)
         return replace(self, leaves=pytree.tree_leaves(self.arguments(tensors)))
 

@@ -100,6 +100,11 @@ def _index_put_(x: Tensor, indices: list[Tensor | None], values: Tensor, accumul
     return x.copy_(_index_put(x, indices, values, accumulate))
 
 
+# ---- PyTorch's gradient takes only constant sizes
+
+STAND_INS[aten.sgn.default] = torch.sign
+
+
 # ---- PyTorch's gradients do far more work than they must
 
 
