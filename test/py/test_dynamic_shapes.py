@@ -122,6 +122,9 @@ def test_the_line_that_fixes_a_size_is_named(function):
         (lambda x: x.tensor_split(3), (7, 1), (5, 6)),
         (lambda x: torch.cross(x[:, :3], x[:, 3:6]), (2, 6), (3, 6)),
         (lambda x: x[:, 2], (1, 3), (4, 2)),
+        (lambda x: ((y := x * 2).T.contiguous().add_(1), y), (2, 2), (4, 1)),
+        (lambda x: ((y := x * 2).T.reshape(-1), y[0].zero_()), (2, 2), (1, 6)),
+        (lambda x: ((y := x * 2)[:, :3].flatten()[1:].add_(1), y + 1), (2, 4), (4, 3)),
         (lambda x: x.view(-1, x.shape[1] // 3, 3).sum(2), (1, 12), (4, 7)),
         (lambda x: x * 2 if x.shape[0] < x.shape[1] else x, (11, 12), (6, 6)),
     ],
@@ -131,6 +134,12 @@ def test_a_call_that_breaks_a_guard_is_refused(function, taken, refused):
     run = agrees(function, matrices((4, 6), taken))
     with pytest.raises(pc.InputError):
         run(torch.ones(refused))
+
+
+def test_a_write_to_a_copy_matters_only_if_its_source_is_seen_again():
+    agrees(lambda x: (x * 2).T.contiguous().add_(1).T.reshape(-1).relu_(), matrices((4, 6), (1, 6), (4, 1)))
+    with pytest.warns(UserWarning, match=r"test_dynamic_shapes.py:\d+: .*takes rows from 2 to 12"):
+        Interpreted(Function(lambda x: x.T.contiguous().add_(1)), (torch.ones(4, 6),), None, ({0: ROWS},))
 
 
 def test_a_branch_on_a_size_of_one_is_reported():

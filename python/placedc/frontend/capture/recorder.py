@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from placedc.errors import CompileError
+from placedc.frontend.capture.copies import Copies
 from placedc.frontend.capture.dataflow import CONSTANT, DRAW, LABEL, evaluate
 from placedc.frontend.capture.decompositions import RESULT_TYPES, decompositions, whole_composites
 from placedc.frontend.capture.guards import guard_signs
@@ -62,6 +63,7 @@ class Recorder(proxy_tensor.PythonKeyTracer):
         self._loop_numbers = itertools.count()
         self._first_op = self.graph.placeholder("start")
         self.symbols = Symbols(self.failures)
+        self.copies = Copies(self.symbols)
         self._shapes = FakeTensorMode(shape_env=self.symbols, static_shapes=True)
         table = decompositions() | {
             op: functools.partial(self._record_whole, op) for op in (*whole_composites(), *RESULT_TYPES)
@@ -98,6 +100,7 @@ class Recorder(proxy_tensor.PythonKeyTracer):
     def node_of(self, value: Any) -> Node:
         """The node that has the present value of a traced tensor or number, seen through detaching."""
         with torch._C.DisableTorchFunction():
+            self.copies.read([value])
             node = self.unwrap_proxy(value.from_functional() if isinstance(value, FunctionalTensor) else value).node
         while node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             node = node.args[0]
@@ -206,6 +209,9 @@ class _Functional(FunctionalTensorMode):
         if op is not torch.ops.aten.lift_fresh.default and any(map(is_real, pytree.arg_tree_leaves(*args, **kwargs))):
             with self:
                 args, kwargs = pytree.tree_map_only(is_real, self._fake_of, (args, kwargs))
+        self._recorder.copies.read(pytree.arg_tree_leaves(*args, **kwargs))
+        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
+            self._recorder.copies.write(_written(op, args, kwargs))
         if op in (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int):
             guard_signs(args[2:])
         if op in UNIQUES:

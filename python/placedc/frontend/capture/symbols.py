@@ -48,6 +48,7 @@ class Symbols(ShapeEnv):
         self._failures = failures
         self._variables: dict[str, tuple[Variable, torch.SymInt]] = {}
         self._lines: list[str] = []  # for each guard, as a stack trace
+        self._required: list[tuple[Any, str]] = []  # claims that PyTorch has not asked about, and their lines
         self._expressions: Expressions | None = None
 
     def shape(self, example: Sequence[int], varying: Mapping[int, Dimension]) -> list[Any]:
@@ -86,6 +87,15 @@ class Symbols(ShapeEnv):
     def _make_data_dependent_error(self, *args: Any, **kwargs: Any) -> Any:
         self._failures.append(super()._make_data_dependent_error(*args, **kwargs))
         return self._failures[-1]
+
+    def require(self, claim: Any, line: str) -> None:
+        """The plan takes only the sizes at which this holds."""
+        if claim.free_symbols - self.backed_var_to_val.keys():
+            self.guard_or_defer_runtime_assert(claim, line)
+            return
+        # Said of one symbol alone, it narrows the bounds.
+        not_one = [sympy.Ne(each, 1) for each in claim.free_symbols if claim.subs(each, 1) is sympy.false]
+        self._required += [(each, line) for each in (*sorted(not_one, key=str), claim)]
 
     def settle(self, graph: Graph) -> None:
         """Narrows the bounds to what the guards allow. Those guards that the bounds do not prove become conditions."""
@@ -129,9 +139,9 @@ class Symbols(ShapeEnv):
         return symbol(variable.name, low, high) if low >= 0 else symbol(variable.name, 0, high - low) + low
 
     def _conditions(self, expressions: Expressions) -> Iterator[tuple[Condition, str]]:
-        for guard, line in zip(self.guards, self._lines, strict=True):
+        for claim, line in (*zip((guard.expr for guard in self.guards), self._lines, strict=True), *self._required):
             try:
-                yield from ((condition, line) for condition in expressions.conditions(self.replace(guard.expr)))
+                yield from ((condition, line) for condition in expressions.conditions(self.replace(claim)))
             except SizeError as error:
                 raise SourceError(trace_location(line), str(error)) from None
 

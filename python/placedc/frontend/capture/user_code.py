@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
 from placedc.frontend.capture.control_flow import CONTROL_FLOW
+from placedc.frontend.capture.copies import MAY_COPY
 from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
 from placedc.frontend.capture.guards import guard_squeeze
@@ -103,6 +104,10 @@ class UserCode(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only((str, torch.device), _device, (args, kwargs))
         if getattr(fn, "overloadpacket", fn) in _SQUEEZES:
             guard_squeeze(*args, **kwargs)
+        if (name := getattr(getattr(fn, "overloadpacket", fn), "__name__", "")) in MAY_COPY:
+            result = fn(*args, **kwargs)
+            self.recorder.copies.add(name, args[0] if args else kwargs.get("input"), result)
+            return result
         if fn is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if fn in _CONSTRUCTORS and isinstance(args[0], list | tuple) and pytree.tree_any(torch.is_tensor, args[0]):
