@@ -5,7 +5,8 @@ import re
 import torch
 from mlir import ir
 
-from placedc.driver.arguments import entry_examples, pass_options
+from placedc.driver.arguments import pass_options
+from placedc.driver.examples import entry_examples
 from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context
 from placedc.passes.phases import PHASES

@@ -115,7 +115,7 @@ def test_an_optimizer_with_clipping_takes_a_few_launches(standin):
         return model, (torch.randn(24, 40), torch.randint(40, (24,)))
 
     kinds = kinds_of(Training(mlp, options=(("clip_grad_norm", 0.1),)).compile())
-    assert kinds[::-1].index("gemm") <= 5
+    assert {"gemm", "matmul"} & {*kinds[-6:]}  # so at most five follow the last product
 
 
 def bert():

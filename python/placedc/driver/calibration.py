@@ -12,8 +12,9 @@ from mlir import ir
 from torch.nn import functional
 
 from placedc.compiled import Plan
-from placedc.driver.arguments import entry_examples, pass_options
+from placedc.driver.arguments import pass_options
 from placedc.driver.compile import compile
+from placedc.driver.examples import entry_examples
 from placedc.errors import CompileError
 from placedc.frontend.importer import import_model
 from placedc.ir.dialect import new_context

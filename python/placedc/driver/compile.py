@@ -11,8 +11,9 @@ from typing import Any
 from mlir import ir
 
 from placedc.compiled import Plan
-from placedc.driver.arguments import Where, entry_examples
+from placedc.driver.arguments import Where
 from placedc.driver.arrangement import best_arrangement
+from placedc.driver.examples import entry_examples
 from placedc.driver.fitting import fitting_plan
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter

@@ -8,8 +8,9 @@ from numbers import Real
 from typing import Any
 
 from placedc.compiled import Plan
-from placedc.driver.arguments import Where, entry_examples
+from placedc.driver.arguments import Where
 from placedc.driver.compile import build_plan
+from placedc.driver.examples import entry_examples
 from placedc.driver.request import layout_request
 from placedc.errors import CompileError
 from placedc.frontend.capture.models import capture

@@ -7,14 +7,18 @@ A call runs to its end whatever its checks say. On a GPU a check is a copy to th
 behind it.
 """
 
+from typing import TYPE_CHECKING
+
 from mlir import ir
 
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions, terminator
-from placedc.passes.options import Options
+
+if TYPE_CHECKING:
+    from placedc.passes.options import Options
 
 
-def defer_checks(module: ir.Module, options: Options) -> None:
+def defer_checks(module: ir.Module, options: "Options") -> None:
     for function in cuda_functions(module):
         checked = set[ir.Value]()
         for op in [op for op in body_ops(function) if isinstance(op, placed.CheckOp)]:

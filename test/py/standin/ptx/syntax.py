@@ -76,6 +76,7 @@ class Function:
     variables: dict[str, Variable]  # its own, and the module's that it names
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    jump_tables: dict[str, list[str]] = field(default_factory=dict)
 
 
 def parse(text):
@@ -127,6 +128,8 @@ def _read_body(function, body):
             function.labels[label[1]], statement = len(function.instructions), statement[label.end() :]
         if registers := re.match(r"\.reg ?\.(\w+) (.*)", statement):
             declared |= {re.sub(r"<\d+>", "<>", x.strip()): BITS[registers[1]] for x in registers[2].split(",")}
+        elif statement.startswith(".branchtargets"):
+            function.jump_tables[next(reversed(function.labels))] = re.findall(r"[\w$]+", statement)[1:]
         elif statement and not statement.startswith("."):
             guard, name, rest = re.match(r"(?:@(\S+) )?(\S+) ?(.*)", statement).groups()
             opcode, *modifiers = re.sub(r"shared::cta", "shared", name).split(".")

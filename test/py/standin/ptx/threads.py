@@ -91,9 +91,14 @@ class Threads:
         everyone = self.active
         passes = instruction.guard and self.bits(instruction.guard, "pred")
         taking = everyone if passes is None else everyone[passes]
-        if instruction.opcode in ("bra", "ret", "exit"):
+        if instruction.opcode in ("bra", "brx", "ret", "exit"):
             if instruction.opcode == "bra":
                 _join(waiting, function.labels[instruction.operands[0]], taking)
+            elif instruction.opcode == "brx":
+                choice, table = instruction.operands
+                choices = self.bits(choice, "u32")[slice(None) if passes is None else passes]
+                for number in np.unique(choices):
+                    _join(waiting, function.labels[function.jump_tables[table][number]], taking[choices == number])
             elif function.is_kernel:
                 self._is_alive[taking] = False
             return everyone[:0] if passes is None else everyone[~passes]
