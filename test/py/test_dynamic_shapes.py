@@ -1,5 +1,8 @@
 """`dynamic_shapes`: its forms, what becomes of guards, exported programs, and sizes that come from data."""
 
+import math
+import re
+
 import pytest
 import torch
 import transformers
@@ -47,6 +50,20 @@ def test_ops_at_one_at_the_bound_and_between():
         )
 
     agrees(function, matrices((1, 1), (12, 12), (7, 1), (1, 5), (3, 11)))
+
+
+def test_functions_of_a_size():
+    def function(x):
+        rows, columns = x.shape
+        torch._assert(x.ndim == 2, f"{rows} rows of " + str(columns))
+        return (
+            x / math.sqrt(rows) + round(columns / 2),
+            x * torch.tensor(rows).log() / math.prod(x.shape),
+            torch.linspace(-1, 2, steps=columns),
+            functional.one_hot(x.argmax(1), columns),
+        )
+
+    agrees(function, matrices((4, 6), (1, 1), (12, 5), (2, 3)))
 
 
 def test_a_language_model_takes_one_text_of_one_token():
@@ -106,6 +123,9 @@ def test_a_bad_request_is_refused(spec, message):
     [
         lambda x: x * len(x),
         lambda x: x.view(24),
+        lambda x: x + {"7": 1}.get(str(x.shape[0]), 0),
+        lambda x: x * (f"{x.shape[0]}" != "7"),
+        lambda x: x * int(math.sqrt(x.shape[0])),
         lambda x: x * 2 if 3 < x.shape[0] < 5 else x,
     ],
 )
@@ -226,6 +246,16 @@ def test_a_plan_returns_and_checks_sizes_from_data():
         for bad in (-1.0, 1e6):
             with pytest.raises(pc.InputError, match=r"test_dynamic_shapes\.py"):
                 run(torch.tensor([bad]))
+
+
+@pytest.mark.parametrize(
+    ("function", "claim"),
+    [(lambda x: x.nonzero().squeeze(), "n != 1"), (lambda x: x[x > 0][:3] + torch.ones(3), "min(3, n) == 3")],
+)
+def test_what_tracing_assumed_of_the_data_is_stated(function, claim):
+    run = Interpreted(Function(function), (torch.ones(4),), None, None)
+    with pytest.raises(pc.InputError, match=re.escape(f"needs {claim}, where n is a count")):
+        run(torch.eye(4)[0])
 
 
 def test_training_on_a_short_last_batch():

@@ -5,6 +5,7 @@ from mlir import ir
 
 import placedc.frontend.annotations  # noqa: F401 (defines the ops)
 from placedc import dtypes
+from placedc.frontend.assertions import readable
 from placedc.frontend.aten.table import Call, aten, lowers, prims
 from placedc.frontend.value import Operand, Value, as_value
 from placedc.ir.dialect import placed
@@ -50,7 +51,7 @@ def to_device(call: Call, x: Value) -> Value:
 @lowers(aten._assert_async, aten._assert_scalar, takes_numbers=True)
 def assertion(call: Call, condition: Operand, message: str = "") -> None:
     if condition is not True:
-        call.check(as_value(condition, dtypes.BOOL), f"an assertion failed: {message}".removesuffix(": "))
+        call.check(as_value(condition, dtypes.BOOL), f"an assertion failed: {readable(message)}".removesuffix(": "))
 
 
 @lowers(aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size, takes_numbers=True)

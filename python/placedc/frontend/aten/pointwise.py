@@ -106,6 +106,13 @@ _formula(lambda a, b: where(a.is_nan() | (b > a), b, a), aten.fmax)
 _formula(lambda a, b: where(a.is_nan() | (b < a), b, a), aten.fmin)
 
 
+@lowers(round, takes_numbers=True)
+def round_number(call: Call, x: Operand, digits: Operand | None = None) -> Value:
+    if digits is not None:
+        raise Unsupported("a number of digits")
+    return apply("round", as_value(x, dtypes.FLOAT64))
+
+
 @lowers(aten.add, operator.add, takes_numbers=True)
 def add(call: Call, a: Operand, b: Operand, alpha: Operand = 1, fn: str = "add") -> Value:
     if alpha == 1:

@@ -13,12 +13,12 @@ from torch.utils import _pytree as pytree
 from placedc.errors import CompileError
 from placedc.frontend.capture import dataflow, gradients, state
 from placedc.frontend.capture.dataflow import DRAW, LABEL
-from placedc.frontend.capture.extremes import extremes_of_sizes
 from placedc.frontend.capture.fakes import Base, Fakes, Held
 from placedc.frontend.capture.origins import Origins
 from placedc.frontend.capture.overrides import overridden
 from placedc.frontend.capture.randomness import GeneratorModel
 from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, untraced
+from placedc.frontend.capture.size_functions import size_functions
 from placedc.frontend.capture.snapshot import Snapshot, differences
 from placedc.frontend.capture.structure import is_traced
 from placedc.frontend.capture.user_code import UserCode
@@ -72,7 +72,7 @@ class Call:
         learning = () if job.parameters is None else (*job.parameters, *job.held.registered.values())
         redirection = gradients.redirected(learning, self._fakes, job.held)
         with on_cpu, torch.inference_mode(False), torch.set_grad_enabled(job.parameters is not None):
-            symbolic_builtins = extremes_of_sizes() if job.varying else nullcontext()
+            symbolic_builtins = size_functions() if job.varying else nullcontext()
             with (
                 redirection,
                 symbolic_builtins,

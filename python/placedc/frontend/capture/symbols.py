@@ -32,8 +32,9 @@ NO_BOUND = 2**40
 # A condition on one symbol that has no more values than this is tried at each of them.
 _MAX_TRIED = 2**12
 _FIXING = (
-    "Use sizes only in arithmetic and as arguments of torch's ops: int(), len(), range() and loops over a tensor all "
-    "fix one. Or leave this dimension out of `dynamic_shapes`."
+    "int(), len(), range(), str(), loops over a tensor, and functions that take only plain numbers all fix a size. "
+    "Write x.shape[0] for len(x), math.prod(x.shape) for x.shape.numel(), n ** 0.5 for sqrt(n), and "
+    "torch.tensor(n).log() for math.log(n). Or leave this dimension out of `dynamic_shapes`."
 )
 
 
@@ -69,6 +70,10 @@ class Symbols(ShapeEnv):
         return size
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(type(x).__name__ == "OpaqueUnaryFn_sqrt" for x in sym_node.expr.atoms(sympy.Function)):
+            # No condition can state a root, so a question about one fixes its sizes.
+            for each in sym_node.expr.free_symbols & self.backed_var_to_val.keys():
+                self.evaluate_expr(each)
         if (answer := general_answer(sym_node)) is not None:
             known = self._maybe_evaluate_static(sym_node.expr)
             return sympy.sympify(answer) if known is None else known

@@ -22,6 +22,7 @@ from placedc.frontend.capture.guards import guard_squeeze
 from placedc.frontend.capture.loops import Use
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
+from placedc.frontend.capture.size_functions import TAKING_SIZES
 from placedc.frontend.tensors import type_text
 
 # These give Python a tensor's values. The first two can do without them, by giving symbols.
@@ -108,6 +109,8 @@ class UserCode(TorchFunctionMode):
             result = fn(*args, **kwargs)
             self.recorder.copies.add(name, args[0] if args else kwargs.get("input"), result)
             return result
+        if fn in TAKING_SIZES and any(isinstance(x, torch.SymInt) for x in (*args, *kwargs.values())):
+            return TAKING_SIZES[fn](*args, **kwargs)
         if fn is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if fn in _CONSTRUCTORS and isinstance(args[0], list | tuple) and pytree.tree_any(torch.is_tensor, args[0]):
