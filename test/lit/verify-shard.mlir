@@ -1,6 +1,6 @@
 // RUN: placedc-opt --verify-shard --split-input-file --verify-diagnostics %s
 // Whoever starts with the next phase gets the same errors.
-// RUN: placedc-opt --partition --split-input-file --verify-diagnostics %s
+// RUN: placedc-opt --outline-loops --split-input-file --verify-diagnostics %s
 
 #p = #placed.placement<cpu, [0, 1]>
 !partial = tensor<4x4xf32, #placed.layout<#p, [P(sum)]>>

@@ -22,7 +22,7 @@ from placedc.plan.version import require_version
 from placedc.plan.weights import storage_order
 
 MAGIC = b"PLACEDC\0"
-VERSION = 2
+VERSION = 3
 MAX_INDEX_BYTES = 1 << 30
 _HEADER = struct.Struct("<8sQQQ")  # magic, version, size of the index, checksum of the index
 
