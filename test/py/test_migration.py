@@ -37,6 +37,7 @@ def test_an_old_plan_gives_what_it_gave_and_is_saved_in_the_new_format(path, sta
     for plan in (path, tmp_path / "new.plan"):
         with pc.load(plan) as run:
             np.testing.assert_allclose([run(*args) for _ in expected], expected, rtol=1e-6)
+    assert not standin.driver.overlapping_launches
 
 
 @runs_samples

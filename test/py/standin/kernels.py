@@ -119,6 +119,8 @@ def _link(source, mode, *flags):
 
 
 def _for_host(text):
+    if "griddepcontrol" not in text:  # a plan of format 1 or 2, whose launches never overlap
+        text = re.sub(r"define ptx_kernel .*\n", r"\g<0>  call void @standin_wait_for_previous()\n", text)
     text = re.sub(r"call void asm .*griddepcontrol.wait.*", "call void @standin_wait_for_previous()", text)
     text = re.sub(r"call void asm .*(griddepcontrol.launch_dependents|// member).*", "", text)
     text = re.sub(r"internal addrspace\(3\) global (.*) undef", r"global \1 zeroinitializer", text)

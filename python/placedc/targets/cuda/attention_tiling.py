@@ -157,11 +157,9 @@ def _shapes(problem: Problem, is_staged: bool) -> Iterator[Tiling]:
         is_staged=is_staged,
         holds=is_narrow and longest <= (64 if is_gradient else 128),
     )
-    if is_narrow and longest <= 64:  # a third block on each multiprocessor gains 8% on an H100
-        if is_gradient and is_static(*sizes):
-            tiling = replace(tiling, warp_step=32, holds=False, resident=3)
-        elif has_room:
-            tiling = replace(tiling, resident=3)
+    # A third block on each multiprocessor gains 8% on an H100. A gradient would spill.
+    if is_narrow and longest <= 64 and has_room and not is_gradient:
+        tiling = replace(tiling, resident=3)
     # Twice the rows halve the reads of shared memory: 10% on an H100. They leave no register for sizes that vary.
     if is_static(*sizes) and tiling.streamed > FEW_KEYS and sums <= (128 if is_narrow and has_room else 64):
         step = 64 if is_narrow and sums <= 64 else 32 // words
