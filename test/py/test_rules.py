@@ -66,6 +66,9 @@ EXAMPLES = {
         for combiner in build.COMBINERS
         for dims, dtype in (([1], FLOAT64), ([0, 2], INT64), ([0, 1, 2], BOOL))
     ],
+    placed.CarryOp: lambda: [placed.CarryOp(x(4, 3).type, x(4, 3), "0", 1).result],
+    placed.CarryNextOp: lambda: [placed.CarryNextOp(x(dtype=BOOL).type, x(4, 3), x(dtype=BOOL), "0", 1).result],
+    placed.CarriedOp: lambda: [placed.CarriedOp(x(4, 3).type, x(4, 3), x(dtype=BOOL), "0", 1).result],
     placed.ScanOp: lambda: [build.scan(combiner, x(4, 5)) for combiner in build.COMBINERS],
     placed.SortOp: lambda: [build.sort(x(2, 3, 5), descending) for descending in (False, True)],
     placed.MatmulOp: lambda: [build.matmul(x(5, 4), x(4, 3)), build.matmul(x(2, 3, 4, 5), x(2, 5, 6))],

@@ -157,9 +157,9 @@ def test_ctrl_c_ends_a_long_call_and_the_runner_goes_on():
 
 
 def test_ctrl_c_ends_a_compile_and_leaves_nothing_running(monkeypatch):
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return compile_llvm_ir(*arguments)
+        return compile_llvm_ir(*arguments, **options)
 
     x, compile_llvm_ir, before = torch.randn(4), backend.compile_llvm_ir, set(threading.enumerate())
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -28,7 +28,8 @@ def test_a_sum_that_is_stored_and_normalised(device):
     # One row and many, each with a part of a vector at its end.
     inputs = [torch.randn(rows, 75) for rows in (1, 1, 37, 37)]
     model = Function(lambda *xs: [*residual_norm(*xs[:2]), *residual_norm(*xs[2:])])
-    assert kernels_of(check(model, *inputs, placement=f"{device}:0", gpu="sm_90")) == 2
+    plan = check(model, *inputs, placement=f"{device}:0", gpu="sm_90")
+    assert kernels_of(plan) == (1 if device == "cuda" else 2)  # on a GPU, the two share a launch
 
 
 def test_states_that_are_computed_from_each_other_are_updated_in_place(device):

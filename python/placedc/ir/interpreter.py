@@ -68,8 +68,6 @@ def _run(ops: Sequence[ir.OpView | Loop], values: Values, weights: Mapping[str, 
             inner: Values = dict(zip(body_of(op).arguments, operands, strict=True))
             _run(list(body_of(op).operations)[:-1], inner, weights, sizes)
             values.update(zip(op.results, map(inner.__getitem__, stored_values(op)), strict=True))
-        elif isinstance(op, placed.CarriedOp):
-            values[op.result] = operands[0]
         else:
             values[op.result] = evaluate(op, operands, shape_of(op.result), sizes)
 
@@ -296,6 +294,9 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.SliceOp: _slice,
     placed.WindowsOp: _windows,
     placed.ConcatOp: lambda op, shape, *parts: np.concatenate(parts, op.dim.value),
+    placed.CarryOp: lambda op, shape, x: x,
+    placed.CarryNextOp: lambda op, shape, x, after: True,
+    placed.CarriedOp: lambda op, shape, x, after: x,
     placed.AliasOp: lambda op, shape, x: x.ravel()[op.start.value :][: math.prod(shape)].reshape(shape),
     placed.BarrierOp: lambda op, shape, x: x,
     placed.PinOp: lambda op, shape, x: x,
