@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -13,6 +15,12 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("ptx"):
         StandIn.runs_ptx = True
         items[:] = [x for x in items if "standin" in x.fixturenames or "cuda" in x.nodeid]
+
+
+def pytest_collection_finish():
+    """Full collections would walk all of torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -46,5 +54,5 @@ def library(standin, monkeypatch):
 def device(request):
     """Each device type that a test's placements should be tried on."""
     if request.param == "cuda":
-        request.getfixturevalue("standin")
+        request.getfixturevalue("standin").assembles = False  # test_cuda_*.py and `make ptx` see to that
     return request.param

@@ -148,7 +148,8 @@ def test_memory_that_peers_read_is_not_reused_too_soon(device):
             x = pc.to_global((x.cumsum(step % 2) % 7).flip(0), sbp=f"S{step % 2}")
         return x
 
-    check(Model(churn), distinct(301, 157) % 7, placement=f"{device}:0,1,2", calls=30, threads=6, tolerance=0)
+    calls = 30 if device == "cpu" else 3  # the stand-in runs each call in the same order
+    check(Model(churn), distinct(301, 157) % 7, placement=f"{device}:0,1,2", calls=calls, threads=6, tolerance=0)
 
 
 def test_small_terms_of_a_16_bit_sum_are_not_lost(device):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from conformance.programs import compiled_gradients, compiled_results, eager_gradients, eager_results
+from conformance.programs import compile_gradients, compile_results, eager_gradients, eager_results
 from conformance.samples import Sample
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -44,8 +44,8 @@ def test_training_under_a_split():
 def test_packed_sequences():
     model = Loss(packed, rnn=nn.GRU(3, 4, bidirectional=True))
     sample = Sample.of(model, torch.randn(3, 3, 3))
-    assert_matches(compiled_results([sample], interpret=True), eager_results(sample))
-    assert_matches(compiled_gradients([sample], interpret=True), eager_gradients(sample))
+    assert_matches(compile_results([sample], [sample], interpret=True)([sample]), eager_results(sample))
+    assert_matches(compile_gradients([sample], [sample], interpret=True)([sample]), eager_gradients(sample))
 
 
 def test_dropout_between_layers():

@@ -14,9 +14,13 @@ from placedc.plan.paths import as_path, explained
 QUIET_SECONDS = 2  # a compile that is over by then shows nothing
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or else tqdm starts a thread that outlives the compile
+
+
 class Progress:
     def __init__(self, steps: int, show: bool | None, folder: str | os.PathLike[str] | None) -> None:
-        self._bar = tqdm(
+        self._bar = _Bar(
             total=steps,
             delay=QUIET_SECONDS,
             miniters=0,

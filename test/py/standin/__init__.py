@@ -1,7 +1,7 @@
 """A stand-in for a machine with NVIDIA GPUs, on which the real runtime runs the real kernels. See docs/cuda.md."""
 
 import ctypes
-from collections import Counter
+from collections import Counter, defaultdict
 
 from placedc.runtime.transports.cuda import device_arrays, library
 from placedc.runtime.transports.cuda.blas import DECLARATIONS as BLAS_FUNCTIONS
@@ -21,6 +21,7 @@ class StandIn:
     """`edit` can change each module's LLVM IR, to plant a fault in it."""
 
     runs_ptx = False  # and not the LLVM IR: if so, `driver.traffic` has each launch's bytes, but races go unseen
+    assembles = True  # the PTX and the cubins, which take longer to make than most tests take to run
 
     def __init__(self, gpus=2, architecture=90, memory=4 << 30, edit=lambda llvm_ir: llvm_ir):
         self.driver, self.calls, self.edit = Driver(gpus, architecture, memory), Counter(), edit
@@ -41,7 +42,12 @@ class StandIn:
         return self
 
     def _compile(self, llvm_ir, gpus):
-        compiled, edited = _compile_module(llvm_ir, gpus), self.edit(llvm_ir)
+        edited = self.edit(llvm_ir)
+        if self.assembles or self.runs_ptx:
+            compiled = _compile_module(llvm_ir, gpus)
+        else:
+            count = len(gpus.architectures)
+            compiled = backend.CompiledModule([b""] * (count + 1), [defaultdict(lambda: (0, 0))] * count)
         prefix = (compiled.images[-1] if self.runs_ptx and edited == llvm_ir else IMAGE_MARK + edited.encode()) + b"\0"
         return compiled._replace(images=[prefix + image for image in compiled.images])
 
