@@ -162,6 +162,12 @@ def test_a_write_to_a_copy_matters_only_if_its_source_is_seen_again():
         Interpreted(Function(lambda x: x.T.contiguous().add_(1)), (torch.ones(4, 6),), None, ({0: ROWS},))
 
 
+def test_a_change_of_memory_format_may_alias_too():
+    model = Function(lambda x: x.to(memory_format=torch.channels_last).add_(1))
+    with pytest.warns(UserWarning, match="takes rows from 2 to 12"):
+        Interpreted(model, (torch.ones(2, 4, 3, 3),), None, ({1: ROWS},))
+
+
 def test_a_branch_on_a_size_of_one_is_reported():
     model = Function(lambda x: x * 2 if x.shape[0] > 1 else x)
     with pytest.warns(UserWarning, match=r"test_dynamic_shapes.py:\d+: .*takes rows from 2 to 12"):

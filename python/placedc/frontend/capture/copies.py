@@ -16,7 +16,20 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from placedc.frontend.capture.symbols import Symbols
 from placedc.frontend.frames import calling_frame
 
-MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+_MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+
+
+def copying_function(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """Its name, if the call may or may not copy. A `to` that only asks for a memory format is a `contiguous`."""
+    name = getattr(getattr(fn, "overloadpacket", fn), "__name__", "")
+    if name == "to" and kwargs.get("memory_format", torch.preserve_format) != torch.preserve_format:
+        dtypes = {x.dtype if isinstance(x, torch.Tensor) else x for x in (*args, *kwargs.values()) if _has_dtype(x)}
+        return "contiguous" if len(dtypes) == 1 and not kwargs.get("copy") else None
+    return name if name in _MAY_COPY else None
+
+
+def _has_dtype(x: object) -> bool:
+    return isinstance(x, torch.Tensor | torch.dtype)
 
 
 class _Copy(NamedTuple):

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from placedc.errors import CompileError
 from placedc.frontend.capture.control_flow import CONTROL_FLOW
-from placedc.frontend.capture.copies import MAY_COPY
+from placedc.frontend.capture.copies import copying_function
 from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
 from placedc.frontend.capture.guards import guard_squeeze
@@ -105,7 +105,7 @@ class UserCode(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only((str, torch.device), _device, (args, kwargs))
         if getattr(fn, "overloadpacket", fn) in _SQUEEZES:
             guard_squeeze(*args, **kwargs)
-        if (name := getattr(getattr(fn, "overloadpacket", fn), "__name__", "")) in MAY_COPY:
+        if name := copying_function(fn, args, kwargs):
             result = fn(*args, **kwargs)
             self.recorder.copies.add(name, args[0] if args else kwargs.get("input"), result)
             return result
