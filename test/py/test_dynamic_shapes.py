@@ -1,5 +1,8 @@
 """`dynamic_shapes`: its forms, what becomes of guards, exported programs, and sizes that come from data."""
 
+import contextlib
+import json
+import logging
 import math
 import re
 
@@ -125,6 +128,10 @@ def test_a_bad_request_is_refused(spec, message):
         lambda x: x.view(24),
         lambda x: x + {"7": 1}.get(str(x.shape[0]), 0),
         lambda x: x * (f"{x.shape[0]}" != "7"),
+        lambda x: x + {"len7": 1}.get(f"len{x.shape[0]}", 0),
+        lambda x: x * ("7" in str(x.shape)),
+        lambda x: x * len(json.dumps(x.shape, default=repr)),
+        lambda x: x * f"{x.shape[0] / 2}".endswith(".5"),
         lambda x: x * int(math.sqrt(x.shape[0])),
         lambda x: x * 2 if 3 < x.shape[0] < 5 else x,
     ],
@@ -132,6 +139,25 @@ def test_a_bad_request_is_refused(spec, message):
 def test_the_line_that_fixes_a_size_is_named(function):
     with pytest.raises(pc.CompileError, match=rf"py:{function.__code__.co_firstlineno}: .*rows varies.*fixes it to 4"):
         pc.compile(Function(function), (torch.ones(4, 6),), dynamic_shapes=({0: ROWS},))
+
+
+def test_text_in_a_message_leaves_a_size_free():
+    def forward(x):
+        print(f"rows: {x.shape[0]}", x.shape)
+        logging.getLogger("model").warning("%s", x.shape)
+        torch._check(x.shape[1] == 6, lambda: f"{x.shape}")
+        torch._assert(x.shape[1] == 6, f"{x.shape}")
+        with contextlib.suppress(ValueError):
+            raise ValueError(f"{x.shape}")
+        return x * 2
+
+    with pc.load(pc.compile(Function(forward), (torch.ones(4, 6),), dynamic_shapes=({0: ROWS},))) as run:
+        torch.testing.assert_close(run(torch.ones(7, 6)), torch.full((7, 6), 2.0))
+
+
+def test_a_size_from_data_is_not_mistaken_for_its_name():
+    with pytest.raises(pc.CompileError, match="depends on the data"):
+        pc.compile(Function(lambda x: x * (f"n{x[x > 0].shape[0]}" == "n3")), (torch.ones(3),))
 
 
 @pytest.mark.parametrize(

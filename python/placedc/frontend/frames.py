@@ -32,8 +32,15 @@ def module_path(node: torch.fx.Node) -> str:
 
 
 def is_users(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
-    return not is_standard and not file.startswith(_PACKAGES + _GENERATED)
+    return not (is_standard(file) or is_ours_or_torchs(file) or file.startswith(_GENERATED))
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+
+
+def is_ours_or_torchs(file: str) -> bool:
+    return file.startswith(_PACKAGES)
 
 
 def calling_frame() -> str:

@@ -19,6 +19,7 @@ from placedc.frontend.capture.overrides import overridden
 from placedc.frontend.capture.randomness import GeneratorModel
 from placedc.frontend.capture.recorder import Dependence, Recorder, is_real, untraced
 from placedc.frontend.capture.size_functions import size_functions
+from placedc.frontend.capture.size_text import sizes_as_text
 from placedc.frontend.capture.snapshot import Snapshot, differences
 from placedc.frontend.capture.structure import is_traced
 from placedc.frontend.capture.user_code import UserCode
@@ -76,6 +77,7 @@ class Call:
             with (
                 redirection,
                 symbolic_builtins,
+                sizes_as_text(),
                 overridden(user_code, generator, is_grad_enabled),
                 self._recorder.recording(),
             ):
