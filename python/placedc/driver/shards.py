@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 
-from placedc import dtypes
 from placedc.errors import CompileError
 from placedc.frontend.importer import Weight
 from placedc.layout import Layout, Placement
-from placedc.plan.encoding import Encoding, scale_key
+from placedc.plan.encoding import Encoding
 from placedc.plan.manifest import PlacedTensor, Shard
 from placedc.plan.packing import Packing
 
@@ -17,10 +16,8 @@ def stored_weights(weights: Mapping[str, Weight], encodings: Mapping[str, Encodi
     for key, encoding in encodings.items():
         weight = weights[key]
         values = {} if weight.value is None else encoding.encode(key, weight.value, CompileError)
-        stored[key] = Weight(weight.shape, encoding.stored_dtype, values.get(key), weight.names)
-        if encoding.precision == "int8":
-            scales = scale_key(key)
-            stored[scales] = Weight((weight.shape[encoding.channel],), dtypes.FLOAT32, values.get(scales), ())
+        for name, part in encoding.parts(key, weight.shape).items():
+            stored[name] = Weight(part.shape, part.dtype, values.get(name), weight.names if name == key else ())
     return stored
 
 

@@ -20,6 +20,14 @@ def scale_key(key: str) -> str:
     return f"{key}:scale"
 
 
+class Part(NamedTuple):
+    """One of the arrays that an encoded weight is stored as."""
+
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+    channel: int  # its dimension with a position for each of the weight's channels
+
+
 class Encoding(NamedTuple):
     """int8 is symmetric, with an f32 scale for each position along `channel`: a column of the matmul's result."""
 
@@ -30,6 +38,13 @@ class Encoding(NamedTuple):
     @property
     def stored_dtype(self) -> dtypes.DType:
         return stored_dtype(self.precision)
+
+    def parts(self, key: str, shape: tuple[int, ...]) -> dict[str, Part]:
+        """What a weight of this shape is stored as, by key. `encode` and `decode` take any run of whole channels."""
+        parts = {key: Part(shape, self.stored_dtype, self.channel)}
+        if self.precision == "int8":
+            parts[scale_key(key)] = Part((shape[self.channel],), dtypes.FLOAT32, 0)
+        return parts
 
     def encode(self, key: str, weight: np.ndarray, error: type[PlacedError]) -> dict[str, np.ndarray]:
         """What is stored, by key."""
