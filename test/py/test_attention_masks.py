@@ -211,7 +211,7 @@ def test_an_fp32_mask_is_not_rounded_to_the_type_of_the_queries(device):
 
 def poisoned(x, keys):
     x = x.clone()
-    x[:, :, keys] = torch.tensor([math.nan, math.inf, -math.inf, 1]).repeat(2).to(x.dtype)
+    x[:, :, keys] = torch.tensor([math.nan, math.inf, -math.inf, 1]).repeat(x.shape[3] // 4).to(x.dtype)
     return x
 
 
@@ -228,7 +228,8 @@ def test_a_masked_key_has_no_effect(device, queries, dtype, split):
         at = torch.arange(31 - queries, 31)[:, None]
         return attend(q, self.keys, self.values, additive((torch.arange(40) <= at) & (torch.arange(40) != 5)))
 
-    q, (k, v) = torch.randn(1, 1, queries, 8).to(dtype), torch.randn(2, 1, 1, 40, 8).to(dtype)
+    depth = 32 if dtype == torch.bfloat16 else 8  # enough to be multiplied in pairs
+    q, (k, v) = torch.randn(1, 1, queries, depth).to(dtype), torch.randn(2, 1, 1, 40, depth).to(dtype)
     model = Model(forward, keys=torch.zeros_like(k), values=torch.zeros_like(v))
     placement = f"{device}:0" if split == "B" else f"{device}:0,1"
     with pc.load(

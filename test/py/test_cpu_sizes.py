@@ -92,6 +92,15 @@ def test_attention_of_any_number_of_queries_and_keys():
     check(attend, shapes, {"b": (1, 2), "t": (1, 140), "s": (1, 300)}, calls)
 
 
+def test_attention_in_pairs_of_bf16():
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask > -1, enable_gqa=True)
+
+    shapes = [(1, 6, "t", 32), (1, 2, "s", 32), (1, 2, "s", 24), (1, 6, 1, "s")]
+    calls = [(9, 21), (1, 1), (1, 200), (3, 131), (4, 128), (131, 257)]
+    check(attend, shapes, {"t": (1, 140), "s": (1, 300)}, calls, 1e-2, torch.bfloat16)
+
+
 def test_attention_with_heads_of_any_size():
     bounds = {"t": (1, 12), "d": (1, 40), "e": (1, 70)}
     shapes = [(1, 2, "t", "d"), (1, 2, 9, "d"), (1, 2, 9, "e")]

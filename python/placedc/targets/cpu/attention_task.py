@@ -1,13 +1,16 @@
-"""What both forms of the attention kernel do for a block of one head's queries: the mask and the online softmax.
+"""What both forms of the attention kernel do for a task: the mask and the online softmax.
 
-A task visits only its range of keys, and a tile of queries only those from the first to the last that its mask leaves
-open.
+A task is a block of rows, each a query of some head, that share their keys. It visits only its range of keys, and a
+tile of rows only those from the first to the last that its mask leaves open.
+
+A CPU with dot products for bf16 multiplies such operands in pairs, two to each 32-bit lane.
 """
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+
+from mlir import ir
 
 from placedc import dtypes
 from placedc.codegen import elements, scalars
@@ -18,40 +21,53 @@ from placedc.codegen.register import Register, long
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.kernels import stored_op
-from placedc.ir.masks import BAND
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, ceil_div, is_static, round_up, static, upper
+from placedc.sizes import Size, ceil_div, divides, is_static, round_up, static, upper
 from placedc.targets.cpu.frame import Frame
+from placedc.targets.cpu.tiles import as_pairs, multiply_add_pairs
 
 
 class AttentionTask(ABC):
-    def __init__(self, frame: Frame, tile_rows: int, block_queries: int, block_keys: int) -> None:
-        """Each of the three is the most that the form wants."""
+    # Of the task that is being emitted
+    batch: Index
+    group: Index
+    height: Register  # how many rows it has
+
+    def __init__(self, frame: Frame, block_keys: int) -> None:
+        """`block_keys` is the most that the form wants."""
         self.frame, self.nest, self.at, self.padded = frame, frame.nest, frame.emitter.at, frame.emitter.padded
         self.op = op = stored_op(frame.kernel, placed.AttentionOp)
-        _, self.queries, self.heads, self.depth = shape_of(op.query)
+        self.batches, self.queries, self.heads, self.depth = shape_of(op.query)
         _, self.keys, self.groups, self.width = shape_of(op.value)
         self.dtype, self.is_masked = dtypes.accumulator(dtype_of(op.result)), bool(len(op.terms))
         self.lanes = frame.target.lanes(self.dtype)
-        self.tile_rows = min(tile_rows, upper(self.queries))
-        self.block_queries = min(block_queries, round_up(upper(self.queries), self.tile_rows))
+        self.tile_rows, self.block_queries = self._row_counts()
         self.block_keys = min(block_keys, round_up(upper(self.keys), self.lanes))
         self.padded_width = round_up(self.width, self.lanes)
+        self.cost = self.batches * self.heads * self.queries * self.keys * (self.depth + self.width) // self.lanes
 
-        self.query = self._scratch(self.block_queries, self.depth)
+        is_bf16 = dtype_of(op.query) == dtypes.BFLOAT16
+        self.in_pairs = is_bf16 and frame.target.multiplies_pairs and divides(2 * self.lanes, self.depth)
+        self.factor_dtype = dtypes.INT32 if self.in_pairs else self.dtype
+        self.steps = self.depth // 2 if self.in_pairs else self.depth  # of the product of a query and a key
+        self.multiply_add = multiply_add_pairs if self.in_pairs else Register.multiply_add
+
+        self.query = frame.scratch(self.block_queries * self.steps, self.factor_dtype)
         self.scores = self._scratch(self.tile_rows, self.block_keys)
         # For each query so far: the largest score, the sum of its weights lane by lane, and the weighted values.
         self.peak = self._scratch(self.block_queries, 1)
         self.total = self._scratch(self.block_queries, self.lanes)
         self.output = self._scratch(self.block_queries, self.padded_width)
 
-    def emit(self, task: Position, next_task: Position) -> None:
-        """A task is a batch, a head and a block of queries."""
-        nest, (self.batch, self.head, block), self.next_task = self.nest, task, next_task
-        self.group, self.top = self.head // (self.heads // self.groups), block * self.block_queries
-        self.height = nest.compute(self.top * -1 + self.queries).at_most(self.block_queries)
+    @abstractmethod
+    def emit(self) -> None:
+        """The loop over this thread's tasks."""
+
+    def _emit_task(self, band: int) -> None:
+        """Each `band` of rows has one range of keys."""
+        nest = self.nest
         self._start()
-        start, stop = self._key_range()
+        start, stop = self._key_range(band)
         first, end = start / self.block_keys, (stop + (self.block_keys - 1)) / self.block_keys
         if is_static(self.keys):
             full, rest = divmod(static(self.keys), self.block_keys)
@@ -69,6 +85,14 @@ class AttentionTask(ABC):
         self._finish()
 
     @abstractmethod
+    def _row_counts(self) -> tuple[int, int]:
+        """The rows of a tile, and the most of a task."""
+
+    @abstractmethod
+    def _row_at(self, row: Index) -> tuple[Index, Index]:
+        """Its head and its query."""
+
+    @abstractmethod
     def _attend(self, top: Index, start: Index, count: Size, span: KeyRange) -> None:
         """Adds `count` keys from `start` on to the tile of queries at `top`. Its scores hold its mask."""
 
@@ -84,34 +108,42 @@ class AttentionTask(ABC):
     def _whole(self, x: Register, at: Index) -> Register:
         return self.padded(x, at, self.lanes, self._number(0))
 
-    def _query_at(self, row: Index) -> Index:
-        """The rows that pad the last tile repeat the last query."""
-        return self.nest.bind(
-            self.nest.compute(self.top + row).at_most(self.nest.compute(self.queries - 1)), self.queries
-        )
+    def _factors(self, operand: ir.Value, row: Position, steps: Index) -> Register:
+        """A whole vector of a query's or a key's row: its elements, or their pairs."""
+        if not self.in_pairs:
+            return self._whole(self.at(operand, (*row, steps)), steps)
+        depths = self.nest.first_lane(steps) * 2 + self.nest.lanes(2 * self.lanes)
+        return as_pairs(self.at(operand, (*row, depths)).splat(depths.lanes))
 
-    def _key_range(self) -> tuple[Register, Register]:
-        """That of all the task's bands of queries."""
-        queries = (self._query_at(Index(row)) for row in range(0, self.block_queries, BAND))
-        starts, stops = zip(
-            *(key_range(self.frame.emitter, self.op, self.batch, self.head, x) for x in queries), strict=True
-        )
-        return functools.reduce(Register.at_most, starts), functools.reduce(Register.at_least, stops)
+    def _score(self, dot: Register) -> Register:
+        """Scaled pairs would have to be rounded again. Other queries are scaled as they are copied."""
+        return dot * self.op.scale.value if self.in_pairs else dot
 
-    def _bias(self, query: Index, key: Index) -> Register:
-        return bias_at(self.frame.emitter, self.op, (self.batch, self.head, query, key))
+    def _key_range(self, band: int) -> Registers:
+        """That of all the task's rows."""
+
+        def widen(row: Index, span: Registers) -> Registers:
+            start, stop = key_range(self.frame.emitter, self.op, self.batch, *self._row_at(row))
+            return [span[0].at_most(start), span[1].at_least(stop)]
+
+        return self.nest.fold(self.block_queries, [self.nest.compute(self.keys), long(0)], widen, 0, self.height, band)
+
+    def _bias(self, row: Index, key: Index) -> Register:
+        return bias_at(self.frame.emitter, self.op, (self.batch, *self._row_at(row), key))
 
     def _start(self) -> None:
         tiles = (self.height + (self.tile_rows - 1)) / self.tile_rows
         with self.nest.loop(self.block_queries, stop=tiles * self.tile_rows) as row:
-            query = self._query_at(row)
+            head, query = self._row_at(row)
 
             def copy(k: Index) -> None:
-                self.query[row * self.depth + k] = (
-                    self.at(self.op.query, (self.batch, query, self.head, k)) * self.op.scale.value
+                self.query[row * self.steps + k] = (
+                    self._factors(self.op.query, (self.batch, query, head), k)
+                    if self.in_pairs
+                    else self.at(self.op.query, (self.batch, query, head, k)) * self.op.scale.value
                 )
 
-            self.nest.sweep(self.depth, self.lanes, copy)
+            self.nest.sweep(self.steps, self.lanes, copy)
             self.peak[row] = self._number(-math.inf)
             self.total[self._vector(row)] = self._number(0)
             with self.nest.loop(self.padded_width // self.lanes) as vector:
@@ -132,7 +164,7 @@ class AttentionTask(ABC):
             first = nest.first_lane(keys)
 
             def read_row(line: Index, seen: Registers) -> Registers:
-                bias = self._bias(self._query_at(top + line), start + keys)
+                bias = self._bias(top + line, start + keys)
                 bias = self.padded(bias, keys, lanes, self._number(-math.inf))
                 self.scores[line * self.block_keys + first + self._vector(0)] = bias
                 return [seen[0] | is_open(bias)]
@@ -159,6 +191,7 @@ class AttentionTask(ABC):
 
         def exponentiate(vector: Index, total: Registers) -> Registers:
             self.scores[place(vector)] = weight = self._exp(self.scores[place(vector)] - shift)
+            self._keep_weights(place(vector), weight)
             return [total[0] + weight]
 
         (peaks,) = nest.fold_unrolled(vectors, [old_peak.splat(self.lanes)], raise_peak)
@@ -172,18 +205,23 @@ class AttentionTask(ABC):
                 columns = row * self.padded_width + self._vector(vector)
                 self.output[columns] = self.output[columns] * scale
 
+    def _keep_weights(self, place: Index, weights: Register) -> None:  # noqa: B027
+        """For a form that multiplies a copy of them."""
+
     def _exp(self, x: Register) -> Register:
         return scalars.apply("exp", [x], self.dtype, self.dtype)
+
+    def _value_at(self, key: Index, columns: Index) -> Register:
+        return self.at(self.op.value, (self.batch, key, self.group, columns))
 
     def _sum_open(
         self, top: Index, line: Index, start: Index, count: Size, value: Callable[[Index], Register], lanes: int
     ) -> Register:
         """One query's weights x values, the slow way: a masked key's weight is zero, but zero times NaN is not."""
-        query = self._query_at(top + line)
 
         def add(key: Index, total: Registers) -> Registers:
             more = self.scores[line * self.block_keys + key].multiply_add(value(key), total[0])
-            return [is_open(self._bias(query, start + key)).select(more, total[0])]
+            return [is_open(self._bias(top + line, start + key)).select(more, total[0])]
 
         return self.nest.fold(count, [self._number(0, lanes)], add)[0]
 
@@ -216,9 +254,10 @@ class AttentionTask(ABC):
         with self.nest.loop(self.block_queries, stop=self.height) as row:
             total = scalars.combine_lanes(self.total[self._vector(row)], Register.__add__)
             scale = total.compare("eq", 0).select(0, self._number(1) / total)
+            head, query = self._row_at(row)
 
             def store(column: Index) -> None:
-                offset = flatten((self.batch, self.top + row, self.head, column), shape_of(self.op.result))
+                offset = flatten((self.batch, query, head, column), shape_of(self.op.result))
                 self.frame.result[offset] = self.output[row * self.padded_width + column] * scale
 
             self.nest.sweep(self.width, self.lanes, store)

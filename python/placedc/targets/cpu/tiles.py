@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from mlir import ir
-from mlir.dialects import llvm, vector
+from mlir.dialects import arith, llvm, vector
 
 from placedc.codegen.nest import Bound, Nest, Registers
-from placedc.codegen.register import Register, long, shaped
+from placedc.codegen.register import Register, integer_type, long, shaped
 from placedc.ir.index import Index
 
 Tile = list[list[Register]]  # rows of vectors
@@ -61,6 +61,28 @@ def multiply_add_pairs(a: Register, b: Register, sums: Register) -> Register:
     pairs = [vector.bitcast(shaped(ir.BF16Type.get(), 2 * x.lanes), x.value) for x in (a, b)]
     name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}"
     return Register(llvm.CallIntrinsicOp(sums.type, name, [sums.value, *pairs], [], []).result)
+
+
+def as_pairs(x: Register) -> Register:
+    """Of f32 lanes that hold bf16 numbers: each with its neighbour."""
+    halves = (_bits(x) >> 16).resize(integer_type(16))
+    return Register(vector.bitcast(shaped(integer_type(32), x.lanes // 2), halves.value))
+
+
+def paired(first: Register, second: Register) -> Register:
+    """Of f32 lanes that hold bf16 numbers: each with the same lane of the other."""
+    return (_bits(first) >> 16) | _bits(second)
+
+
+def rounded_pairs(x: Register) -> Register:
+    """As `as_pairs`, for any f32."""
+    name = f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * x.lanes}"
+    halves = llvm.CallIntrinsicOp(shaped(ir.BF16Type.get(), x.lanes), name, [x.value], [], []).result
+    return Register(vector.bitcast(shaped(integer_type(32), x.lanes // 2), halves))
+
+
+def _bits(x: Register) -> Register:
+    return x.convert(arith.bitcast, integer_type(32))
 
 
 def transpose(rows: Sequence[Register]) -> list[Register]:
