@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from placedc.compiled import Plan
 from placedc.errors import CompileError, InputError, PlacedError, PlanError, RankError, not_installed
 from placedc.layout import Layout, Partial, Placement, broadcast, partial_sum, placement, split
-from placedc.layout.global_tensor import GlobalTensor, from_local, global_tensor
+from placedc.layout.global_tensor import GlobalTensor
+from placedc.runtime.global_tensors import from_local, global_tensor
 from placedc.runtime.load import load
 from placedc.runtime.runner import Runner
 

@@ -23,6 +23,10 @@ class InputError(PlacedError):
     """A call's arguments do not fit the plan, or failed one of the program's checks."""
 
 
+class OutOfRangeError(InputError, IndexError):
+    """An index lies outside a GlobalTensor."""
+
+
 class RankError(PlacedError):
     """A rank failed or timed out."""
 

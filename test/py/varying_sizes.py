@@ -48,7 +48,7 @@ def poison(run):
     """Fills the host memory that is not kept from call to call: the arenas, and the buffers of inputs and outputs."""
     for call in run._calls[None]:
         arenas = (buffer.array for buffer in run._machine._arenas.values() if type(buffer) is Buffer)
-        ports = [*(buffers for _, buffers in call.inputs), *call._outputs, *call._mutated.values()]
+        ports = [*(buffers for _, buffers in call.inputs), *call._outputs, *call.mutated.values()]
         for memory in (*arenas, *(shard.memory for buffers in ports for shard in buffers.of_rank.values())):
             memory.view(np.uint8).fill(POISON)
 

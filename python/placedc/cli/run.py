@@ -7,7 +7,7 @@ from placedc.cli.loading import add_load_arguments, entry_for_file, load
 from placedc.cli.tensor_files import require_output, write_tensors
 from placedc.errors import PlacedError
 from placedc.formatting import tensor_text
-from placedc.runtime.load import TIMEOUT
+from placedc.runtime.transports.mpi import TIMEOUT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -70,7 +70,11 @@ def are_nested(source: Layout, target: Layout, dim: int) -> bool:
 
 @lru_cache(maxsize=1024)
 def plan_transfer(shape: Shape, source: Layout, target: Layout) -> Transfer:
-    shape, source, target = _expose_outers(shape, source, target)
+    return intersect(*_expose_outers(shape, source, target))
+
+
+def intersect(shape: Shape, source: Layout, target: Layout) -> Transfer:
+    """Where sizes are constants, it asks only which runs each rank holds. So a side may be a slice of a layout."""
     owners: dict[tuple[Term, tuple[Runs, ...]], list[Worker]] = defaultdict(list)
     for worker in source.placement.workers:
         owners[source.contents(shape, worker.rank)].append(worker)

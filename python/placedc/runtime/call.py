@@ -46,7 +46,7 @@ class Call:
         self._outputs = [buffers for (role, _), buffers in results.items() if role == "output"]
         self._prepared = [buffers for buffers in self._outputs if buffers.is_prepared]
         # By position, the new value of each input that the model mutates.
-        self._mutated = {n: results["input", x.name] for n, x in self.inputs if ("input", x.name) in results}
+        self.mutated = {n: results["input", x.name] for n, x in self.inputs if ("input", x.name) in results}
         # A step that is cut short would leave the state half written. But whatever interrupts a job ends it.
         self.may_cancel = bool(machine.world.job) or all(role != "state" for role, _ in results)
         self._shares_failures = bool(machine.world.job) and any(program.has_checks for program in entry.programs)
@@ -65,7 +65,7 @@ class Call:
             if type(value) is not ndarray or value.shape != buffers.shape or value.dtype is not buffers.dtype:
                 values = [each.accept(tensor) for (_, each), tensor in zip(self.inputs, given, strict=True)]
                 break
-        if self._mutated:
+        if self.mutated:
             self._require_mutable(values)
         return given, values
 
@@ -88,15 +88,15 @@ class Call:
                 outputs.append(buffers.read_shards())
             else:
                 outputs.append(buffers.read() if buffers.whole is None else buffers.whole.copy())
-        if self._mutated:
-            for position, changed in self._mutated.items():
+        if self.mutated:
+            for position, changed in self.mutated.items():
                 changed.copy_to(given[position], values[position])
         if given is not values and any(map(arrays.is_torch_tensor, given)):
             outputs = [arrays.numpy_to_torch(x) if type(x) is ndarray else x for x in outputs]
         return outputs[0] if self._gives_one_tensor else self._signature.unflatten(outputs)
 
     def _require_mutable(self, values: Sequence[Any]) -> None:
-        for position, changed in self._mutated.items():
+        for position, changed in self.mutated.items():
             if isinstance(value := values[position], ndarray) and (reason := arrays.why_unwritable(value)):
                 raise InputError(f"the model changes `{changed.name}` in place, but it is {reason}")
             for other, buffers in self.inputs:

@@ -40,10 +40,12 @@ def _choose(calls: Sequence[Call], args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _describe(accepted: Accepted) -> str:
-    """With the inputs that processes must gather, because they are not in the layouts that the plan expects."""
+    """With the inputs whose shards processes must exchange: they are in another layout, or are written back."""
     call, _, values = accepted
-    tensors = ((buffers, values[position]) for position, buffers in call.inputs)
-    misplaced = [
-        f"`{b.name}` in {x.layout}" for b, x in tensors if isinstance(x, GlobalTensor) and x.layout != b.layout
+    moving = [
+        f"`{buffers.name}` in {x.layout}"
+        for position, buffers in call.inputs
+        if isinstance(x := values[position], GlobalTensor)
+        if x.layout != buffers.layout or (x.job and position in call.mutated)
     ]
-    return ", ".join([call.description, *misplaced])
+    return ", ".join([call.description, *moving])

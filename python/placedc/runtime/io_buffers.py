@@ -11,7 +11,7 @@ from numpy import ndarray
 from placedc import arrays
 from placedc.errors import InputError
 from placedc.formatting import tensor_text
-from placedc.layout.global_tensor import GlobalTensor
+from placedc.layout.global_tensor import GlobalTensor, gathered, moved_shards
 from placedc.layout.shards import dense_start, shard_index, take_shard
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.buffers import Buffer
@@ -99,7 +99,7 @@ class IoBuffers:
                 shard.buffer.pointer.value = address + shard.start
             return
         if isinstance(value, GlobalTensor) and value.layout != self.layout:
-            value = self._world.gather(value)
+            value = GlobalTensor(moved_shards(value, self.layout, self._world.job), self.layout, self.shape, self.dtype)
         for shard in self._shards:
             shard.buffer.pointer.value = shard.home
             if isinstance(value, GlobalTensor):
@@ -123,7 +123,7 @@ class IoBuffers:
         whole, self._result = self._result, None
         if whole is None:
             if self._is_partial:
-                return self._world.gather(self.read_shards(copy=False))
+                return gathered(self.read_shards(copy=False), self._world.job)
             whole = np.empty(self.shape, self.dtype)
             for shard in self._distinct:
                 whole[shard.region] = shard.own
@@ -133,7 +133,8 @@ class IoBuffers:
 
     def read_shards(self, copy: bool = True) -> GlobalTensor:
         shards = {rank: np.array(shard.own, copy=copy) for rank, shard in self.of_rank.items()}
-        return GlobalTensor(shards, self.layout, self.shape, self.dtype)
+        job = self._world.job
+        return GlobalTensor(shards, self.layout, self.shape, self.dtype, job.communicator if job else None)
 
     def copy_to(self, given: Any, accepted: Any) -> None:
         """Overwrites an argument that the model mutates."""
@@ -141,6 +142,9 @@ class IoBuffers:
             given.detach().copy_(arrays.numpy_to_torch(self.read()))
         elif isinstance(accepted, ndarray):
             accepted[...] = self.read()
+        elif accepted.job and self._world.job:
+            for rank, shard in moved_shards(self.read_shards(copy=False), accepted.layout, self._world.job).items():
+                accepted.to_local(rank)[...] = shard
         else:
             accepted.copy_(self.read())
 

@@ -17,9 +17,8 @@ from placedc.plan.weights import Weights
 from placedc.runtime.capacity import available_cores, default_threads, require_memory
 from placedc.runtime.machine import Machine
 from placedc.runtime.runner import Runner
+from placedc.runtime.transports.mpi import TIMEOUT, Communicator
 from placedc.runtime.world import World
-
-TIMEOUT = 600.0  # seconds
 
 
 def load(
@@ -46,9 +45,7 @@ def load(
         raise InputError(f"`timeout` must be a positive number of seconds, not {timeout!r}")
     world = World()
     if comm is not None:
-        from placedc.runtime.transports.mpi import join
-
-        world = join(comm, float(timeout))
+        world = Communicator(comm, float(timeout)).join()
 
     def link() -> tuple[Machine, Runner]:
         make: Callable[..., Machine] = Machine

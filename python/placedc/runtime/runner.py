@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from placedc.errors import InputError, PlanError
-from placedc.layout.global_tensor import GlobalTensor
+from placedc.layout.global_tensor import GlobalTensor, gathered
 from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
 from placedc.plan.weights import Weights
@@ -52,7 +52,7 @@ class Runner:
         if not isinstance(tensor, GlobalTensor):
             raise InputError(f"only a GlobalTensor can be gathered, not a {type(tensor).__name__}")
         with self._turn():
-            return self._world.gather(tensor)
+            return gathered(tensor, self._world.job)
 
     def agreed(self, value: int) -> int:
         """Under MPI, the value that the first process gives: a seed for all, say."""

@@ -17,7 +17,7 @@ class SizedCall(Call):
     def __init__(self, entry: Entry, machine: Machine, overlaps: bool = False) -> None:
         # What depends on data is moved at its bound, which may lie beyond the end of the caller's array.
         super().__init__(entry, machine, overlaps, may_borrow=not entry.has_data_sizes)
-        ports = [*(buffers for _, buffers in self.inputs), *self._mutated.values(), *self._outputs]
+        ports = [*(buffers for _, buffers in self.inputs), *self.mutated.values(), *self._outputs]
         self._varying = [(buffers, buffers.declared) for buffers in ports if buffers.declared.extents]
         self._data_sizes = [buffers for buffers in self._outputs if buffers.name.startswith(SIZE_OUTPUT)]
         self._outputs = [buffers for buffers in self._outputs if buffers not in self._data_sizes]

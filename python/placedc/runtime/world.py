@@ -4,10 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from placedc.errors import InputError
-from placedc.layout.global_tensor import GlobalTensor
 from placedc.runtime.buffers import Binding
 from placedc.runtime.schedule import Transport
 from placedc.runtime.transports.threads import ThreadTransport
@@ -43,10 +40,6 @@ class World:
     def first(self, value: int) -> int:
         """The first process's value."""
         return value
-
-    def gather(self, tensor: GlobalTensor) -> np.ndarray:
-        """The whole value, wherever its shards are."""
-        return tensor.numpy()
 
     def share_failure(self, failure: str | None) -> None:
         """Raises InputError everywhere, if a check has failed in any process."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from placedc.layout import broadcast
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.manifest import PlacedTensor
 from placedc.runtime.buffers import Buffer
 from placedc.runtime.io_buffers import IoBuffers, ShardBuffer
@@ -130,8 +131,11 @@ class DeviceBuffers(IoBuffers):
         self.array = accepted if isinstance(accepted, DeviceArray) else None
         if self.array:
             self.read()
-        else:
-            super().copy_to(given, accepted)
+            return
+        if isinstance(accepted, GlobalTensor) and accepted.job:  # it takes shards, which `read` does not fetch for it
+            self._moving = self._shards if self._gpus else ()
+            self._fetch_now()
+        super().copy_to(given, accepted)
 
     def overlap(self, a: Any, b: Any) -> bool:
         if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):

@@ -10,10 +10,9 @@ import numpy as np
 import xxhash
 from mpi4py import MPI
 
+from placedc.layout.redistribute import Bytes
 from placedc.runtime.executor import Executor
 from placedc.runtime.transports.mpi.watchdog import Watchdog
-
-Bytes = tuple[int, np.ndarray]  # after the rank that they go to or come from
 
 SCHEDULE_TAG, SPREAD_TAG = 0, 1
 MESSAGE_BYTES = 1 << 30  # MPI counts in ints

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+import threading
 import time
 import traceback
 from collections import Counter, defaultdict
@@ -16,14 +17,15 @@ from mpi4py import MPI
 
 from placedc.compiled import Plan
 from placedc.errors import InputError, PlacedError, PlanError, RankError
-from placedc.layout.global_tensor import GlobalTensor
-from placedc.layout.shards import join_shards, shard_index
+from placedc.layout.redistribute import Bytes
+from placedc.layout.shards import shard_index
 from placedc.plan.file import PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.runtime.buffers import Binding
 from placedc.runtime.capacity import available_cores
 from placedc.runtime.executor import Executor
-from placedc.runtime.transports.mpi.group import Group
+from placedc.runtime.transports.mpi import Communicator, open_worlds
+from placedc.runtime.transports.mpi.group import SPREAD_TAG, Group
 from placedc.runtime.transports.mpi.thread_level import require_threads_allowed, using_mpi
 from placedc.runtime.transports.mpi.transport import Functions, MpiTransport
 from placedc.runtime.transports.mpi.watchdog import ranks_text
@@ -46,12 +48,16 @@ class Report(NamedTuple):
 
 
 class MpiWorld(World):
-    def __init__(self, comm: MPI.Intracomm, timeout: float) -> None:
+    def __init__(self, comm: MPI.Intracomm, timeout: float, has_runner: bool = True) -> None:
         with using_mpi():
             self.group = Group(comm, timeout)
         self.job, self.rank, self._watchdog, self._process = self, comm.rank, self.group.watchdog, os.getpid()
         self._functions, self._replicas = Functions.of(self.group.comm), functools.cache(_replicas)
         self._shared: BaseException | None = None  # the latest error that all processes raised
+        self.communicator: Communicator = Communicator(comm, timeout)
+        self.size, self.has_runner = comm.size, has_runner
+        self._lock = threading.RLock()  # GlobalTensors come here without the runner's
+        open_worlds.append(self)
         atexit.register(self._leave_at_exit)
 
     def holds(self, rank: int) -> bool:
@@ -105,7 +111,7 @@ class MpiWorld(World):
     @contextmanager
     def operation(self) -> Iterator[None]:
         self._watchdog.require_health()
-        with using_mpi():
+        with self._lock, using_mpi():
             try:
                 yield
             except BaseException as error:
@@ -143,21 +149,8 @@ class MpiWorld(World):
             if self.rank not in ranks and not np.may_share_memory(part, whole):
                 whole[region] = part
 
-    def gather(self, tensor: GlobalTensor) -> np.ndarray:
-        layout, shape = tensor.layout, tensor.shape
-
-        def shard_of(ranks: list[int]) -> np.ndarray:
-            if outside := [rank for rank in ranks if rank >= self.group.size]:
-                raise InputError(f"a GlobalTensor is on {tensor.placement}, but the job has no {ranks_text(outside)}")
-            is_here = self.rank in ranks
-            return (
-                tensor.to_local(self.rank) if is_here else np.empty(layout.local_shape(shape, ranks[0]), tensor.dtype)
-            )
-
-        purpose = f"gathers a {tensor.dtype}{list(shape)} from {layout}"
-        parts = self.together(purpose, lambda: [(ranks, shard_of(ranks)) for ranks in layout.replicas(shape)])
-        self.group.spread(parts)
-        return join_shards({rank: shard for ranks, shard in parts for rank in ranks}, layout, shape)
+    def swap(self, sent: Sequence[Bytes], received: Sequence[Bytes]) -> None:
+        self.group.swap(sent, received, SPREAD_TAG)
 
     def whole_weight(self, key: str, manifest: Manifest, held: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """By number, every stored shard of this weight."""
@@ -183,8 +176,10 @@ class MpiWorld(World):
                 self._close(_raised(error))
 
     def _leave_at_exit(self) -> None:
-        if os.getpid() == self._process:
-            self.leave(getattr(sys, "last_value", None))
+        error = getattr(sys, "last_value", None)
+        # Without a runner there is nothing to close, and the others may work on by themselves for as long as they like.
+        if os.getpid() == self._process and (self.has_runner or error):
+            self.leave(error)
 
     def _close(self, reason: str) -> None:
         if self.group.executor and self.group.executor.series:  # the others count on our part of a stream's calls
@@ -192,6 +187,7 @@ class MpiWorld(World):
         if not self.group.is_unanimous(CLOSE):
             self._resolve(self.group.gather(Report(CLOSE, message=reason), Report), InputError)
         self._watchdog.dismiss()
+        open_worlds.remove(self)
         self.group.comm.Free()
 
     def _agree(self, purpose: str, mismatch: type[PlacedError]) -> None:
