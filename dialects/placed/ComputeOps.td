@@ -107,6 +107,18 @@ def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
+def Placed_DequantizeOp : Placed_ValueOp<"dequantize"> {
+  let summary = "The weights that blocks of 32-bit words stand for";
+  let description = [{
+    The blocks lie along `dim`. `format` lists the bits of a code, the weights in a block, how many share a 16-bit scale,
+    how many share an integer sub-scale, whether they have minimums, and whether code times sub-scale fits a byte.
+    The result is never folded: a matmul reads the words, and any other op works out the elements that it needs.
+  }];
+  let arguments = (ins Placed_TensorOf<[I32]>:$input, I64Attr:$dim, DenseI64ArrayAttr:$format);
+  let results = (outs Placed_TensorOf<[F32]>:$result);
+  let assemblyFormat = "$input `dim` $dim `as` $format attr-dict `:` type($input) `->` type($result)";
+}
+
 def Placed_MaskedSumOp : Placed_ValueOp<"masked_sum"> {
   let summary = "[batch..., m, k] picks rows of [batch..., k, n] to add up -> [batch..., m, n]";
   let description = [{

@@ -84,13 +84,26 @@ def Placed_FoldedOp : Placed_ValueOp<"folded"> {
   let hasVerifier = 0;
 }
 
+def Placed_QuantizeOp : Placed_ValueOp<"quantize"> {
+  let summary = "Activations rounded to int8, in groups along the last dimension";
+  let description = [{
+    Each `group` of elements becomes 32-bit words: its codes, four to a word; its scale, as the bits of an `f32`; and
+    for each `span` of the codes, the negative of their sum. Words of zero stand for zeros.
+  }];
+  let arguments = (ins Placed_TensorOf<[F32]>:$input, I64Attr:$group, I64Attr:$span);
+  let results = (outs Placed_TensorOf<[I32]>:$result);
+  let assemblyFormat = "$input `group` $group `span` $span attr-dict `:` type($input) `->` type($result)";
+}
+
 def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
   let summary = "A matmul whose right operand is in panels: [batch..., panel, k, width]";
   let description = [{ 
     The last panel is padded. The operands may have other types than the result. If `lhs` is `bf16`, two rows of a
-    panel are multiplied at a time, and their elements alternate unless `rows_apart` is set.
+    panel are multiplied at a time, and their elements alternate unless `rows_apart` is set. With a `format`, as
+    `dequantize` has, the panels hold blocks of words and `lhs` is what `quantize` gives.
   }];
-  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, UnitAttr:$rows_apart);
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, UnitAttr:$rows_apart,
+                       OptionalAttr<DenseI64ArrayAttr>:$format);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
 }
 
@@ -119,7 +132,7 @@ def Placed_KernelOp : Placed_Op<"kernel", [Pure, IsolatedFromAbove, SingleBlock]
     body of a `combo` is `rows` kernels that do not depend on each other, which a GPU runs in one launch.
   }];
   let arguments = (ins Placed_Keyword<["rows", "matmul", "gemm", "attention", "attention_gradient", "scan", "sort",
-                                       "scatter", "combo"]>:$kind,
+                                       "scatter", "quantize", "combo"]>:$kind,
                        Variadic<Placed_Tensor>:$inputs);
   let results = (outs Variadic<Placed_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$body);

@@ -147,6 +147,16 @@ LogicalResult MatmulOp::verify() {
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
 }
 
+LogicalResult DequantizeOp::verify() {
+  int64_t dim = getDim();
+  if (failed(expectDims(*this, dim, std::min(rankOf(getInput()), rankOf(getResult())))))
+    return failure();
+  Shape shape(shapeOf(getInput()));
+  shape[dim] = shapeOf(getResult())[dim];
+  return failure(failed(require(*this, getFormat().size() == 6, "needs a format of six numbers")) ||
+                 failed(expect(*this, "a result", getResult(), shape, elementOf(getResult()))));
+}
+
 LogicalResult MaskedSumOp::verify() {
   ArrayRef<int64_t> mask = shapeOf(getMask()), input = shapeOf(getInput());
   if (mask.size() < 2 || input.size() != mask.size() || !shapeOf(getEnabled()).empty())
@@ -363,12 +373,22 @@ LogicalResult ExchangeOp::verify() {
                  "needs peers for each piece that it sends or receives");
 }
 
+LogicalResult QuantizeOp::verify() {
+  int64_t group = getGroup(), span = getSpan();
+  ArrayRef<int64_t> input = shapeOf(getInput());
+  if (span <= 0 || span % 4 || group <= 0 || group % span || input.empty() || input.back() % group)
+    return emitOpError("needs rows of whole groups, groups of whole spans, and spans of whole words");
+  int64_t words = input.back() / group * (group / 4 + 1 + group / span);
+  return expect(*this, "a result", getResult(), join(input.drop_back(), words), elementOf(getResult()));
+}
+
 LogicalResult PackedMatmulOp::verify() {
   ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs()), result = shapeOf(getResult());
   if (rhs.size() < 3 || lhs.size() + 1 < rhs.size() || result.size() != lhs.size() || !rhs.back())
     return emitOpError("needs panels of rank 3 or more, and a left operand and a result to match");
   int64_t panels = varies(result.back()) ? rhs[rhs.size() - 3] : llvm::divideCeilSigned(result.back(), rhs.back());
-  Shape fitting = join(lhs.take_front(rhs.size() - 3), {panels, lhs.back(), rhs.back()});
+  int64_t depth = getFormat() ? rhs[rhs.size() - 2] : lhs.back();
+  Shape fitting = join(lhs.take_front(rhs.size() - 3), {panels, depth, rhs.back()});
   return failure(failed(expect(*this, "panels", getRhs(), fitting, elementOf(getRhs()))) ||
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), result.back()),
                                elementOf(getResult()))));

@@ -141,6 +141,15 @@ func.func @local_ops(%x: tensor<2x6xf32>) {
   return
 }
 
+// CHECK-LABEL: @blocks
+func.func @blocks(%words: tensor<3x18xi32>, %x: tensor<2x128xf32>) {
+  // CHECK: placed.dequantize %arg0 dim 1 as [4, 64, 32, 0, 0, 0]
+  %0 = placed.dequantize %words dim 1 as [4, 64, 32, 0, 0, 0] : tensor<3x18xi32> -> tensor<3x128xf32>
+  // CHECK: placed.quantize %arg1 group 64 span 32
+  %1 = placed.quantize %x group 64 span 32 : tensor<2x128xf32> -> tensor<2x38xi32>
+  return
+}
+
 // CHECK-LABEL: @masked_sum
 func.func @masked_sum(%mask: tensor<2x3xi1>, %x: tensor<3x5xf32>, %enabled: tensor<i1>) {
   // CHECK: placed.masked_sum %arg0, %arg1 if %arg2

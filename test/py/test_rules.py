@@ -13,9 +13,11 @@ from placedc.ir import build
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.factors import Choice, Linear, layouts_of
 from placedc.ir.interpreter import evaluate
+from placedc.ir.quantized import dequantize
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.types import dtype_of, shape_of
 from placedc.layout import Layout, Partial, placement
+from placedc.plan.block_format import BlockFormat
 
 UNARY = "neg abs exp tanh floor sqrt"
 BINARY = "add sub mul div rem max min pow lt eq"
@@ -106,13 +108,14 @@ EXAMPLES = {
         build.slice_(x(3, 12), 1, picked)
         for picked in (range(4, 8), range(5, 6), range(1, 5), range(5), range(0, 12, 2), range(11, -1, -1), range(0))
     ],
+    placed.DequantizeOp: lambda: [dequantize(x(3, 32, dtype=dtypes.INT32), 1, BlockFormat(4, 32))],
     placed.ConcatOp: lambda: [build.concat([x(3, 4)] * 3, 1), build.concat([x(3, 4), x(2, 4)], 0)],
     placed.ReshapeOp: lambda: [build.reshape(x(*before), after) for before, after in RESHAPES],
 }
 # These have no rule: a weight's layout is given, the others state theirs, and the rest come after `partition`.
 WITHOUT_RULE = (
     "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
-    " repair_product attention_statistics send receive await release"
+    " quantize repair_product attention_statistics send receive await release"
 )
 
 

@@ -9,6 +9,7 @@ from placedc.cli.loading import named_number
 from placedc.cli.tensor_files import require_output
 from placedc.errors import CompileError
 from placedc.layout import as_sbp
+from placedc.plan.encoding import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layout", metavar="TOML", help="compile the layout in this file, without a search")
     parser.add_argument("--save-layout", metavar="TOML", help="write the plan's layout")
     parser.add_argument("--padding", metavar="INPUT", help="the mask whose zeros mark padding, which is not computed")
-    parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights (default: the model's)")
+    parser.add_argument("--precision", choices=PRECISIONS, help="of matmuls with weights (default: the model's)")
     parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
     parser.add_argument("--text-only", action="store_true", help="for hf:MODEL, drop its encoders of images and sound")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")

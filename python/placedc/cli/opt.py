@@ -23,6 +23,7 @@ from placedc.ir.source import SourceError
 from placedc.passes.options import Options
 from placedc.passes.phases import PHASES, name_of, steps_of
 from placedc.passes.verification import require_declared
+from placedc.plan.encoding import PRECISIONS
 from placedc.targets.cpu.backend import generate_module
 from placedc.targets.cuda import backend as cuda_backend
 
@@ -73,7 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--auto", action="store_true", help="let search-sbp choose the layouts that are left open")
     parser.add_argument("--memory-limit", metavar="SIZE", help="for each rank, such as 2GiB")
     parser.add_argument("--padding", metavar="INPUT", help="the mask for pack-tokens")
-    parser.add_argument("--precision", choices=["bf16", "int8"], help="of matmuls with weights")
+    parser.add_argument("--precision", choices=PRECISIONS, help="of matmuls with weights")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--locations", action="store_true", help="print each op's source location")
     parser.add_argument("--split-input-file", action="store_true", help=f"treat the parts between `{SEPARATOR}` apart")

@@ -12,9 +12,10 @@ from mlir import ir
 
 from placedc import dtypes
 from placedc.codegen import elements, scalars
+from placedc.codegen.blocks import BlockReader
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Bound, Nest, Registers
-from placedc.codegen.register import Register, constant
+from placedc.codegen.register import Register, constant, integer_type
 from placedc.ir.access import (
     concat_parts,
     indexed_position,
@@ -27,8 +28,10 @@ from placedc.ir.access import (
 from placedc.ir.build import constant_value, defining_op
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
+from placedc.ir.quantized import field_at, format_from
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_from
+from placedc.plan.block_format import Field
 from placedc.sizes import Positions, Size, ceil_div, is_static, static, upper
 
 # A float sum of more steps than this is added up in blocks, so that its error grows with the logarithm of its length.
@@ -173,6 +176,15 @@ def _elementwise(emitter: Emitter, op: placed.ElementwiseOp, position: Position)
 def _reduce(emitter: Emitter, op: placed.ReduceOp, position: Position) -> Register:
     reduction = Reduction(emitter.nest, op.combiner.value, dtype_of(op.result))
     return elements.rounded(emitter.reduce(reduction, op, position), dtype_of(op.result))
+
+
+@_emit(placed.DequantizeOp)
+def _dequantize(emitter: Emitter, op: placed.DequantizeOp, position: Position) -> Register:
+    def locate(field: Field) -> tuple[Register, Register]:
+        word, shift = field_at(op, field, position)
+        return emitter.at(op.input, word), emitter.nest.compute(shift).resize(integer_type(32))
+
+    return BlockReader(format_from(op.format), locate).weight()
 
 
 @_emit(placed.MaskedSumOp)

@@ -7,14 +7,14 @@ from numbers import Integral, Real
 from placedc import layout
 from placedc.errors import CompileError
 from placedc.passes.options import Options
-from placedc.plan.encoding import Precision
+from placedc.plan.encoding import PRECISIONS, Precision
 from placedc.targets.cpu.target import CpuTarget
 
 Where = layout.Placement | str
 
 # Each one is unrolled, so compile time grows with their number.
 MAX_MICROBATCHES = 1024
-_PRECISIONS: dict[str | None, Precision | None] = {None: None, "bf16": "bf16", "int8": "int8"}
+_PRECISIONS: dict[str | None, Precision | None] = {None: None, **{name: name for name in PRECISIONS}}
 _SIZE = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?")
 
 
@@ -31,7 +31,8 @@ def pass_options(
     if not isinstance(microbatches, Integral) or not 1 <= microbatches <= MAX_MICROBATCHES:
         raise CompileError(f"`microbatches` must be a whole number from 1 to {MAX_MICROBATCHES}, not {microbatches!r}")
     if not isinstance(precision, str | None) or precision not in _PRECISIONS:
-        raise CompileError(f"`precision` must be 'bf16' or 'int8', or None for the model's own, not {precision!r}")
+        names = ", ".join(map(repr, PRECISIONS))
+        raise CompileError(f"`precision` must be one of {names}, or None for the model's own, not {precision!r}")
     meshes = tuple(map(layout.placement, stages or ()))
     default = layout.placement(placement if placement is not None else meshes[0] if meshes else "cpu:0")
     limit = None if memory_limit is None else _bytes(memory_limit)

@@ -30,6 +30,7 @@ from placedc.passes.options import Options
 from placedc.passes.phases import GLOBAL_PHASES, LOCAL_PHASES, PHASES, Phase, name_of
 from placedc.passes.prepare.narrow_weights import encodings_of
 from placedc.passes.shard.layout_overrides import take_chosen
+from placedc.plan.block_format import Quantized
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CpuCode, Manifest
 from placedc.plan.weights import store_shards
@@ -77,7 +78,7 @@ def compile(
     `memory_limit` is for each rank: bytes, or text such as "2GiB".
     `ranks` is a number of ranks, for which the stages, meshes and microbatches are searched for too; `placement` is
     then "cpu" or "cuda". `hardware` is a TOML file with the cost model's figures, and `layout` one from `save_layout`.
-    `precision` is "bf16" or "int8", for the matmuls with weights; by default everything keeps the model's own dtypes.
+    `precision` is "bf16", "int8", "w8a8" or "int4", for matmuls with weights. By default the model's dtypes are kept.
     `cpu` is "native" or an LLVM name such as "x86-64-v3".
     `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
     `entries` maps names to (args, kwargs) or (args, kwargs, dynamic_shapes), for several calls over one set of weights.
@@ -147,6 +148,8 @@ def _build(
                 options = best_arrangement(import_module, request.candidates)
             imported = import_module(options)
             module = imported.module
+            given = {key: x.value.format for key, x in imported.weights.items() if isinstance(x.value, Quantized)}
+            options = replace(options, formats={**options.formats, **given})
             tracker.dump(module)
         run_phases(GLOBAL_PHASES)
         described, boxings = describe_entries(module, imported.signatures, options.hardware), describe_boxings(module)

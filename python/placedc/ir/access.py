@@ -10,6 +10,7 @@ from mlir import ir
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.quantized import field_at, format_from
 from placedc.ir.rewrite import copy_op
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_from, size_of, tensor_type
@@ -152,6 +153,8 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
     elif isinstance(op, placed.ReduceOp):
         loops = tuple(Variable(shape_of(op.input)[dim]) for dim in op.dims)
         yield Read(op.input, reduced_position(op, position, [Index.of(loop) for loop in loops]), loops)
+    elif isinstance(op, placed.DequantizeOp):
+        yield from (Read(op.input, field_at(op, field, position)[0]) for field in format_from(op.format).fields)
     elif isinstance(op, placed.MaskedSumOp):
         yield Read(op.enabled, ())
         k = Variable(shape_of(op.mask)[-1])

@@ -15,6 +15,7 @@ from placedc.ir.functions import body_ops, terminator
 from placedc.ir.kernels import body_of, stored_values
 from placedc.ir.loops import Loop, has_loops, nested
 from placedc.ir.masks import Masked, evaluate_mask
+from placedc.ir.quantized import format_from
 from placedc.ir.types import dtype_of, layout_from, shape_of, size_from
 from placedc.layout.shards import COMBINE, join_shards, take_shard
 from placedc.sizes import Size, static
@@ -282,6 +283,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.ScanOp: lambda op, shape, x: COMBINE[op.combiner.value].accumulate(_wide(x), -1),
     placed.SortOp: _sort,
     placed.MatmulOp: _matmul,
+    placed.DequantizeOp: lambda op, shape, words: format_from(op.format).dequantize(words, op.dim.value),
     placed.MaskedSumOp: _masked_sum,
     placed.AttentionOp: _attention,
     placed.AttentionStatisticsOp: _attention_statistics,

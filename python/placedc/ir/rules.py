@@ -12,6 +12,7 @@ from placedc.ir.build import constant_value, producer, widens
 from placedc.ir.dialect import placed
 from placedc.ir.factors import Dim, Dims, Factor, Factors, Linear, each, exact_choice, split_of, whole
 from placedc.ir.masks import Masked, mask_shape
+from placedc.ir.quantized import format_from
 from placedc.ir.table import OpTable
 from placedc.ir.types import dtype_of, shape_of, size_from, size_of
 from placedc.layout import Broadcast, Sbp, Shape, Split
@@ -115,6 +116,15 @@ def matmul(op: placed.MatmulOp) -> Factors:
     batch, m = each("b", rhs[:-2]), each("m", lhs[len(rhs) - 2 : -1])
     k, n = each("k", lhs[-1:], "sum"), each("n", rhs[-1:])
     return Factors((batch + m + k, batch + k + n), batch + m + n)
+
+
+@rule(placed.DequantizeOp)
+def dequantize(op: placed.DequantizeOp) -> Factors:
+    """A rank has whole blocks."""
+    dims, dim, format_ = each("d", shape_of(op.result)), op.dim.value, format_from(op.format)
+    blocks = Factor("blocks", shape_of(op.result)[dim] // format_.block)
+    words, weights = whole("words", format_.words), whole("weights", format_.block)
+    return Factors((_with_dim(dims, dim, (blocks, words)),), _with_dim(dims, dim, (blocks, weights)))
 
 
 @rule(placed.MaskedSumOp)

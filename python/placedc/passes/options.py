@@ -1,8 +1,10 @@
 """What a pass may need to know beyond the IR."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from placedc.layout import Placement
+from placedc.plan.block_format import BlockFormat
 from placedc.plan.encoding import Precision
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.targets.cpu.target import CpuTarget
@@ -21,6 +23,7 @@ class Options:
     search: bool = False  # for the layouts that the user left open
     budget: int | None = None  # for the search's estimate of memory, where it is not the limit
     chosen: tuple[dict[str, str], dict[str, str]] | None = None  # of tensors and of ops, by an earlier search
+    formats: Mapping[str, BlockFormat] = field(default_factory=dict)  # by key, of the weights that come quantised
 
     @property
     def is_automatic(self) -> bool:

@@ -23,6 +23,7 @@ OP_LIFETIMES: dict[type, Lifetime] = {
     placed.BoxingOp: Lifetime("shard", "local"),
     placed.PerWorkerOp: Lifetime("local"),
     placed.DynamicSliceOp: Lifetime("local"),
+    placed.QuantizeOp: Lifetime("local"),
     placed.PackedMatmulOp: Lifetime("local"),
     placed.RepairProductOp: Lifetime("local"),
     placed.AttentionStatisticsOp: Lifetime("local"),

@@ -1,22 +1,27 @@
 """Weights that are stored in fewer bits than the model has them in."""
 
+import math
+import os
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
 from placedc import dtypes
 from placedc.errors import PlacedError
+from placedc.plan.block_format import BlockFormat, Quantized
+from placedc.plan.rounding import can_round, round_blocks, round_channels
 
-Precision = Literal["bf16", "int8"]
+Precision = Literal["bf16", "int8", "w8a8", "int4"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
-
-def stored_dtype(precision: Precision) -> dtypes.DType:
-    return dtypes.BFLOAT16 if precision == "bf16" else dtypes.INT8
+# Rounding makes a dozen passes over its weights, so it takes as many at a time as stay in the second-level cache.
+PIECE = 1 << 17
 
 
 def scale_key(key: str) -> str:
-    """Of the plan's own weight that holds an int8 weight's scales."""
+    """Of the plan's own weight that holds a weight's scale for each channel."""
     return f"{key}:scale"
 
 
@@ -29,39 +34,85 @@ class Part(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """int8 is symmetric, with an f32 scale for each position along `channel`: a column of the matmul's result."""
+    """A weight is stored as bf16, as int8, or as the int32 words of a `format`, whose blocks lie along `depth`.
+
+    A position along `channel` is a column of the matmul's result. Each is encoded by itself, so `encode` and `decode`
+    take any piece of a weight that is cut along that dimension.
+    """
 
     precision: Precision
     channel: int
     dtype_name: str  # in the model
+    depth: int = 0
+    format: BlockFormat | None = None
 
     @property
     def stored_dtype(self) -> dtypes.DType:
-        return stored_dtype(self.precision)
+        return dtypes.INT32 if self.format else dtypes.BFLOAT16 if self.precision == "bf16" else dtypes.INT8
+
+    @property
+    def has_channel_scales(self) -> bool:
+        """They are f32, and a weight of their own."""
+        return not self.format.run if self.format else self.precision != "bf16"
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self._rescaled(shape, self.format.block, self.format.words) if self.format else shape
+
+    def model_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        return self._rescaled(stored, self.format.words, self.format.block) if self.format else stored
 
     def parts(self, key: str, shape: tuple[int, ...]) -> dict[str, Part]:
-        """What a weight of this shape is stored as, by key. `encode` and `decode` take any run of whole channels."""
-        parts = {key: Part(shape, self.stored_dtype, self.channel)}
-        if self.precision == "int8":
+        """What a weight of this shape is stored as, by key."""
+        parts = {key: Part(self.stored_shape(shape), self.stored_dtype, self.channel)}
+        if self.has_channel_scales:
             parts[scale_key(key)] = Part((shape[self.channel],), dtypes.FLOAT32, 0)
         return parts
 
-    def encode(self, key: str, weight: np.ndarray, error: type[PlacedError]) -> dict[str, np.ndarray]:
+    def encode(self, key: str, weight: np.ndarray | Quantized, error: type[PlacedError]) -> dict[str, np.ndarray]:
         """What is stored, by key."""
-        if self.precision == "bf16":
+        if isinstance(weight, Quantized):
+            if (weight.format, len(weight.shape) - 1) == (self.format, self.depth):
+                return {key: weight.words}
+            weight = weight.format.dequantize(weight.words)
+        if self.stored_dtype == dtypes.BFLOAT16:
             return {key: weight.astype(dtypes.BFLOAT16)}
-        wide = weight.astype(np.float32, copy=False)
-        scale = np.abs(wide).max(self._others(weight), keepdims=True, initial=0) / np.float32(127)
-        if not np.isfinite(scale).all():
-            raise error(f"the weight {key} holds an infinity or a NaN, which int8 cannot")
-        steps = np.rint(wide / np.where(scale == 0, 1, scale)).clip(-127, 127)
-        return {key: steps.astype(np.int8), scale_key(key): scale.reshape(-1)}
+        if self.format and not can_round(self.format):
+            raise error(f"the weight {key} was compiled from a quantised file, and takes only values in its format")
+        stored = np.empty(self.stored_shape(weight.shape), self.stored_dtype)
+        scales = np.empty(weight.shape[self.channel], np.float32)
+        source, target = self._by_channel(weight), self._by_channel(stored)
+        step = max(PIECE // max(math.prod(source.shape[1:]), 1), 1)
+
+        def encode_piece(start: int) -> None:
+            piece = source[start : start + step].astype(np.float32, order="C", copy=False)
+            if not np.isfinite(piece).all():
+                raise error(f"the weight {key} holds an infinity or a NaN, which {self.precision} cannot")
+            codes, piece_scales = self._round(piece.reshape(len(piece), -1))
+            target[start : start + step] = codes.reshape(len(piece), *target.shape[1:])
+            scales[start : start + step] = piece_scales
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(encode_piece, range(0, len(source), step)))
+        return {key: stored, scale_key(key): scales} if self.has_channel_scales else {key: stored}
 
     def decode(self, key: str, stored: Callable[[str], np.ndarray]) -> np.ndarray:
-        weight = stored(key)
-        if self.precision == "int8":
-            weight = weight * np.expand_dims(stored(scale_key(key)), self._others(weight))
-        return weight.astype(dtypes.named(self.dtype_name), copy=False)
+        weight = self.format.dequantize(stored(key), self.depth) if self.format else stored(key)
+        if self.has_channel_scales:
+            others = [dim for dim in range(weight.ndim) if dim != self.channel]
+            weight = weight * np.expand_dims(stored(scale_key(key)), others)
+        return weight.astype(dtypes.named(self.dtype_name), order="C", copy=False)
 
-    def _others(self, weight: np.ndarray) -> tuple[int, ...]:
-        return tuple(dim for dim in range(weight.ndim) if dim != self.channel)
+    def _round(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        if not self.format:
+            return round_channels(rows)
+        numbers, scales = round_blocks(rows, self.format)
+        return self.format.pack(numbers), scales
+
+    def _by_channel(self, weight: np.ndarray) -> np.ndarray:
+        """A view with the channels first, and the blocks last."""
+        if self.format:
+            return np.moveaxis(weight, (self.channel, self.depth), (0, -1))
+        return np.moveaxis(weight, self.channel, 0)
+
+    def _rescaled(self, shape: tuple[int, ...], old: int, new: int) -> tuple[int, ...]:
+        return tuple(size // old * new if dim == self.depth else size for dim, size in enumerate(shape))

@@ -221,6 +221,11 @@ class Manifest(Struct, dict=True):
             numbers.setdefault(shard.tensor.name, []).append(number)
         return numbers
 
+    def model_shape(self, key: str) -> tuple[int, ...]:
+        """Of a weight as the model has it, however it is stored."""
+        shape = self.shards[self.shards_of[key][0]].tensor.shape
+        return self.encodings[key].model_shape(shape) if key in self.encodings else shape
+
     @cached_property
     def zeroed(self) -> set[str]:
         """The states that start as zeros, which are not stored."""

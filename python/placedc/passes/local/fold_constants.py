@@ -6,7 +6,7 @@ After:   func @f.init:  return sqrt (parameter "variance")
 
 Views are free and stay where they are. So does a result of more than twice the size of what it is made from. State is
 an argument, and random values depend on state, so neither is ever folded; nor is what comes from another rank, or
-depends on a run-time size.
+depends on a run-time size, or is dequantised.
 """
 
 import xxhash
@@ -79,7 +79,7 @@ def _fold(function: func.FuncOp) -> None:
 
 def _varies(op: ir.OpView) -> bool:
     """Whether the op has to run in each call, even on constant operands."""
-    return isinstance(op, placed.ExchangeOp | placed.SetSizeOp) or bool(symbols_named_by(op))
+    return isinstance(op, placed.ExchangeOp | placed.SetSizeOp | placed.DequantizeOp) or bool(symbols_named_by(op))
 
 
 def _digests(ops: list[ir.OpView], workers: list[int]) -> dict[ir.Value, str]:

@@ -242,6 +242,8 @@ class _Fuser:
             return _is_free(op) and not isinstance(op, placed.ConcatOp)
         if _is_free(op):
             return True
+        if isinstance(op, placed.DequantizeOp):  # it is several times the size of its words
+            return not any(use.views_only for use in uses)
         if op.result in self.recomputed and _can_each_compute(op, uses):
             return True
         # Other arithmetic goes into one kernel only, and only where that kernel's generator can emit it.

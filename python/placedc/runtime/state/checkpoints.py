@@ -87,7 +87,7 @@ def read_checkpoint(path: PathLike, manifest: Manifest, keys: Collection[str]) -
         if not index.has_weights:
             return Checkpoint(index.id, states, None)
         weights: dict[str, np.ndarray] = {}
-        for key, tensor in manifest.fixed_weights.items():
+        for key, tensor in _fixed_weights(manifest).items():
             # Names that were not tied when they were saved are each read, so that a difference shows.
             distinct = {saved[name].name: name for name in names_of(key)} if key in keys else {}
             weights |= {name: read(tensor, name) for name in distinct.values()}
@@ -101,7 +101,9 @@ def _fixed_weights(manifest: Manifest) -> dict[str, PlacedTensor]:
     for key, tensor in manifest.fixed_weights.items():
         dtype = dtypes.named(manifest.encodings[key].dtype_name) if key in manifest.encodings else tensor.dtype
         layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else _on_first_rank(manifest)
-        tensors[key] = PlacedTensor.of(key, tensor.shape, dtype, layout)
+        if key in manifest.encodings and manifest.encodings[key].format:  # its splits count words
+            layout = Layout.replicated(layout.placement)
+        tensors[key] = PlacedTensor.of(key, manifest.model_shape(key), dtype, layout)
     return tensors
 
 

@@ -37,10 +37,9 @@ def _read_weights(given: Weights, manifest: Manifest, keys: Collection[str]) -> 
     for key, names in wanted.items():
         (name, array), *tied = ((name, _values(name, given[name])) for name in names if name in given)
         tensor = manifest.shards[manifest.shards_of[key][0]].tensor
-        if array.shape != tensor.shape:
-            raise PlanError(
-                f"the weight {name} has the shape {list(array.shape)}, and the plan needs {list(tensor.shape)}"
-            )
+        shape = manifest.model_shape(key)
+        if array.shape != shape:
+            raise PlanError(f"the weight {name} has the shape {list(array.shape)}, and the plan needs {list(shape)}")
         for other, values in tied:
             if values.shape != array.shape or not ((values == array) | (values != values) & (array != array)).all():
                 raise PlanError(f"{name} and {other} are one tied weight in the plan, but were given different values")

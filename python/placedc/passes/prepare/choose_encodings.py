@@ -1,0 +1,115 @@
+"""Which weights a precision narrows, and to what."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mlir import ir
+
+from placedc import dtypes
+from placedc.ir.access import any_position, view_chain
+from placedc.ir.build import producer
+from placedc.ir.dialect import placed
+from placedc.ir.quantized import follow
+from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.passes.options import Options
+from placedc.plan.block_format import BlockFormat
+from placedc.plan.encoding import Encoding, Precision
+from placedc.sizes import divides
+
+# The longer block that divides a weight's depth is used. Activations get a scale for as many elements.
+BLOCKS = (64, 32)
+
+
+class Product(NamedTuple):
+    """A matmul by a weight."""
+
+    op: placed.MatmulOp
+    weight: placed.ParameterOp
+    views: Sequence[ir.OpView]  # from the weight to the matmul
+    channel: int  # the weight's dimension that gives the columns
+
+    def has_blocks_along(self, dim: int, block: int) -> bool:
+        """Whether blocks along this dimension of the weight are whole, and along the matmul's depth."""
+        dims = follow(self.views, dim, block) if divides(block, shape_of(self.weight.result)[dim]) else None
+        return dims is not None and dims[-1] == len(shape_of(self.op.rhs)) - 2
+
+
+def as_product(op: ir.OpView) -> Product | None:
+    if not isinstance(op, placed.MatmulOp) or not size_of(op.rhs):
+        return None
+    chain, position = view_chain(op.rhs), any_position(op.rhs)
+    weight = producer(chain.source)
+    if not isinstance(weight, placed.ParameterOp) or not dtypes.is_float(dtype_of(weight.result)):
+        return None
+    # A slice of the channels has their scales' slice.
+    column, moved = position[-1], chain.position(position)
+    channels = [dim for dim, index in enumerate(moved) if index.terms == column.terms]
+    return Product(op, weight, chain.views, channels[0]) if channels else None
+
+
+def picks_rows(op: ir.OpView) -> bool:
+    return isinstance(op, placed.GatherOp) and op.batch.value == 0 and len(op.indices) == 1
+
+
+def choose_encodings(ops: Sequence[ir.OpView], options: Options) -> dict[str, Encoding]:
+    encodings = {
+        op.key.value: _as_given(op, options.formats[op.key.value])
+        for op in ops
+        if isinstance(op, placed.ParameterOp) and op.key.value in options.formats
+    }
+    precision = options.precision
+    if precision is None:
+        return encodings
+    products = list(filter(None, map(as_product, ops)))
+    tables = _tables(ops) if precision in ("w8a8", "int4") else {}
+    sensitive = tables.keys() | _heads(ops, products)
+    for product in products:
+        if encoding := _for_product(product, precision, product.weight.key.value in sensitive):
+            encodings.setdefault(product.weight.key.value, encoding)
+    for key, table in tables.items():
+        if block := next((block for block in BLOCKS if divides(block, shape_of(table)[1])), None):
+            format_ = _format(precision, block, is_sensitive=True)
+            encodings.setdefault(key, Encoding(precision, 0, dtype_of(table).name, 1, format_))
+    return encodings
+
+
+def _as_given(op: placed.ParameterOp, format_: BlockFormat) -> Encoding:
+    rank = len(shape_of(op.result))
+    return Encoding("w8a8" if format_.bits == 8 else "int4", rank - 2, dtype_of(op.result).name, rank - 1, format_)
+
+
+def _for_product(product: Product, precision: Precision, is_sensitive: bool) -> Encoding | None:
+    dtype, rank = dtype_of(product.weight.result), len(shape_of(product.weight.result))
+    if precision == "bf16":
+        return Encoding(precision, product.channel, dtype.name) if dtype.itemsize > 2 else None
+    for block in BLOCKS if precision != "int8" else ():
+        for dim in range(rank):
+            if product.has_blocks_along(dim, block):
+                return Encoding(precision, product.channel, dtype.name, dim, _format(precision, block, is_sensitive))
+    return Encoding("int8", product.channel, dtype.name)
+
+
+def _format(precision: Precision, block: int, is_sensitive: bool) -> BlockFormat:
+    if precision == "w8a8":
+        return BlockFormat(8, block)
+    return BlockFormat(6, block, run=32) if is_sensitive else BlockFormat(4, block, group=16, fits_byte=True)
+
+
+def _tables(ops: Sequence[ir.OpView]) -> dict[str, ir.Value]:
+    """Embeddings. Other tables that are looked up, such as a rotary embedding's sines, are not called `weight`."""
+    looked_up = (producer(op.operands[0]) for op in ops if picks_rows(op))
+    return {
+        op.key.value: op.result
+        for op in looked_up
+        if isinstance(op, placed.ParameterOp) and op.key.value.rpartition(".")[2] == "weight"
+        if len(shape_of(op.result)) == 2 and size_of(op.result) and dtypes.is_float(dtype_of(op.result))
+    }
+
+
+def _heads(ops: Sequence[ir.OpView], products: Sequence[Product]) -> set[str]:
+    """The weights whose errors go straight to an output, with no later matmul to average them out."""
+    feeding: set[ir.Value] = set()
+    for op in reversed(ops):
+        if isinstance(op, placed.MatmulOp) or not feeding.isdisjoint(op.results):
+            feeding.update(op.operands)
+    return {product.weight.key.value for product in products if product.op.result not in feeding}
