@@ -26,7 +26,7 @@ API = {
     "Running": "load Runner load_generator Generator Sampling",
     "In a model": "to_global local_map set_stage set_checkpointing",
     "Layouts": "placement split broadcast partial_sum Partial Placement Layout",
-    "Outside a plan": "global_tensor from_local GlobalTensor",
+    "Outside a plan": "global_tensor from_local GlobalTensor global_batches",
     "Errors": "PlacedError CompileError PlanError InputError RankError",
 }
 DIALECT = {

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from placedc.frontend.marks import set_checkpointing, set_stage
     from placedc.text.generator import Generator, load_generator
     from placedc.text.sampling import Sampling
+    from placedc.training.batches import global_batches
 
 __all__ = [
     "CompileError",
@@ -42,6 +43,7 @@ __all__ = [
     "compile_generator",
     "compile_training",
     "from_local",
+    "global_batches",
     "global_tensor",
     "load",
     "load_generator",
@@ -58,6 +60,7 @@ _LAZY_NAMES = {
     "compile": "placedc.driver.compile",
     "compile_generator": "placedc.driver.generator",
     "compile_training": "placedc.driver.compile_training",
+    "global_batches": "placedc.training.batches",
     "local_map": "placedc.frontend.annotations",
     "set_checkpointing": "placedc.frontend.marks",
     "set_stage": "placedc.frontend.marks",

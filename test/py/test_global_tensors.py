@@ -67,3 +67,43 @@ def test_processes_slice_and_move(tmp_path):
     pc.compile(model, (WHOLE, WHOLE.copy()), placement="cpu:0,1,2,3", sbp={"*": "S0"}).save(tmp_path / "plan")
     job = launch(MPIEXEC, "-n", 4, sys.executable, "-m", "mpi4py", JOBS / "global_tensors.py", tmp_path / "plan")
     assert job.returncode == 0 and job.stdout.count("passed") == 4, job.stdout + job.stderr
+
+
+def test_examples_give_their_layouts_and_the_first_its_placement():
+    x, y = pc.global_tensor(WHOLE, "cpu:1,2", "S1"), pc.global_tensor(WHOLE[:, :1], "cpu:0/3", "P,S0")
+    rows = {0: torch.export.Dim("rows", max=16)}
+    model = Model(lambda _, x, more: x * more["y"])
+    plan = pc.compile(model, (x, {"y": y}), dynamic_shapes=(rows, {"y": rows}), microbatches=2)
+    assert plan.input_layouts == {"x_0": x.layout, "x_1.y": y.layout}
+    assert plan.output_layouts["output"].placement == x.placement
+    with pc.load(plan) as run:
+        for count in (8, 3):
+            assert (run(x[:count], {"y": y[:count]}) == (WHOLE * WHOLE[:, :1])[:count]).all()
+    with pytest.raises(pc.CompileError, match=r"`x_0` is a GlobalTensor in cpu:1,2 \[S\(1\)\], and `sbp` gives it B"):
+        pc.compile(model, (x, {"y": y}), sbp={"x_0": "B"})
+
+
+def test_constants_keep_their_layouts():
+    weight, x = pc.global_tensor(WHOLE, "cpu:1,2", "S0"), torch.ones(2, 6)
+    model = Model(lambda self, x: x @ weight.T + self.total.add_(1))
+    model.total = total = pc.global_tensor(WHOLE[:, 0], "cpu:0,3", "S0")
+    plan = pc.compile(model, x)
+    assert model.total is total and isinstance(weight, pc.GlobalTensor)
+    assert plan.output_layouts["output"] == pc.Layout.of("cpu:1,2", "S1", (2, 8))
+    assert plan.manifest.states["total"].layout == total.layout
+    with pc.load(plan) as run:
+        for calls in (1, 2):
+            assert (run(x) == x @ torch.tensor(WHOLE.T) + torch.add(total, calls)).all()
+
+
+def test_a_training_pipeline_expects_each_input_where_it_is_read():
+    model = Model(lambda self, ids, labels: torch.nn.functional.cross_entropy(self.head(self.table(ids)), labels))
+    model.table, model.head, ids = torch.nn.Embedding(8, 4), torch.nn.Linear(4, 8), torch.arange(8)
+    options = {"stages": ["cpu:0", "cpu:1"], "stage_of": {"table": 0, "head": 1}, "microbatches": 2}
+    plan = pc.compile_training(model, (ids, ids.clone()), optimizer=torch.optim.SGD(model.parameters()), **options)
+    assert [str(layout.placement) for layout in plan.input_layouts.values()] == ["cpu:0", "cpu:1"]
+
+
+def test_processes_load_their_own_rows():
+    job = launch(MPIEXEC, "-n", 3, sys.executable, "-m", "mpi4py", JOBS / "batches.py")
+    assert job.returncode == 0 and job.stdout.count("passed") == 3, job.stdout + job.stderr

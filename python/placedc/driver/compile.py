@@ -13,7 +13,7 @@ from mlir import ir
 from placedc.compiled import Plan
 from placedc.driver.arguments import Where
 from placedc.driver.arrangement import best_arrangement
-from placedc.driver.examples import entry_examples
+from placedc.driver.examples import entry_examples, example_placement
 from placedc.driver.fitting import fitting_plan
 from placedc.driver.interface import describe_boxings, describe_entries
 from placedc.driver.programs import ProgramWriter
@@ -70,7 +70,8 @@ def compile(
     An exported program keeps its own, unless `dynamic_shapes={}`. Where one has no bound, the example's size is the
     bound, or its number in `max_sizes`.
     `padding` names a [batch, positions] input whose zeros mark padding, which is then not computed.
-    `placement` is where whatever has no other placement lives: by default the first stage, or cpu:0.
+    `placement` is where whatever has no other placement lives: by default the first stage, that of the first
+    GlobalTensor among the examples, or cpu:0. Such an example gives its input its layout.
     `sbp` maps globs over the names of parameters, buffers and inputs to their SBPs, and the rest are inferred.
     With `auto=True` the rest are searched for, and with `sbp="auto"` all of them.
     `stages` has a placement for each pipeline stage. `stage_of` maps module globs to stage ids, or is a function from
@@ -85,6 +86,7 @@ def compile(
     `dump_ir` is a folder for the IR after every pass.
     `progress` shows a bar on long compiles; by default, only on a terminal.
     """
+    examples = entry_examples(args, kwargs, entries, dynamic_shapes, max_sizes)
     request = layout_request(
         placement,
         sbp,
@@ -99,9 +101,9 @@ def compile(
         cpu,
         precision,
         padding,
+        example_placement(examples),
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
-    examples = entry_examples(args, kwargs, entries, dynamic_shapes, max_sizes)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
     return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
 

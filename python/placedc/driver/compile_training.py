@@ -10,7 +10,7 @@ from typing import Any
 from placedc.compiled import Plan
 from placedc.driver.arguments import Where
 from placedc.driver.compile import build_plan
-from placedc.driver.examples import entry_examples
+from placedc.driver.examples import entry_examples, example_placement
 from placedc.driver.request import layout_request
 from placedc.errors import CompileError
 from placedc.frontend.capture.models import capture
@@ -69,12 +69,25 @@ def compile_training(
         raise CompileError(f"`zero` must be 0, 1, 2 or 3, not {zero!r}")
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and 0 < clip_grad_norm < math.inf):
         raise CompileError(f"`clip_grad_norm` must be a positive number, not {clip_grad_norm!r}")
+    examples = entry_examples(args, kwargs, entries, dynamic_shapes)
     request = layout_request(
-        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None, padding
+        placement,
+        sbp,
+        auto,
+        stages,
+        stage_of,
+        microbatches,
+        memory_limit,
+        hardware,
+        layout,
+        ranks,
+        cpu,
+        None,
+        padding,
+        example_placement(examples),
     )
     for options in request.candidates:
         _require_schedule(schedule, options)
-    examples = entry_examples(args, kwargs, entries, dynamic_shapes)
     recipe = Recipe(optimizer, Settings(schedule, precision), zero, clip_grad_norm)
 
     captured = functools.cache(lambda: capture(model, examples, parameters_of(optimizer)))

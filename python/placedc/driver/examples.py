@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from placedc.errors import CompileError
+from placedc.frontend.capture.global_tensors import global_tensors_in
 from placedc.frontend.capture.models import Example
+from placedc.layout import Placement
 
 
 def entry_examples(
@@ -31,6 +33,12 @@ def entry_examples(
             )
     # An entry of an exported program has the example's sizes, unless it says otherwise.
     return {name: _example(*(*given, {})[:3]) for name, given in entries.items()}
+
+
+def example_placement(examples: Mapping[str, Example]) -> Placement | None:
+    """That of the first GlobalTensor."""
+    tensors = (x for example in examples.values() for x in global_tensors_in((example.args, example.kwargs)))
+    return next((x.placement for x in tensors), None)
 
 
 def _example(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: object) -> Example:

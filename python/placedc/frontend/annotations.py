@@ -12,13 +12,16 @@ from placedc.errors import LayoutError
 from placedc.frontend.tensors import element_of
 from placedc.layout import Layout, Placement, Shape, Split, as_sbp, sbp_text
 from placedc.layout import placement as as_placement
+from placedc.layout.global_tensor import GlobalTensor
 from placedc.layout.layout import fit_sbp
 
 _COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-def to_global(x: torch.Tensor, placement: Placement | str | None = None, sbp: object = None) -> torch.Tensor:
+def to_global[T: (torch.Tensor, GlobalTensor)](x: T, placement: Placement | str | None = None, sbp: object = None) -> T:
     """`x` in that layout. A part that is left out is inferred."""
+    if isinstance(x, GlobalTensor):
+        return x.to_global(placement, sbp)
     _require_tensor(x, "to_global takes")
     # Sizes may be symbolic here, so the importer checks the SBP against them.
     axes = None if sbp is None else sbp_text(as_sbp(sbp))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from placedc.errors import CompileError, LayoutError
-from placedc.layout import Sbp, sbp_text
+from placedc.layout import Layout, Sbp, sbp_text
 from placedc.layout.layout import fit_sbp
 from placedc.sizes import Size
 
@@ -35,6 +35,14 @@ class SbpGlobs:
                     f"{glob!r} says {sbp_text(sbp)} and {other_glob!r} says {sbp_text(other_sbp)}"
                 )
         return sbp
+
+    def require_agreement(self, names: Sequence[str], shape: Sequence[Size], layout: Layout) -> None:
+        """For a tensor that is a GlobalTensor, and so has a layout already."""
+        if (asked := self.sbp_of(names, shape)) not in (None, layout.sbp):
+            raise CompileError(
+                f"`{names[0]}` is a GlobalTensor in {layout}, and `sbp` gives it {sbp_text(asked or ())}: "
+                "leave out one of the two"
+            )
 
     def _fit(self, glob: str, name: str, shape: Sequence[Size]) -> tuple[Sbp, ...]:
         try:

@@ -100,6 +100,9 @@ class Importer:
         self.entries, self.weights, self.states, self.refusals = entries, table.weights(), states, Refusals()
         self.globs = SbpGlobs(sbp, [*table.keys, *{name: None for x in entries for name in x.signature.input_names}])
         self.asked = {key: self.globs.sbp_of(table.names_of(key), x.shape) for key, x in self.weights.items()}
+        self.layouts = captured.layouts
+        for key, layout in self.layouts.items():
+            self.globs.require_agreement(table.names_of(key), self.weights[key].shape, layout)
 
     def build(self, body: Callable[[Entry, Scope], Results]) -> Imported:
         with ir.Location.unknown():
@@ -141,11 +144,17 @@ class Importer:
         ports = {}
         for placeholder, name in zip(entry.inputs, entry.signature.input_names, strict=True):
             shape = traced_shape(examples[placeholder])
-            ports[placeholder] = port = Port("input", name, self.globs.sbp_of([name], shape))
+            port = Port("input", name, self.globs.sbp_of([name], shape))
+            if layout := entry.layouts.get(name):
+                self.globs.require_agreement([name], shape, layout)
+                port = Port("input", name, layout.sbp, layout.placement)
+            ports[placeholder] = port
             bound[placeholder] = add_argument(port, tensor_type(shape, element_of(examples[placeholder], name, shape)))
         by_key: dict[str, Value] = {}
         for placeholder, key in entry.keys.items():
-            ports[placeholder] = port = Port("state", key, self.asked[key])
+            layout = self.layouts.get(key)
+            port = Port("state", key, layout.sbp, layout.placement) if layout else Port("state", key, self.asked[key])
+            ports[placeholder] = port
             if key not in by_key:
                 type_ = tensor_type(self.weights[key].shape, self.weights[key].dtype)
                 by_key[key] = add_argument(port, type_) if key in self.states else _parameter(port, type_)
@@ -155,7 +164,11 @@ class Importer:
 
 def _parameter(port: Port, type_: ir.Type) -> Value:
     sbp = None if port.sbp is None else to_attribute(port.sbp)
-    return Value(placed.ParameterOp(type_, port.name, sbp=sbp, loc=source.location(port.name, None)).result)
+    with source.location(port.name, None):
+        if port.placement is None:
+            return Value(placed.ParameterOp(type_, port.name, sbp=sbp).result)
+        anywhere = placed.ParameterOp(type_, port.name).result
+        return Value(placed.ToGlobalOp(type_, anywhere, placement=to_attribute(port.placement), sbp=sbp).result)
 
 
 def _remove_unused(function: func.FuncOp, ports: list[Port], results: set[Port]) -> None:

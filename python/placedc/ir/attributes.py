@@ -72,6 +72,9 @@ INPUT = _declare("input", "port", _STRING, _ALWAYS, "The name of an input. On a 
 STATE = _declare("state", "port", _STRING, _ALWAYS, "The name of a state. On a result, the state's next value")
 OUTPUT = _declare("output", "port", _STRING, _ALWAYS, "The name of an output")
 ASKED_SBP = _declare("sbp", "port", _own("sbp"), Lifetime("import", "local"), "The SBP that the user asked for")
+ASKED_PLACEMENT = _declare(
+    "placement", "port", _own("placement"), Lifetime("import", "local"), "The placement of a GlobalTensor"
+)
 CONDITIONS = _declare(
     "conditions", "function", _STRINGS, Lifetime("import", "local"), "What the sizes of a call's inputs must satisfy"
 )

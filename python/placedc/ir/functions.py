@@ -10,9 +10,18 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import func
 
-from placedc.ir.attributes import ASKED_SBP, CLASS, DEVICE, ENTRY, INPUT, OUTPUT, STATE, WORKER_NAMES
-from placedc.ir.types import entries_from, integers, integers_from, items_from, sbp_from, string_from, to_attribute
-from placedc.layout import Sbp, Worker, placement
+from placedc.ir.attributes import ASKED_PLACEMENT, ASKED_SBP, CLASS, DEVICE, ENTRY, INPUT, OUTPUT, STATE, WORKER_NAMES
+from placedc.ir.types import (
+    entries_from,
+    integers,
+    integers_from,
+    items_from,
+    placement_from,
+    sbp_from,
+    string_from,
+    to_attribute,
+)
+from placedc.layout import Placement, Sbp, Worker, placement
 from placedc.plan.program import Role
 
 _ROLES: dict[Role, str] = {"input": INPUT, "state": STATE, "output": OUTPUT}
@@ -25,9 +34,11 @@ class Port:
     role: Role
     name: str
     sbp: tuple[Sbp, ...] | None = None  # what the user asked for
+    placement: Placement | None = None  # likewise
 
     def to_attribute(self) -> ir.Attribute:
         asked = {} if self.sbp is None else {ASKED_SBP: to_attribute(self.sbp)}
+        asked |= {} if self.placement is None else {ASKED_PLACEMENT: to_attribute(self.placement)}
         return ir.DictAttr.get({_ROLES[self.role]: ir.StringAttr.get(self.name), **asked})
 
 
@@ -110,7 +121,8 @@ def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterat
     for position, attributes in enumerate(given):
         sbp = sbp_from(attributes[ASKED_SBP]) if ASKED_SBP in attributes else None
         role = next((role for role in _ROLES if _ROLES[role] in attributes), None)
-        yield Port(role, string_from(attributes[_ROLES[role]]), sbp) if role else Port(default, str(position), sbp)
+        where = placement_from(attributes[ASKED_PLACEMENT]) if ASKED_PLACEMENT in attributes else None
+        yield Port(role or default, string_from(attributes[_ROLES[role]]) if role else str(position), sbp, where)
 
 
 # After `partition`, the module lists its workers, and each function the entry and the workers that it is for.

@@ -14,6 +14,7 @@ from placedc.errors import CompileError
 from placedc.frontend.capture import dataflow, gradients, state
 from placedc.frontend.capture.dataflow import DRAW, LABEL
 from placedc.frontend.capture.fakes import Base, Fakes, Held
+from placedc.frontend.capture.global_tensors import GlobalConstants
 from placedc.frontend.capture.origins import Origins
 from placedc.frontend.capture.overrides import overridden
 from placedc.frontend.capture.randomness import GeneratorModel
@@ -27,6 +28,7 @@ from placedc.frontend.dynamic_shapes import Varying
 from placedc.frontend.frames import node_location
 from placedc.frontend.tensors import element_of, from_numpy, memory_of
 from placedc.ir.source import SourceError
+from placedc.layout import Layout
 from placedc.plan.signature import Signature
 
 
@@ -42,6 +44,8 @@ class Job:
     held: Held
     parameters: Sequence[torch.Tensor] | None  # to differentiate for
     varying: Varying
+    constants: GlobalConstants
+    layouts: Mapping[str, Layout]  # of the inputs whose examples have one
 
 
 @dataclass
@@ -65,7 +69,7 @@ class Call:
         self.assumed: dict[Hashable, torch.Tensor] = {}  # the tensors whose values tracing has relied on, by memory
         self.writes: dict[Node, Node] = {}
         self.gradients: dict[int, Node] = {}  # by position in `job.parameters`
-        user_code, generator = UserCode(self._recorder, self._fakes), GeneratorModel(self._recorder)
+        user_code, generator = UserCode(self._recorder, self._fakes, job.constants), GeneratorModel(self._recorder)
         examples, structure = pytree.tree_flatten((job.args, job.kwargs))
         examples = [from_numpy(x) if isinstance(x, np.ndarray) else x for x in examples]
         on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()

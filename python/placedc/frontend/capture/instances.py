@@ -16,6 +16,8 @@ def instance_sizes(job: Job, general: Call) -> dict[str, int] | None:
     """The values of the symbols of `general` at which it is this call, if there are any."""
     if job.varying or not general.job.varying or repr(job.signature) != repr(general.job.signature):
         return None
+    if job.layouts != general.job.layouts:
+        return None
     own, values = _leaves(job), dict[str, int]()
     for position, (x, other) in enumerate(zip(own, _leaves(general.job), strict=True)):
         if isinstance(x, torch.Tensor) and not _are_alike(x, other):

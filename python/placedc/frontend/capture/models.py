@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -22,6 +23,7 @@ from placedc.frontend.capture.call import Call, Job
 from placedc.frontend.capture.exported import load_program, program_dimensions, program_inputs, run_program
 from placedc.frontend.capture.failures import explained
 from placedc.frontend.capture.fakes import Held
+from placedc.frontend.capture.global_tensors import GlobalConstants, as_examples, input_layouts
 from placedc.frontend.capture.gradients import refuse_accumulator_hooks
 from placedc.frontend.capture.instances import instance_sizes
 from placedc.frontend.capture.repeat import repeatable_call, require_independent
@@ -30,7 +32,9 @@ from placedc.frontend.capture.structure import module_signature, program_signatu
 from placedc.frontend.capture.symbols import Symbols
 from placedc.frontend.dynamic_shapes import varying_dimensions
 from placedc.frontend.rotary import traceable_rotary
+from placedc.frontend.tensors import memory_of
 from placedc.frontend.weights import WeightTable
+from placedc.layout import Layout
 from placedc.plan.signature import Signature
 
 Model: TypeAlias = torch.nn.Module | ExportedProgram
@@ -61,6 +65,7 @@ class Entry:
     written: list[str]
     gradients: list[int]  # positions among the parameters
     symbols: Symbols
+    layouts: Mapping[str, Layout]  # by name, of the inputs whose examples are GlobalTensors
     sizes: Mapping[str, int] | None = None  # if it is another entry's trace, with these values for the symbols
 
 
@@ -69,6 +74,7 @@ class Captured:
     entries: list[Entry]
     weights: WeightTable
     modules: list[str]  # the path of each
+    layouts: dict[str, Layout]  # by key, of the weights that are GlobalTensors
 
     @property
     def written(self) -> set[str]:
@@ -83,17 +89,18 @@ def capture(
 
     Given `parameters`, the model returns a loss, and each entry has their gradients too.
     """
-    with _ONE_AT_A_TIME, traceable_rotary(model):
+    constants = GlobalConstants()
+    with _ONE_AT_A_TIME, traceable_rotary(model), ExitStack() as stack:
         model = _as_model(model, is_trained=parameters is not None)
-        start, kind = Snapshot(model if isinstance(model, torch.nn.Module) else None), type(model).__name__
-        held, calls, instances = _held_by(model, start), dict[str, Call](), {}
+        start = stack.enter_context(constants.standing_in(model if isinstance(model, torch.nn.Module) else None))
+        held, calls, instances, kind = _held_by(model, start), dict[str, Call](), {}, type(model).__name__
         with torch.inference_mode(False), torch.enable_grad():
             refuse_accumulator_hooks(parameters or (), held)
         try:
             # Those whose sizes vary go first, since their traces may serve others.
             for name in sorted(examples, key=lambda name: Example(*examples[name]).dynamic_shapes in (None, {})):
                 with explained(kind, name if len(examples) > 1 else None):
-                    job = _job(model, Example(*examples[name]), held, parameters)
+                    job = _job(model, Example(*examples[name]), held, constants, parameters)
                     found = ((other, instance_sizes(job, call)) for other, call in calls.items())
                     if instance := next((x for x in found if x[1] is not None), None):
                         instances[name] = instance
@@ -110,7 +117,8 @@ def capture(
     weights = WeightTable(held.registered, held.saved)
     entries = {name: _entry(name, calls[name], weights) for name in examples if name in calls}
     entries |= {name: replace(entries[other], name=name, sizes=sizes) for name, (other, sizes) in instances.items()}
-    return Captured([entries[name] for name in examples], weights, _module_paths(model))
+    layouts = {key: layout for key, x in weights.tensors.items() if (layout := constants.layouts.get(memory_of(x)))}
+    return Captured([entries[name] for name in examples], weights, _module_paths(model), layouts)
 
 
 def _as_model(model: object, is_trained: bool) -> Model:
@@ -150,8 +158,10 @@ def _held_by(model: Model, start: Snapshot) -> Held:
     return tensors
 
 
-def _job(model: Model, example: Example, held: Held, parameters: Sequence[torch.Tensor] | None) -> Job:
-    args, kwargs, spec, max_sizes = example
+def _job(
+    model: Model, example: Example, held: Held, constants: GlobalConstants, parameters: Sequence[torch.Tensor] | None
+) -> Job:
+    (args, kwargs), spec, max_sizes = as_examples((example.args, example.kwargs)), *example[2:]
     if max_sizes and not (isinstance(model, ExportedProgram) and spec is None):
         raise CompileError("`max_sizes` bounds an exported program's own sizes. In `dynamic_shapes`, use Dim(max=...)")
     if isinstance(model, ExportedProgram):
@@ -162,7 +172,8 @@ def _job(model: Model, example: Example, held: Held, parameters: Sequence[torch.
         else:
             declared = inspect.Signature([inspect.Parameter(name, _EITHER_WAY) for name in signature.order])
             varying = varying_dimensions(model, declared, args, kwargs, spec)
-        return Job(None, functools.partial(run_program, model), args, kwargs, signature, held, parameters, varying)
+        run, layouts = functools.partial(run_program, model), input_layouts(signature, example.args, example.kwargs)
+        return Job(None, run, args, kwargs, signature, held, parameters, varying, constants, layouts)
     implied = _implied_arguments(model, args, kwargs)
     signature = module_signature(model, args, kwargs | implied, implied)
     varying = {} if spec is None else varying_dimensions(model, inspect.signature(model.forward), args, kwargs, spec)
@@ -170,7 +181,8 @@ def _job(model: Model, example: Example, held: Held, parameters: Sequence[torch.
     def forward(_: object, args: Any, kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
-    return Job(model, forward, args, kwargs | implied, signature, held, parameters, varying)
+    layouts = input_layouts(signature, example.args, example.kwargs)
+    return Job(model, forward, args, kwargs | implied, signature, held, parameters, varying, constants, layouts)
 
 
 def _implied_arguments(model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -205,9 +217,8 @@ def _entry(name: str, call: Call, weights: WeightTable) -> Entry:
             keys[node.name] = weights.add(call.job.held.name_of(tensor), tensor)
     signature = with_output(call.job.signature, call.output_leaves, call.output_structure)
     inputs, written = [node.name for node in call.inputs], [node.name for node in call.writes]
-    return Entry(
-        name, call.graph, call.origins.calls, signature, inputs, keys, written, list(call.gradients), call.symbols
-    )
+    calls, gradients = call.origins.calls, list(call.gradients)
+    return Entry(name, call.graph, calls, signature, inputs, keys, written, gradients, call.symbols, call.job.layouts)
 
 
 def _module_paths(model: Model) -> list[str]:

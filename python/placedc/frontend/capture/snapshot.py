@@ -24,6 +24,8 @@ import torch
 import xxhash
 
 from placedc.frontend.capture.recorder import is_real
+from placedc.layout import Placement
+from placedc.layout.global_tensor import GlobalTensor
 
 MISSING = "nothing"
 
@@ -31,7 +33,7 @@ MISSING = "nothing"
 _LIBRARIES = frozenset([*sys.stdlib_module_names, "numpy", "placedc", "torch", "transformers"])
 # Their objects are shared with other threads, and no result depends on them.
 _SERVICES = frozenset(["asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "tqdm"])
-_VALUES = (numbers.Number, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, range)
+_VALUES = (Placement, numbers.Number, str, bytes, type(None), enum.Enum, np.generic, torch.dtype, torch.device, range)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 # Code that uses one of these names may get another value on each call, and leave no trace of it.
@@ -51,6 +53,7 @@ class Snapshot:
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
         self.arrays: dict[str, np.ndarray] = {}
+        self.global_tensors: dict[str, GlobalTensor] = {}
         self.used_names: set[str] = set()  # all that the model's own functions mention
         self.may_vary = False
         self._restorers: list[Callable[[], Any]] = []
@@ -68,6 +71,9 @@ class Snapshot:
 
     def _visit(self, name: str, x: Any) -> None:
         self.values[name] = summary(x)
+        if isinstance(x, GlobalTensor):
+            self.global_tensors[name] = x
+            return
         is_traced = isinstance(x, _SYMBOLS) or (isinstance(x, torch.Tensor) and not is_real(x))
         if isinstance(x, _VALUES) or is_traced or id(x) in self._seen or _package_of(type(x)) in _SERVICES:
             return

@@ -18,12 +18,14 @@ from placedc.frontend.capture.control_flow import CONTROL_FLOW
 from placedc.frontend.capture.copies import copying_function
 from placedc.frontend.capture.failures import is_from_tracing
 from placedc.frontend.capture.fakes import Fakes
+from placedc.frontend.capture.global_tensors import GlobalConstants
 from placedc.frontend.capture.guards import guard_squeeze
 from placedc.frontend.capture.loops import Use
 from placedc.frontend.capture.origins import next_autograd_number
 from placedc.frontend.capture.recorder import Dependence, Recorder, untraced
 from placedc.frontend.capture.size_functions import TAKING_SIZES
 from placedc.frontend.tensors import type_text
+from placedc.layout.global_tensor import GlobalTensor
 
 # These give Python a tensor's values. The first two can do without them, by giving symbols.
 _READS = dict.fromkeys([Tensor.item, Tensor.tolist], Dependence.NOTHING) | {
@@ -37,9 +39,9 @@ _LOOKED_INTO = ("torch.nn.functional", "torch.autograd")
 
 
 class UserCode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, fakes: Fakes) -> None:
+    def __init__(self, recorder: Recorder, fakes: Fakes, constants: GlobalConstants) -> None:
         super().__init__()
-        self.recorder, self._fakes = recorder, fakes
+        self.recorder, self._fakes, self._constants = recorder, fakes, constants
         self._use: Use = lambda x: x  # what the loops that the model is in read in place of a tensor
         self._indexing = _NonStrictTorchFunctionHandler()  # which knows how to index by a number from data
 
@@ -73,6 +75,8 @@ class UserCode(TorchFunctionMode):
     def _faked(self, x: Any) -> Any:
         if isinstance(x, Tensor):
             return self._use(self._fakes.traced(x))
+        if isinstance(x, GlobalTensor):  # one that forward has made, or that could not be replaced where it is held
+            return self._faked(self._constants.stand_in(x))
         if type(x) in (tuple, list):
             return type(x)(map(self._faked, x))
         if type(x) is dict:

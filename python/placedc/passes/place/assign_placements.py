@@ -5,7 +5,8 @@ After:   %x is on the default placement; %g, %w and %y are on #q
 
 An op goes to the stage that claims it, or else where its operands are: it follows a `to_global` first, then the latest
 stage, then the default. What depends on no input (weights, constants, random values) is made wherever it is used. In a
-pipeline, so is what no stage claims and depends only on inputs, such as a mask.
+pipeline, so is what no stage claims and depends only on inputs, such as a mask. An argument that has a placement of
+its own stays there, and is moved to the ops that read it.
 """
 
 from collections import defaultdict
@@ -47,7 +48,9 @@ def assign_placements(module: ir.Module, options: Options) -> None:
         _place_backwards(function, options.placement, wanted_by)
         order = {op: number for number, op in enumerate(body_ops(function))}
         for argument, port in arguments_of(function):
-            if where_of(argument) is None:
+            if port.placement:
+                set_where(argument, port.placement)
+            elif where_of(argument) is None:
                 uses = sorted(users(argument), key=lambda use: order.get(use[0], len(order)))
                 wanted = list(filter(None, (wanted_by(*use) for use in uses))) or [options.placement]
                 home = first_stages[argument] if first_stages.get(argument) in wanted else wanted[0]
