@@ -4,13 +4,14 @@ Each entry point is a function. An argument is an `input` or a `state`. A result
 `state` of the same name, or the new value of an `input` that the model mutates.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 from mlir.dialects import func
 
 from placedc.ir.attributes import ASKED_PLACEMENT, ASKED_SBP, CLASS, DEVICE, ENTRY, INPUT, OUTPUT, STATE, WORKER_NAMES
+from placedc.ir.memo import memoized
 from placedc.ir.types import (
     entries_from,
     integers,
@@ -116,13 +117,22 @@ def update_type(function: func.FuncOp) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
 
 
-def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> Iterator[Port]:
-    given = map(entries_from, items_from(function.attributes[key])) if key in function.attributes else [{}] * count
-    for position, attributes in enumerate(given):
+def _ports(function: func.FuncOp, key: str, count: int, default: Role) -> tuple[Port, ...]:
+    if key not in function.attributes:
+        return tuple(Port(default, str(position)) for position in range(count))
+    return _ports_from(function.attributes[key], default)
+
+
+@memoized
+def _ports_from(array: ir.Attribute, default: Role) -> tuple[Port, ...]:
+    ports = []
+    for position, attributes in enumerate(map(entries_from, items_from(array))):
         sbp = sbp_from(attributes[ASKED_SBP]) if ASKED_SBP in attributes else None
         role = next((role for role in _ROLES if _ROLES[role] in attributes), None)
         where = placement_from(attributes[ASKED_PLACEMENT]) if ASKED_PLACEMENT in attributes else None
-        yield Port(role or default, string_from(attributes[_ROLES[role]]) if role else str(position), sbp, where)
+        name = string_from(attributes[_ROLES[role]]) if role else str(position)
+        ports.append(Port(role or default, name, sbp, where))
+    return tuple(ports)
 
 
 # After `partition`, the module lists its workers, and each function the entry and the workers that it is for.

@@ -91,4 +91,11 @@ def drop_dead_ops(function: func.FuncOp) -> None:
 
 def clean_up(module: ir.Module) -> None:
     """Drops dead ops and merges equal ones."""
-    PassManager.parse("builtin.module(canonicalize{region-simplify=disabled},cse)").run(module.operation)
+    run_passes(module, "canonicalize{region-simplify=disabled max-iterations=1},cse")
+
+
+def run_passes(module: ir.Module, pipeline: str) -> None:
+    """Runs MLIR's own passes. Verifying after each of them would take as long as they do."""
+    manager = PassManager.parse(f"builtin.module({pipeline})")
+    manager.enable_verifier(False)
+    manager.run(module.operation)

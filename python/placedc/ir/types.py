@@ -10,6 +10,7 @@ from mlir import ir
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.ir.downcast import downcast
+from placedc.ir.memo import memoized
 from placedc.ir.source import SourceError
 from placedc.layout import Layout, Placement, Sbp, Shape, as_sbp, placement, sbp_text
 from placedc.sizes import Extent, Size, is_static, parse_size, product, size_text, static_shape
@@ -17,7 +18,6 @@ from placedc.sizes import Extent, Size, is_static, parse_size, product, size_tex
 _DYNAMIC = ir.ShapedType.get_dynamic_size()
 _EXTENTS = "#placed.extents<"
 
-# Every pass asks for element types, so they are neither printed nor parsed.
 _FLOAT_DTYPES: dict[Any, DType] = {
     ir.F64Type: dtypes.FLOAT64,
     ir.F32Type: dtypes.FLOAT32,
@@ -42,6 +42,11 @@ def element_type(dtype: DType) -> ir.Type:
 
 
 def tensor_type(shape: Sequence[Size], dtype: DType, where: Layout | Placement | None = None) -> ir.Type:
+    return _tensor_type(ir.Context.current, tuple(shape), dtype, where)
+
+
+@memoized
+def _tensor_type(context: ir.Context, shape: Shape, dtype: DType, where: Layout | Placement | None) -> ir.Type:
     if is_static(*shape):
         return ir.RankedTensorType.get(
             static_shape(shape), element_type(dtype), None if where is None else to_attribute(where)
@@ -57,29 +62,37 @@ def tensor_type_of(value: ir.Value) -> ir.RankedTensorType:
 
 
 def shape_of(value: ir.Value) -> Shape:
-    return shape_in(tensor_type_of(value))
+    return shape_in(value.type)
 
 
-def shape_in(type_: ir.RankedTensorType) -> Shape:
-    if _DYNAMIC not in (dims := type_.shape):
+@memoized
+def shape_in(type_: ir.Type) -> Shape:
+    tensor = downcast(type_, ir.RankedTensorType)
+    if _DYNAMIC not in (dims := tensor.shape):
         return tuple(dims)
-    extents = iter(_extents(str(type_.encoding))[0])
+    extents = iter(_extents(str(tensor.encoding))[0])
     return tuple(next(extents) if size == _DYNAMIC else size for size in dims)
 
 
 def dtype_of(value: ir.Value) -> DType:
-    return dtype_in(tensor_type_of(value))
+    return dtype_in(value.type)
 
 
-def dtype_in(type_: ir.RankedTensorType) -> DType:
-    element = type_.element_type
+@memoized
+def dtype_in(type_: ir.Type) -> DType:
+    element = downcast(type_, ir.RankedTensorType).element_type
     if isinstance(element, ir.IntegerType):
         return dtypes.UINT8 if element.is_unsigned else _SIGNLESS_DTYPES[element.width]
     return _FLOAT_DTYPES[type(element)]
 
 
 def size_of(value: ir.Value) -> Size:
-    return product(shape_of(value))
+    return _size_in(value.type)
+
+
+@memoized
+def _size_in(type_: ir.Type) -> Size:
+    return product(shape_in(type_))
 
 
 def bytes_of(value: ir.Value) -> Size:
@@ -88,12 +101,17 @@ def bytes_of(value: ir.Value) -> Size:
 
 def where_of(value: ir.Value) -> Layout | Placement | None:
     """What is known so far of where a value lives."""
-    encoding = tensor_type_of(value).encoding
+    return _where_in(value.type)
+
+
+@memoized
+def _where_in(type_: ir.Type) -> Layout | Placement | None:
+    encoding = downcast(type_, ir.RankedTensorType).encoding
     return None if encoding is None else _where(str(encoding))
 
 
 def layout_of(value: ir.Value) -> Layout:
-    return layout_in(tensor_type_of(value))
+    return layout_in(value.type)
 
 
 def placement_of(value: ir.Value) -> Placement:
@@ -108,22 +126,30 @@ def set_where(value: ir.Value, where: Layout | Placement | None) -> None:
 
 
 def to_attribute(value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
+    return _attribute(ir.Context.current, value)
+
+
+@memoized
+def _attribute(context: ir.Context, value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
     # The bindings have no constructors for a dialect's own attributes; their syntax is the interface.
     return ir.Attribute.parse(_syntax(value))
 
 
+@memoized
 def layout_from(attribute: ir.Attribute) -> Layout:
     return _layout(str(attribute))
 
 
-def layout_in(type_: ir.RankedTensorType) -> Layout:
-    return downcast(_where(str(type_.encoding)), Layout)
+def layout_in(type_: ir.Type) -> Layout:
+    return downcast(_where_in(type_), Layout)
 
 
+@memoized
 def placement_from(attribute: ir.Attribute) -> Placement:
     return _placement(str(attribute))
 
 
+@memoized
 def sbp_from(attribute: ir.Attribute) -> tuple[Sbp, ...]:
     return as_sbp(str(attribute).removeprefix("#placed.sbp<").removesuffix(">"))
 
@@ -185,7 +211,6 @@ def _extents(text: str) -> tuple[list[Size], str]:
     return [parse_size(extent) for extent in extents.split('"')[1::2]], where.removeprefix(", ")
 
 
-@lru_cache(maxsize=4096)
 def _where(text: str) -> Layout | Placement | None:
     if text.startswith(_EXTENTS):
         text = _extents(text)[1]

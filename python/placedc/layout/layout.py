@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, overload
 
 from placedc.errors import LayoutError
@@ -31,6 +31,13 @@ class Layout:
 
     placement: Placement
     sbp: tuple[Sbp, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.placement.ranks, self.sbp))
 
     @staticmethod
     def of(placement: Placement | str, sbp: object, shape: Sequence[Size]) -> "Layout":

@@ -46,6 +46,7 @@ def route(shape: Shape, source: Layout, target: Layout) -> tuple[Transfer, ...]:
     return min((tuple(plan_transfer(shape, *step) for step in path) for path in possible), key=_moved)
 
 
+@lru_cache(maxsize=4096)
 def moved_elements(shape: Shape, source: Layout, target: Layout) -> int:
     return 0 if source == target else _moved(route(shape, source, target))
 

@@ -7,8 +7,9 @@ from mlir import ir
 from mlir.dialects._ods_common import _cext
 
 import placedc.ir.dialect.placed as placed
+from placedc.ir import memo
 
-__all__ = ["cpu_has", "new_context", "placed"]
+__all__ = ["cpu_has", "load_dialects", "new_context", "placed"]
 
 # The bindings use our op classes only if `<prefix>.placed` can be imported.
 _cext.globals.append_dialect_search_prefix(__name__)
@@ -22,11 +23,19 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def new_context() -> ir.Context:
-    context = ir.Context()
+    """Loading all of MLIR's dialects would take longer than a small compile's passes. See `load_dialects`."""
+    memo.forget()
+    context = ir.Context(load_on_create_dialects=["func"])
     # The work is Python's, and a pool of idle threads would not survive a fork.
     context.enable_multithreading(False)
     _library.placedLoadDialect(ctypes.c_void_p(_capsule_pointer(context._CAPIPtr, b"mlir.ir.Context._CAPIPtr")))
     return context
+
+
+def load_dialects(*names: str) -> None:
+    """Builders need theirs to be loaded. The parser and MLIR's passes load their own."""
+    for name in names:
+        ir.Context.current.get_dialect_descriptor(name)
 
 
 def cpu_has(triple: str, cpu: str, feature: str) -> bool:

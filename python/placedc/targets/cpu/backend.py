@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mlir import ir
 
-from placedc.ir.dialect import placed
+from placedc.ir.dialect import load_dialects, placed
 from placedc.ir.kernels import size_arguments
 from placedc.plan.program import CpuKernel
 from placedc.targets.cpu.generate import generate_kernel
@@ -22,6 +22,7 @@ def generate_module(
     kernels: Sequence[placed.KernelOp], target: CpuTarget, first: int = 0
 ) -> tuple[ir.Module, list[CpuKernel]]:
     """The kernels in the vector dialect, numbered from `first`."""
+    load_dialects("arith", "llvm", "math", "memref", "scf", "vector")
     module, generated = ir.Module.create(ir.Location.unknown()), []
     for number, kernel in enumerate(kernels, first):
         with ir.InsertionPoint(module.body), kernel.location:

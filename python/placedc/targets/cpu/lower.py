@@ -6,19 +6,19 @@ from pathlib import Path
 
 from mlir import ir
 from mlir.dialects import llvm
-from mlir.passmanager import PassManager
 
 from placedc.codegen.register import integer_type
 from placedc.codegen.toolchain import linker, llvm_tool, run_tool
 from placedc.errors import CompileError
+from placedc.ir.rewrite import run_passes
 from placedc.plan.cpu_features import host_architecture
 from placedc.targets.cpu.target import CpuTarget
 
-# `canonicalize` takes more than linear time, and most of what an emitter repeats is gone after `cse`.
+# `canonicalize` would take longer than all of these, and LLVM does the same.
 _TO_LLVM = (
-    "builtin.module(cse,canonicalize,cse,convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
+    "cse,convert-math-to-libm,convert-scf-to-cf,convert-vector-to-llvm,"
     "finalize-memref-to-llvm,convert-func-to-llvm{use-bare-ptr-memref-call-conv=1},convert-arith-to-llvm,"
-    "convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
+    "convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts"
 )
 # The generators have vectorised and unrolled what should be.
 _OPTIMISE = ["-passes=default<O2>", "-vectorize-loops=false", "-vectorize-slp=false", "-disable-loop-unrolling"]
@@ -29,7 +29,7 @@ _KEEP_ORDER = "-enable-misched=false"
 
 def to_llvm_ir(module: ir.Module) -> str:
     """Lowers `module` in place. Each kernel's symbol then takes its buffers as one array, as the executor calls it."""
-    PassManager.parse(_TO_LLVM).run(module.operation)
+    run_passes(module, _TO_LLVM)
     for function in list(module.body.operations):
         if isinstance(function, llvm.LLVMFuncOp) and len(function.body.blocks):
             with ir.InsertionPoint(function), function.location:
@@ -75,6 +75,7 @@ def _add_entry(body: llvm.LLVMFuncOp) -> None:
     symbol, pointer = body.sym_name.value, llvm.PointerType.get()
     body.sym_name = ir.StringAttr.get(f"{symbol}.body")
     body.linkage = ir.Attribute.parse("#llvm.linkage<internal>")
+    body.no_inline = True  # or LLVM would optimise all of it a second time, inside the entry
     entry = llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, i64, i64)>")))
     block = ir.Block.create_at_start(entry.body, [pointer, integer_type(), integer_type()])
     table, *tasks = block.arguments

@@ -10,7 +10,7 @@ from mlir.dialects import gpu
 from msgspec.structs import replace
 
 from placedc.codegen.kernel_cost import kernel_cost
-from placedc.ir.dialect import placed
+from placedc.ir.dialect import load_dialects, placed
 from placedc.ir.downcast import downcast
 from placedc.ir.kernels import members_of
 from placedc.ir.types import size_of
@@ -39,6 +39,7 @@ def _generate(kernel: placed.KernelOp, module: int, symbol: str) -> CudaKernel:
 
 def generate_module(kernels: Sequence[placed.KernelOp], number: int = 0) -> tuple[ir.Module, list[CudaKernel]]:
     """The `gpu.module` of this number, with a function for each kernel that has work."""
+    load_dialects("arith", "gpu", "llvm", "math", "memref", "nvgpu", "nvvm", "scf", "vector")
     module, records = ir.Module.create(ir.Location.unknown()), list[CudaKernel]()
     module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
     with ir.InsertionPoint(module.body):

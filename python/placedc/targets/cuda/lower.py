@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import llvm
-from mlir.passmanager import PassManager
 
 from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool, run_tool
+from placedc.ir.rewrite import run_passes
 from placedc.targets.cuda.overlap import with_overlap
 from placedc.targets.cuda.target import OLDEST
 from placedc.targets.cuda.warp_groups import with_warp_groups
 
 # `canonicalize` is slow on the repeated ops that `cse` removes.
 _TO_NVVM = (
-    "builtin.module(cse,canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
+    "cse,canonicalize,cse,convert-nvgpu-to-nvvm,convert-scf-to-cf,"
     "gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=1}),"
-    "convert-vector-to-llvm,convert-arith-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
+    "convert-vector-to-llvm,convert-arith-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts"
 )
 # One PTX serves every architecture: it uses nothing that the oldest lacks.
 _MACHINE = ["-mtriple=nvptx64-nvidia-cuda", f"-mcpu=sm_{OLDEST}", "-mattr=+ptx80"]
@@ -33,7 +33,7 @@ _USAGE = re.compile(
 
 def to_llvm_ir(module: ir.Module) -> str:
     """Lowers `module`, which holds one `gpu.module`, in place."""
-    PassManager.parse(_TO_NVVM).run(module.operation)
+    run_passes(module, _TO_NVVM)
     return llvm.translate_module_to_llvmir(module.body.operations[0].operation)
 
 
