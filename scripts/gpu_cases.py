@@ -7,7 +7,7 @@ checked and timed, and STREAMING is only timed. `gpu_kinds.py` says what a case 
 from functools import partial
 
 import torch
-from gpu_kinds import TOLERANCES, Case, Decoding, Training, TwoGpus  # noqa: F401
+from gpu_kinds import TOLERANCES, Case, Decoding, Rounded, Training, TwoGpus  # noqa: F401
 from gpu_models import Function, gpt2_loss, language_model, llama, resnet
 from torch import nn
 from torch.export import Dim
@@ -98,6 +98,17 @@ def few_rows():
 
     inputs = torch.randn(3, 72), torch.randn(4, 2304), torch.randn(2304, 24)
     return Function(run, norm=nn.LayerNorm(72), gated=nn.Linear(72, 600), odd=nn.Linear(72, 4099)), inputs
+
+
+def quantized(rows):
+    """Many rows go through tensor cores in bf16, and a few are multiplied in fp32."""
+
+    def run(ids, table, gate, up, down):
+        x = table(ids)
+        return x, down(F.silu(gate(x)) * up(x))
+
+    layers = {"gate": nn.Linear(576, 96), "up": nn.Linear(576, 96), "down": nn.Linear(96, 37)}
+    return Function(run, table=nn.Embedding(50, 576), **layers), (torch.randint(50, (rows,)),)
 
 
 def few_queries():
@@ -230,6 +241,11 @@ KERNELS = {
     },
     "few-rows-fp32": Case(few_rows),
     "few-rows-int8": Case(few_rows, torch.bfloat16, (("precision", "int8"),)),
+    **{
+        f"{name}-{precision}": Rounded(partial(quantized, rows), options=(("precision", precision),), slack=slack)
+        for name, rows, slack in (("few-rows", 2, 1), ("tiled-matmuls", 21, 100))
+        for precision in ("int4", "w8a8")
+    },
     "few-queries-fp32": Case(few_queries),
     "few-of-any-size": Case(few_of_any_size, torch.bfloat16, (FEW_SIZES,)),
     "tiled-matmuls-fp32": Case(tiled_matmuls),

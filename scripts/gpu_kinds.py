@@ -120,6 +120,15 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Rounded(Case):
+    """Its weights are stored in blocks, so it is compared with a model that has the same rounded weights."""
+
+    def _errors(self, run, reference, draw, where):
+        reference.load_state_dict({name: torch.from_numpy(x) for name, x in run.state_dict().items()})
+        return super()._errors(run, reference, draw, where)
+
+
+@dataclass(frozen=True)
 class TwoGpus(Case):
     """Two ranks, whose exchanges must stay inside one graph. A machine with one GPU passes it off as two."""
 

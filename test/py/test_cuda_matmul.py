@@ -136,3 +136,12 @@ def test_rows_and_depths_that_vary(standin, monkeypatch):
         for count in (150, 1, 70):
             x = half(count, 16)
             assert_matches(run(x, weight), products(x, weight), BF16)
+
+
+@pytest.mark.parametrize("name", ["few-rows-int4", "tiled-matmuls-int4"])
+def test_blocks_are_unpacked_in_the_matmul(name):
+    case = gpu_cases.KERNELS[name]
+    plan, (model, _) = case.compile("sm_90"), case.build()
+    (used,) = footprints(plan.manifest).values()
+    assert kinds_of(plan).count("matmul") == 2 and used.total - used.weights < model.parts.gate.weight.nbytes
+    assert (b"mma.sync" in plan.images[-1]) == name.startswith("tiled")

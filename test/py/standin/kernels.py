@@ -23,6 +23,7 @@ _CALLS = {
     "llvm.nvvm.shfl.sync.bfly.i32": "standin_shuffle",
     "llvm.nvvm.cp.async.cg.shared.global.16": "standin_copy_whole",
     "llvm.nvvm.cp.async.cg.shared.global.16.s": "standin_copy",
+    "llvm.nvvm.cp.async.ca.shared.global.4": "standin_copy_word",
     "llvm.nvvm.ex2.approx.ftz.f32": "exp2f",
     "llvm.nvvm.cp.async.commit.group": "standin_commit",
     "llvm.nvvm.cp.async.wait.group": "standin_wait",

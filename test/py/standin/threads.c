@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
   char *to, *from;
-  int size, group;
+  int size, group, width;
 } Copy;
 
 typedef struct {
@@ -129,26 +129,28 @@ void standin_barrier(int32_t number) { pause_at(BARRIER); }
 void *standin_given(void) { return &threads[current].given; }
 
 /// An asynchronous copy may write at any time until it is waited for. So it writes NaN at once, and its data at the last.
-void standin_copy(char *to, char *from, int32_t size) {
+static void start_copy(char *to, char *from, int32_t size, int32_t width) {
   Thread *thread = &threads[current];
   if (thread->copy_count == MAX_COPIES)
     fail("has too many copies in flight");
   if (size)
-    standin_access(from, size, 16, false);
-  standin_access(to, 16, 16, true);
-  memset(to, 0xFF, 16);
-  thread->copies[thread->copy_count++] = (Copy){to, from, size, thread->group};
+    standin_access(from, size, width, false);
+  standin_access(to, width, width, true);
+  memset(to, 0xFF, width);
+  thread->copies[thread->copy_count++] = (Copy){to, from, size, thread->group, width};
 }
 
-void standin_copy_whole(char *to, char *from) { standin_copy(to, from, 16); }
+void standin_copy(char *to, char *from, int32_t size) { start_copy(to, from, size, 16); }
+void standin_copy_whole(char *to, char *from) { start_copy(to, from, 16, 16); }
+void standin_copy_word(char *to, char *from) { start_copy(to, from, 4, 4); }
 void standin_commit(void) { threads[current].group++; }
 
 void standin_wait(int32_t groups_left) {
   Thread *thread = &threads[current];
   Copy *copy = thread->copies;
   for (; thread->copy_count && copy->group < thread->group - groups_left; copy++, thread->copy_count--) {
-    standin_access(copy->to, 16, 16, true);
-    memcpy(memset(copy->to, 0, 16), copy->from, copy->size);
+    standin_access(copy->to, copy->width, copy->width, true);
+    memcpy(memset(copy->to, 0, copy->width), copy->from, copy->size);
   }
   memmove(thread->copies, copy, thread->copy_count * sizeof(Copy));
 }

@@ -10,11 +10,12 @@ from mlir import ir
 from placedc import dtypes
 from placedc.codegen.emitter import sign_test
 from placedc.ir.access import concat_parts, moved, view_chain, views_from_memory
-from placedc.ir.build import constant_value, is_cast, producer
+from placedc.ir.build import constant_value, defining_op, is_cast, producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.types import dtype_of, shape_of
 from placedc.sizes import Size, length, product
+from placedc.targets.cuda.quantized_runs import QuantizedRuns, quantized_runs
 from placedc.targets.cuda.target import VECTOR_BYTES
 
 Direction = Literal["depth", "lines"]
@@ -49,7 +50,13 @@ class Factor(NamedTuple):
 
     @property
     def narrow(self) -> ir.Value:
-        return narrow_form(self.value)
+        return defining_op(self.value).operands[0] if self.runs else narrow_form(self.value)
+
+    @property
+    def runs(self) -> QuantizedRuns | None:
+        """If the right operand is cast from blocks along its depth."""
+        op = producer(self.value)
+        return quantized_runs(op.inputs[0], self.batch_dims) if is_cast(op) and not self.is_left else None
 
     @property
     def lanes(self) -> int:
@@ -67,7 +74,7 @@ class Factor(NamedTuple):
 
     @property
     def source(self) -> ir.Value:
-        return self.address(Index(), Index(), Index()).source
+        return self.runs.op.input if self.runs else self.address(Index(), Index(), Index()).source
 
     @property
     def is_worth_reading(self) -> bool:
@@ -94,6 +101,8 @@ class Factor(NamedTuple):
 
     def vector_direction(self) -> Direction | None:
         """If the operand is made of whole, aligned vectors of its source: the direction in which they lie."""
+        if self.runs:
+            return None
         batch, lanes = Index.of(Variable(product(shape_of(self.value)[: self.batch_dims]))), self.lanes
         lane = Index.of(Variable(lanes, lanes))
         for along_depth, along, across in ((True, self.depth, self.lines), (False, self.lines, self.depth)):

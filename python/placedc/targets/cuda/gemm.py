@@ -46,10 +46,10 @@ def is_tiled(op: placed.MatmulOp) -> bool:
 
 
 def suits_library(op: placed.MatmulOp) -> bool:
-    """Whether cuBLASLt multiplies faster than our own kernel. It has no way to read patches."""
-    if not is_tiled(op) or any(factor.has_windows for factor in factors_of(op)):
+    """Whether cuBLASLt multiplies faster than our own kernel. It has no way to read patches or blocks."""
+    if not is_tiled(op) or any(factor.has_windows or factor.runs for factor in factors_of(op)):
         return False
-    batches, rows, depth, columns, itemsize, widens = problem_of(op)
+    batches, rows, depth, columns, itemsize, widens, _ = problem_of(op)
     if not is_static(*extents_of(op)) or batches > MAX_BATCHES or (widens and rows < MANY_ROWS):
         return False
     copied = (factor for factor, matrix in zip(factors_of(op), as_matrices(op), strict=True) if matrix is None)
@@ -60,7 +60,9 @@ def suits_library(op: placed.MatmulOp) -> bool:
 
 def problem_of(op: placed.MatmulOp) -> Problem:
     batches, rows, depth, columns = map(estimate, extents_of(op))
-    return Problem(batches, rows, depth, columns, dtype_of(op.lhs).itemsize, is_widened(op))
+    return Problem(
+        batches, rows, depth, columns, dtype_of(op.lhs).itemsize, is_widened(op), bool(factors_of(op)[1].runs)
+    )
 
 
 def is_widened(op: placed.MatmulOp) -> bool:

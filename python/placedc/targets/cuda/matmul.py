@@ -25,12 +25,13 @@ from placedc.ir.index import Index, Position, Variable, flatten, unflatten
 from placedc.ir.kernels import find_op, stored_value
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.sizes import ceil_div, lower, product, static
-from placedc.targets.cuda.buffer import DeviceBuffer
+from placedc.targets.cuda.buffer import DeviceBuffer, from_lanes
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.gemm import extents_of
 from placedc.targets.cuda.matvec_tiles import choose_tiles
-from placedc.targets.cuda.target import WARP
+from placedc.targets.cuda.quantized_runs import RUN, QuantizedRuns, byte_as_float, quantized_runs
+from placedc.targets.cuda.target import VECTOR_BYTES, WARP
 from placedc.targets.cuda.team import Team, scattering_butterfly
 
 
@@ -48,6 +49,7 @@ class _Stream:
         source = self._inner.source  # which is no buffer if it is computed or looked up
         self._buffer = downcast(frame.buffers[source], DeviceBuffer) if source in frame.buffers else None
         self.dtype, self.is_weight = dtype_of(source), source in frame.weights
+        self.itemsize = self.dtype.itemsize
 
     def is_dense_along(self, dim: int) -> bool:
         variables = [Variable(size) for size in shape_of(self._value)]
@@ -61,16 +63,42 @@ class _Stream:
             return emitter.at(source, position).splat(offset.lanes)
         return self._buffer.stored(flatten(position, shape_of(source))).splat(offset.lanes)
 
-    def widened(self, emitter: DeviceEmitter, loaded: Register) -> Register:
+    def widened(self, emitter: DeviceEmitter, offset: Index, loaded: Register) -> Register:
         vector, target = loaded if self._buffer is None else self._buffer.widened(loaded), dtype_of(self._value)
         if self.dtype == dtypes.INT8 and dtypes.accumulator(target) == dtypes.FLOAT32:
-            # A conversion runs at an eighth of the rate of an addition. So the byte becomes the low bits of 2^23.
-            bits = vector.convert(arith.extui, integer_type(32)) ^ 0x4B000080
-            return bits.convert(arith.bitcast, ir.F32Type.get()) - (2**23 + 128)
+            return byte_as_float(vector.convert(arith.extui, integer_type(32)) ^ 0x80, 128)
         return vector if self.dtype == target else emitter.apply("cast", [vector], self.dtype, target)
 
     def _position(self, position: Position) -> Position:
         return self._inner.position(self._outer.position(position))
+
+
+class _QuantizedStream:
+    """As `_Stream`, for blocks along the depth. A load is the words of a run."""
+
+    itemsize = VECTOR_BYTES // RUN
+
+    def __init__(self, frame: Frame, value: ir.Value, runs: QuantizedRuns) -> None:
+        self._frame, self._shape, self._runs, self.is_weight = (
+            frame,
+            shape_of(value),
+            runs,
+            runs.op.input in frame.weights,
+        )
+
+    def is_dense_along(self, dim: int) -> bool:
+        return False  # it is asked only of the columns
+
+    def load(self, emitter: DeviceEmitter, offset: Index) -> Register:
+        words = self._runs.op.input
+        places = (unflatten(x, shape_of(words)) for x in self._runs.offsets(self._start(offset)))
+        return from_lanes([emitter.at(words, place) for place in places])
+
+    def widened(self, emitter: DeviceEmitter, offset: Index, loaded: Register) -> Register:
+        return from_lanes(self._runs.weights(self._frame.nest, self._start(offset), scalars_of([loaded])))
+
+    def _start(self, offset: Index) -> Position:
+        return tuple(map(self._frame.nest.first_lane, unflatten(offset, self._shape)))
 
 
 class _FewRows:
@@ -84,10 +112,11 @@ class _FewRows:
         batches, rows, depth, columns = extents_of(op)
         self.is_transposed = columns == 1 and rows != 1
         self.small, large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
-        self.large = _Stream(frame, large)
+        runs = None if self.is_transposed else quantized_runs(large, len(shape_of(large)) - 2)
+        self.large = _QuantizedStream(frame, large, runs) if runs else _Stream(frame, large)
         is_across = self.large.is_dense_along(-2 if self.is_transposed and len(shape_of(large)) > 1 else -1)
         extents = (batches, columns, depth, rows) if self.is_transposed else (batches, rows, depth, columns)
-        self.tiles = tiles = choose_tiles(extents, slices, self.large.dtype.itemsize, is_across)
+        self.tiles = tiles = choose_tiles(extents, slices, self.large.itemsize, is_across)
 
         self.block = Team(frame, tiles.blocks, tiles.members * tiles.teams)
         self.emitter = DeviceEmitter(frame, self.block)
@@ -148,7 +177,10 @@ class _FewRows:
         return unflatten(line * self.tiles.depth + start + self.depths, shape_of(self.small))
 
     def _load(self, turn: Index, step: Index) -> list[Register]:
-        """A tile of each slice."""
+        return [self.large.load(self.emitter, offset) for offset in self._offsets(turn, step)]
+
+    def _offsets(self, turn: Index, step: Index) -> list[Index]:
+        """In the large operand, of the vectors in a tile of each slice."""
         tiles, (start, _) = self.tiles, self._start(step)
         batch, _, first, _ = self._task(turn * tiles.teams + self.team)
         if tiles.is_across:
@@ -156,12 +188,12 @@ class _FewRows:
         else:
             places = [(start + self.depths, self.frame.clamped(first + x, tiles.columns)[0]) for x in range(tiles.wide)]
 
-        def load(k: Index, column: Index) -> Register:
+        def offset(k: Index, column: Index) -> Index:
             columns = tiles.columns * tiles.slices
             along = column * tiles.depth + k if self.is_transposed else k * columns + column
-            return self.large.load(self.emitter, batch * (tiles.depth * columns) + along)
+            return batch * (tiles.depth * columns) + along
 
-        return [load(k, column + part * tiles.columns) for part in range(tiles.slices) for k, column in places]
+        return [offset(k, column + part * tiles.columns) for part in range(tiles.slices) for k, column in places]
 
     def _pass(self, turn: Index, first: Registers) -> Registers:
         """Does one task, and gives the first tiles of the next."""
@@ -172,7 +204,8 @@ class _FewRows:
             loaded, sums = carried[: len(first)], carried[len(first) :]
             start, exists = self._start(step)
             rows = [self.emitter.at(self.small, self._small_at(batch, top + row, start)) for row in range(tiles.height)]
-            added = self._multiply(rows, loaded, sums)
+            pairs = zip(self._offsets(turn, step), loaded, strict=True)
+            added = self._multiply(rows, [self.large.widened(self.emitter, *pair) for pair in pairs], sums)
             following, is_left = self.frame.clamped(turn * tiles.steps + step + 1, tiles.passes * tiles.steps)
             loaded = self.nest.updated_if(is_left, loaded, lambda: self._load(*divmod(following, tiles.steps)))
             return [*loaded, *(exists.select(new, old) for new, old in zip(added, sums, strict=True))]
@@ -188,9 +221,9 @@ class _FewRows:
                 self.sums[(warp * self.sums_shape[1] + local) * len(zeros) + start + number] = total
         return carried[: len(first)]
 
-    def _multiply(self, rows: Registers, loaded: Registers, sums: Registers) -> list[Register]:
+    def _multiply(self, rows: Registers, widened: Registers, sums: Registers) -> list[Register]:
         tiles = self.tiles
-        vectors = [scalars_of([self.large.widened(self.emitter, x)]) for x in loaded]
+        vectors = [scalars_of([x]) for x in widened]
         columns: Sequence[Sequence[Register]] = vectors
         if tiles.is_across:
             parts = (vectors[part * tiles.deep :][: tiles.deep] for part in range(tiles.slices))

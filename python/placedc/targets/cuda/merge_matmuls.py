@@ -18,6 +18,7 @@ from placedc.ir.build import defining_op, is_cast, producer
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, cuda_functions
 from placedc.ir.markers import pinned
+from placedc.ir.quantized import dequantize, format_from
 from placedc.ir.rewrite import before, clean_up, copy_op, users
 from placedc.ir.types import dtype_of, shape_of, tensor_type
 from placedc.sizes import span
@@ -42,18 +43,25 @@ def _is_weight(value: ir.Value) -> bool:
     return _is_weight(op.inputs[0]) if is_cast(op) else isinstance(op, placed.ParameterOp)
 
 
+def _blocks_of(weight: ir.Value) -> placed.DequantizeOp | None:
+    op = producer(weight)
+    return op if isinstance(op, placed.DequantizeOp) and op.dim.value == 1 and _is_weight(op.input) else None
+
+
 def _weight_of(op: ir.OpView) -> ir.Value | None:
     """The [columns, depth] weight whose transpose, perhaps widened, is the right operand."""
     source = producer(op.rhs) if isinstance(op, placed.MatmulOp) else None
     source = producer(source.inputs[0]) if is_cast(source) else source
-    if isinstance(source, placed.TransposeOp) and list(source.order) == [1, 0] and _is_weight(source.input):
-        return source.input
+    if isinstance(source, placed.TransposeOp) and list(source.order) == [1, 0]:
+        return source.input if _is_weight(source.input) or _blocks_of(source.input) else None
     return None
 
 
 def _partner_key(op: ir.OpView) -> Hashable:
-    weight = _weight_of(op)
-    return op if weight is None else (op.operands[0], dtype_of(weight), dtype_of(op.result))
+    if (weight := _weight_of(op)) is None:
+        return op
+    blocks = _blocks_of(weight)
+    return op.operands[0], format_from(blocks.format) if blocks else dtype_of(weight), dtype_of(op.result)
 
 
 def _stacked(weights: Sequence[ir.Value]) -> ir.Value:
@@ -61,6 +69,8 @@ def _stacked(weights: Sequence[ir.Value]) -> ir.Value:
         op = defining_op(value)
         return copy_op(op, [here(operand) for operand in op.operands]).result
 
+    if blocks := list(filter(None, map(_blocks_of, weights))):
+        return dequantize(_stacked([op.input for op in blocks]), 1, format_from(blocks[0].format))
     return pinned(build.concat([here(weight) for weight in weights], 0))
 
 

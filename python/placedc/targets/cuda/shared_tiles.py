@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 from mlir.dialects import arith
 
+from placedc import dtypes
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.register import Register, integer_type
-from placedc.ir.index import Index
+from placedc.ir.index import Index, Position, flatten
 from placedc.ir.types import dtype_of
+from placedc.plan.block_format import WORD_BYTES
 from placedc.sizes import ceil_div, gcd, static, upper
-from placedc.targets.cuda.buffer import DeviceBuffer
+from placedc.targets.cuda.buffer import DeviceBuffer, from_lanes
 from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import Factor
 from placedc.targets.cuda.frame import Frame
+from placedc.targets.cuda.quantized_runs import RUN
 from placedc.targets.cuda.target import VECTOR_BYTES
 from placedc.targets.cuda.tensor_cores import copy_async
 from placedc.targets.cuda.tiling import Tiling
@@ -159,6 +162,46 @@ class Ring:
             value = exists.select(DeviceEmitter(frame).at(factor.value, position), 0)
             with frame.nest.only_if(is_real):
                 tiles.buffer[tiles.offset(slot, *place) + lane] = value
+
+
+class QuantizedRing(Ring):
+    """Each thread copies the words of its own runs, and later unpacks them into one of two tiles."""
+
+    def __init__(
+        self, frame: Frame, factor: Factor, tiling: Tiling, origin: int, thread: Index, batch: Index, first: Index
+    ) -> None:
+        assert factor.runs
+        self._frame, self._factor, self._thread, self._batch, self._first = frame, factor, thread, batch, first
+        self._runs, self._slots, self.is_weight = factor.runs, tiling.slots, factor.source in frame.weights
+        dtype, size = dtype_of(factor.value), min(2, tiling.slots) * tiling.columns * tiling.depth
+        self.tiles = Tiles(frame.overlay(origin, size, dtype), tiling.columns, tiling.depth, True)
+        self._shape = tiling.slots, len(set(self._runs.words.values())), tiling.columns, tiling.depth // RUN
+        self._words = frame.overlay(origin + size * dtype.itemsize, math.prod(self._shape), dtypes.INT32)
+
+    def fetch(self, step: Index) -> None:
+        source = self._frame.buffers[self._factor.source]
+        for start, _, places in self._own_runs(step):
+            for to, offset in zip(places, self._runs.offsets(start), strict=True):
+                copy_async(self._words, to, source, offset, size=WORD_BYTES)
+
+    def arrive(self, step: Index) -> Index:
+        nest, lanes = self._frame.nest, VECTOR_BYTES // self.tiles.buffer.dtype.itemsize
+        for start, (line, k), places in self._own_runs(step):
+            weights = self._runs.weights(nest, start, [self._words[place] for place in places])
+            for first in range(0, RUN, lanes):
+                to = self.tiles.offset(step % 2, line, k + first) + nest.lanes(lanes)
+                self.tiles.buffer[to] = from_lanes(weights[first : first + lanes])
+        return step % 2
+
+    def _own_runs(self, step: Index) -> Iterator[tuple[Position, Position, list[Index]]]:
+        """Where each starts in the operand and in a tile, and where its words land.
+
+        Past the depth the last run is repeated, and meets the other operand's zeros.
+        """
+        for line, k in self._own_vectors(RUN):
+            start = self._factor.position(self._batch, *self._inside(step, line, k, RUN)[:2])
+            places = ((step % self._slots, Index(word), line, k // RUN) for word in range(self._shape[1]))
+            yield start, (line, k), [flatten(place, self._shape) for place in places]
 
 
 def _is_aligned(buffer: Buffer | None) -> bool:

@@ -18,12 +18,14 @@ from placedc.targets.cuda.target import VECTOR_BYTES
 Fragments = Sequence[Register]
 
 
-def copy_async(tile: Buffer, to: Index, source: Buffer, start: Index, exists: Register | None = None) -> None:
-    """Starts to copy 16 aligned bytes from global to shared memory. If they do not exist, it writes zeros."""
-    count = VECTOR_BYTES // tile.dtype.itemsize
+def copy_async(
+    tile: Buffer, to: Index, source: Buffer, start: Index, exists: Register | None = None, size: int = VECTOR_BYTES
+) -> None:
+    """Starts to copy `size` aligned bytes from global to shared memory. If they do not exist, it writes zeros."""
+    count, is_whole = size // tile.dtype.itemsize, size == VECTOR_BYTES
     there, here = ([as_index(tile.nest.compute(offset))] for offset in (to, start))
     read = None if exists is None else as_index(exists.select(long(count), 0))
-    nvgpu.device_async_copy(tile.memory, there, source.memory, here, count, src_elements=read, bypass_l1=True)
+    nvgpu.device_async_copy(tile.memory, there, source.memory, here, count, src_elements=read, bypass_l1=is_whole)
 
 
 def commit_copies() -> None:

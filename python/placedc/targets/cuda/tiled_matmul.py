@@ -20,7 +20,7 @@ from placedc.targets.cuda.emitter import DeviceEmitter
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.frame import Frame
 from placedc.targets.cuda.gemm import extents_of, problem_of
-from placedc.targets.cuda.shared_tiles import Ring
+from placedc.targets.cuda.shared_tiles import QuantizedRing, Ring
 from placedc.targets.cuda.tensor_cores import commit_copies, wait_for_copies
 from placedc.targets.cuda.tile_products import GroupProduct, ThreadProduct, TileProduct, WarpProduct
 from placedc.targets.cuda.tiling import ENOUGH_BLOCKS, SUMS_PADDING, Tiling, choose_tiling, smaller_tiling
@@ -73,7 +73,8 @@ class TiledMatmul:
         self.first_row, self.first_column = row * tiling.rows, column * tiling.columns
         lhs, rhs = factors_of(self.op)
         self.left = Ring(frame, lhs, tiling, 0, self.thread, self.batch, self.first_row)
-        self.right = Ring(frame, rhs, tiling, self.left.end, self.thread, self.batch, self.first_column)
+        ring = QuantizedRing if rhs.runs else Ring
+        self.right = ring(frame, rhs, tiling, self.left.end, self.thread, self.batch, self.first_column)
         self.stride = tiling.columns + SUMS_PADDING
         self.sums = frame.overlay(0, tiling.rows * self.stride, dtype_of(self.op.result))
         # With a slot for every step nothing is overwritten. Otherwise one slot is being read while the others fill.

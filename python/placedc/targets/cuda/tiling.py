@@ -49,6 +49,7 @@ class Problem(NamedTuple):
     columns: int
     itemsize: int  # of the operands, in bytes
     is_widened: bool = False
+    is_quantized: bool = False  # the right operand's words then take up to the room of its tiles
 
     def blocks(self, rows: int, columns: int) -> int:
         return self.batches * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
@@ -117,14 +118,15 @@ def _tilings(problem: Problem) -> list[Tiling]:
 
 def _tiling(problem: Problem, rows: int, columns: int, share: tuple[int, int]) -> Tiling:
     depth, is_crowded = STEP_BYTES // problem.itemsize, problem.blocks(rows, columns) > 2 * MULTIPROCESSORS
-    room = (THIRD_OF_SHARED if is_crowded else MAX_SHARED_BYTES) // STEP_BYTES - problem.is_widened * max(rows, columns)
+    room = (THIRD_OF_SHARED if is_crowded else MAX_SHARED_BYTES) // STEP_BYTES
+    room -= problem.is_widened * max(rows, columns) + problem.is_quantized * columns
     slots = min(max(MIN_SLOTS, room // (rows + columns)), MAX_SLOTS, ceil_div(problem.depth, depth))
     return Tiling(rows, columns, depth, share, slots, problem.itemsize == 2)
 
 
 def _cost(problem: Problem, tiling: Tiling) -> tuple[int, float]:
     """The blocks that it lacks, and nanoseconds."""
-    batches, rows, depth, columns, itemsize, _ = problem
+    batches, rows, depth, columns, itemsize, *_ = problem
     blocks, steps = problem.blocks(tiling.rows, tiling.columns), ceil_div(depth, tiling.depth)
     # Threads of a warp read the same elements at no extra cost.
     readers = 0 if tiling.suits_warp_groups else tiling.shares / (1 if tiling.uses_tensor_cores else 8)
