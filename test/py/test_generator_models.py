@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import placedc as pc
+from compare import assert_matches
 from placedc.frontend.pretrained import load_model, require_causal_model
 from placedc.text.description import ATTACHMENT
 from text_models import SMALL, last_logits, small_model, word_tokenizer
@@ -100,3 +101,12 @@ def test_other_kinds_of_encoder_are_refused(tmp_path):
     with pytest.raises(pc.CompileError, match=r"encoder for images or sound \(vision_config\)"):
         pc.compile_generator(tmp_path)
     require_causal_model(load_model(tmp_path, text_only=True), text_only=True)
+
+
+def test_an_integer_precision_keeps_the_cache_in_16_bits(device):
+    model = small_model(hidden_size=64, head_dim=32, num_key_value_heads=1, initializer_range=0.1)
+    plan = pc.compile_generator(model, word_tokenizer(), precision="w8a8", placement=f"{device}:0", gpu="sm_90")
+    assert {state.dtype.name for state in plan.manifest.states.values()} == {"bfloat16"}
+    with pc.load_generator(plan) as generator:
+        for tokens in (list(range(20)), list(range(21))):
+            assert_matches(generator.logits(tokens), torch.from_numpy(last_logits(model, tokens)), 5e-2)

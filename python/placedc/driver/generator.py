@@ -17,6 +17,7 @@ from placedc.compiled import Plan
 from placedc.driver.compile import compile
 from placedc.errors import CompileError
 from placedc.frontend.rotary import Scaling, scalings_of
+from placedc.plan.encoding import INTEGER_PRECISIONS
 from placedc.text.description import Description
 
 try:
@@ -64,7 +65,7 @@ def compile_generator(
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
     with static_experts(model):
-        decoder = CachedDecoder(model, length)
+        decoder = CachedDecoder(model, length, narrow_cache=options.get("precision") in INTEGER_PRECISIONS)
         with decoder.traceable():
             plan, names = _compile_entries(functools.partial(compile, decoder, sbp=sbp, **options), sizes, scalars)
     stops = model.generation_config.eos_token_id

@@ -38,7 +38,8 @@ class CachedDecoder(torch.nn.Module):
     The position is an input and not a counter, so a caller can go back to any prefix without touching the cache.
     """
 
-    def __init__(self, model: transformers.PreTrainedModel, cache_length: int) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, cache_length: int, narrow_cache: bool = False) -> None:
+        """With `narrow_cache`, a cache that would be wider than 16 bits is bf16."""
         super().__init__()
         for name, child in model.named_children():
             self.add_module(name, child)
@@ -51,6 +52,8 @@ class CachedDecoder(torch.nn.Module):
         self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in layers)
         if model.device.type != "meta":
             self._require_same_logits(model)
+        if narrow_cache and model.dtype.itemsize > 2:
+            self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length, torch.bfloat16) for layer in layers)
 
     def traceable(self) -> AbstractContextManager[None]:
         """Calls, and so traces, must be made within this."""
@@ -107,17 +110,26 @@ class CachedDecoder(torch.nn.Module):
         return layers
 
 
+class _CastingLayer(cache_utils.StaticLayer):
+    """The model does not see the type in which its keys and values are kept."""
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        all_keys, all_values = super().update(keys.to(self.dtype), values.to(self.dtype), *args, **kwargs)
+        return all_keys.to(keys.dtype), all_values.to(values.dtype)
+
+
 class _LayerCache(torch.nn.Module):
-    def __init__(self, example: Any, length: int) -> None:
+    def __init__(self, example: Any, length: int, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         for name in ("keys", "values"):
             batch, heads, _, depth = (tensor := getattr(example, name)).shape
             device = "cpu" if tensor.is_meta else tensor.device  # no `weights` will bring its values later
-            self.register_buffer(name, tensor.new_zeros(batch, heads, length, depth, device=device), persistent=False)
+            zeros = tensor.new_zeros(batch, heads, length, depth, dtype=dtype, device=device)
+            self.register_buffer(name, zeros, persistent=False)
         self._is_sliding = example.is_sliding
 
     def static(self, start: torch.Tensor) -> cache_utils.StaticLayer:
-        layer = cache_utils.StaticLayer(self.keys.shape[2])
+        layer = _CastingLayer(self.keys.shape[2])
         layer.keys, layer.values, layer.cumulative_length = self.keys, self.values, start.clone()
         layer.device, layer.dtype, layer.batch_size = self.keys.device, self.keys.dtype, 1
         layer.is_initialized, layer.is_sliding = True, self._is_sliding

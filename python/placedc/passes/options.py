@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from placedc.layout import Placement
 from placedc.plan.block_format import BlockFormat
-from placedc.plan.encoding import Precision
+from placedc.plan.encoding import INTEGER_PRECISIONS, Precision
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.targets.cpu.target import CpuTarget
 
@@ -24,6 +24,10 @@ class Options:
     budget: int | None = None  # for the search's estimate of memory, where it is not the limit
     chosen: tuple[dict[str, str], dict[str, str]] | None = None  # of tensors and of ops, by an earlier search
     formats: Mapping[str, BlockFormat] = field(default_factory=dict)  # by key, of the weights that come quantised
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.precision in INTEGER_PRECISIONS or bool(self.formats)
 
     @property
     def is_automatic(self) -> bool:

@@ -20,6 +20,7 @@ from placedc.passes.local.hoist_slices import hoist_slices
 from placedc.passes.local.legalize import legalize
 from placedc.passes.local.merge_kernels import merge_kernels
 from placedc.passes.local.merge_writes import merge_writes
+from placedc.passes.local.narrow_attention import narrow_attention
 from placedc.passes.local.outline_loops import outline_loops
 from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
@@ -61,7 +62,6 @@ from placedc.targets.cuda.fuse_horizontally import fuse_horizontally
 from placedc.targets.cuda.fuse_prologues import fuse_prologues
 from placedc.targets.cuda.merge_matmuls import merge_matmuls
 from placedc.targets.cuda.merge_reductions import merge_reductions
-from placedc.targets.cuda.narrow_attention import narrow_attention
 from placedc.targets.cuda.narrow_factors import narrow_factors
 from placedc.targets.cuda.pad_matmuls import pad_matmuls
 from placedc.targets.cuda.save_softmax import save_softmax

@@ -15,6 +15,7 @@ from placedc.plan.rounding import can_round, round_blocks, round_channels
 
 Precision = Literal["bf16", "int8", "w8a8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+INTEGER_PRECISIONS = ("w8a8", "int4")  # these round activations too, and attention and its cache to bf16
 
 # Rounding makes a dozen passes over its weights, so it takes as many at a time as stay in the second-level cache.
 PIECE = 1 << 17

@@ -31,6 +31,7 @@ from placedc.ir.masks import Masked, attention_key
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.source import SourceError
 from placedc.ir.types import shape_of, size_of
+from placedc.passes.local.narrow_attention import reads_cache
 from placedc.passes.local.split_reductions import is_lopsided
 from placedc.passes.options import Options
 from placedc.sizes import Size, divides, estimate, upper
@@ -38,7 +39,6 @@ from placedc.targets.cpu.implicit_gemm import is_worth_reading, left_of
 from placedc.targets.cuda.factors import factors_of
 from placedc.targets.cuda.gemm import FEW_ROWS, as_matrices, extents_of, is_tiled, is_worth_fusing, suits_library
 from placedc.targets.cuda.library import epilogue_inputs, library_call
-from placedc.targets.cuda.narrow_attention import reads_cache
 from placedc.targets.cuda.partial_reductions import may_join
 from placedc.targets.cuda.recomputation import worth_recomputing
 from placedc.targets.cuda.target import MAX_OPERANDS

@@ -22,7 +22,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Position, flatten
 from placedc.ir.kernels import stored_op
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, ceil_div, divides, is_static, round_up, static, upper
+from placedc.sizes import Size, ceil_div, is_static, round_up, static, upper
 from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.tiles import as_pairs, multiply_add_pairs
 
@@ -46,8 +46,7 @@ class AttentionTask(ABC):
         self.padded_width = round_up(self.width, self.lanes)
         self.cost = self.batches * self.heads * self.queries * self.keys * (self.depth + self.width) // self.lanes
 
-        is_bf16 = dtype_of(op.query) == dtypes.BFLOAT16
-        self.in_pairs = is_bf16 and frame.target.multiplies_pairs and divides(2 * self.lanes, self.depth)
+        self.in_pairs = dtype_of(op.query) == dtypes.BFLOAT16 and frame.target.multiplies_in_pairs(self.depth)
         self.factor_dtype = dtypes.INT32 if self.in_pairs else self.dtype
         self.steps = self.depth // 2 if self.in_pairs else self.depth  # of the product of a query and a key
         self.multiply_add = multiply_add_pairs if self.in_pairs else Register.multiply_add

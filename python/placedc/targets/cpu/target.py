@@ -7,7 +7,7 @@ from placedc.dtypes import DType
 from placedc.errors import CompileError
 from placedc.ir.dialect import cpu_has
 from placedc.plan.cpu_features import FEATURES, host_architecture, host_features
-from placedc.sizes import ceil_div
+from placedc.sizes import Size, ceil_div, divides
 
 CACHE_LINE = 64
 # Assumed for a CPU that is not this one. Blocks that are too small cost little; too large, a lot.
@@ -51,6 +51,10 @@ class CpuTarget:
     def multiplies_pairs(self) -> bool:
         """Whether one instruction adds two bf16 products to each f32 lane."""
         return {"avx512f", "avx512bf16"} <= set(self.features)
+
+    def multiplies_in_pairs(self, depth: Size) -> bool:
+        """Whether a row of this many bf16 is whole vectors for that instruction."""
+        return self.multiplies_pairs and divides(self.vector_bytes // 2, depth)
 
     @property
     def vector_abi(self) -> str | None:

@@ -1,12 +1,11 @@
-"""Round the operands of attention to bf16 on a GPU, if the user asked for that precision, so that tensor cores run it.
+"""Round the operands of attention to bf16 where the precision allows it, for tensor cores or a CPU's dot products.
 
 Before:  %y = attention %q, %k, %v : f32
 After:   %y = cast (attention (cast %q), (cast %k), (cast %v) : bf16)
 
-Scores and sums stay in f32. A few queries are left as they are: a cast would cost them as much as reading the keys.
+Scores and sums stay in f32. A few queries are left as they are, since a cast would cost them as much as reading the
+keys, unless those come from a cache in bf16.
 """
-
-from typing import TYPE_CHECKING
 
 from mlir import ir
 
@@ -14,28 +13,29 @@ from placedc.dtypes import BFLOAT16, FLOAT32
 from placedc.ir import build
 from placedc.ir.access import view_chain
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, cuda_functions
+from placedc.ir.functions import body_ops, functions, is_on_gpu
 from placedc.ir.masks import Masked
 from placedc.ir.rewrite import before, clean_up, copy_op, replace
 from placedc.ir.training import settings_of
 from placedc.ir.types import dtype_of, shape_of, size_of
+from placedc.passes.options import Options
 from placedc.sizes import estimate, upper
+from placedc.targets.cpu.target import CpuTarget
 from placedc.targets.cuda.attention_tiling import STEP
-
-if TYPE_CHECKING:
-    from placedc.passes.options import Options
 
 CACHE_RATIO = 4  # of keys to queries
 _REARRANGING = (placed.ReshapeOp, placed.TransposeOp, placed.SliceOp, placed.BroadcastOp)
 
 
-def narrow_attention(module: ir.Module, options: "Options") -> None:
-    for function in cuda_functions(module):
-        settings = settings_of(function)
-        for op in body_ops(function) if (settings.matmuls if settings else options.precision) == "bf16" else ():
-            if isinstance(op, Masked) and dtype_of(op.query) == FLOAT32 and upper(shape_of(op.query)[1]) >= STEP:
+def narrow_attention(module: ir.Module, options: Options) -> None:
+    for function in functions(module):
+        on_gpu, settings = is_on_gpu(function), settings_of(function)
+        is_bf16 = (settings.matmuls if settings else options.precision) == "bf16"
+        is_allowed = options.rounds_activations or (on_gpu and is_bf16)
+        for op in body_ops(function) if is_allowed else ():
+            if isinstance(op, Masked) and dtype_of(op.query) == FLOAT32 and _gains(op, on_gpu, options.cpu):
                 _narrow(op)
-        for op in filter(build.is_cast, body_ops(function)):
+        for op in filter(build.is_cast, body_ops(function) if on_gpu or is_allowed else ()):
             _skip_round_trip(op)
     clean_up(module)
 
@@ -45,6 +45,18 @@ def reads_cache(op: ir.OpView) -> bool:
     if not isinstance(op, placed.AttentionOp) or not len(op.terms):
         return False
     return upper(shape_of(op.key)[1]) > CACHE_RATIO * upper(shape_of(op.query)[1])
+
+
+def _gains(op: Masked, on_gpu: bool, cpu: CpuTarget) -> bool:
+    if _is_widened(op.key) and _is_widened(op.value):
+        return True
+    _, queries, _, depth = shape_of(op.query)
+    return upper(queries) >= STEP and (on_gpu or (cpu.multiplies_in_pairs(depth) and not reads_cache(op)))
+
+
+def _is_widened(x: ir.Value) -> bool:
+    op = build.producer(view_chain(x, _REARRANGING).source)
+    return op is not None and build.widens(op) and dtype_of(op.inputs[0]) == BFLOAT16
 
 
 def _narrow(op: Masked) -> None:
