@@ -6,6 +6,7 @@
 //
 // Each thread works through a queue of calls, so one stage of a pipeline can be some calls ahead of the next.
 #define _GNU_SOURCE
+#include "affinity.h"
 #include "counter.h"
 #include "mailbox.h"
 #include "operand.h"
@@ -80,6 +81,7 @@ struct Pool {
   UNSHARED int64_t next_base;
   int64_t started, finished; // calls
   Schedule *calls[QUEUE];
+  Binding caller;
 };
 
 // How a call stands, unless a check has failed. Those are numbered from 1.
@@ -224,9 +226,13 @@ static bool finish_oldest(Pool *pool) {
 int placed_finish(Pool *pool, const Schedule *schedule) {
   if (!pool)
     return CLOSED;
-  while (schedule ? schedule->unfinished : pool->finished < pool->started)
-    if (!finish_oldest(pool))
+  while (schedule ? schedule->unfinished : pool->finished < pool->started) {
+    binding_enter(&pool->caller);
+    bool is_finished = finish_oldest(pool);
+    binding_leave(&pool->caller);
+    if (!is_finished)
       return PENDING;
+  }
   return schedule ? atomic_load(&schedule->failed_check) : DONE;
 }
 
@@ -269,7 +275,9 @@ int placed_work(Pool *pool) {
     return false;
   Thread *caller = pool->threads;
   Transport *transport = caller->queue[caller->served % QUEUE].schedule->mailbox.transport;
+  binding_enter(&pool->caller);
   run_part(caller, &MOMENT);
+  binding_leave(&pool->caller);
   if (transport)
     transport->waiting_since = 0; // the caller has its own wait to time
   return true;
@@ -288,6 +296,17 @@ void placed_close(Pool **handle) {
   }
   free(pool->threads);
   free(pool);
+}
+
+/// Keeps a thread on these cores. Returns 0, or the system's reason for refusing.
+int placed_bind(Pool *pool, int64_t thread, const int64_t *numbers, int64_t count) {
+  Cores cores = {0};
+  for (int64_t i = 0; i < count; i++)
+    CPU_SET_S(numbers[i], sizeof cores, cores.sets);
+  if (thread)
+    return pthread_setaffinity_np(pool->threads[thread].handle, sizeof cores, cores.sets);
+  pool->caller = (Binding){.is_wanted = true, .own = cores};
+  return 0;
 }
 
 /// Threads spin only if each has a core. Returns NULL if the system refuses a thread.

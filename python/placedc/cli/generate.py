@@ -4,6 +4,7 @@ import argparse
 import sys
 
 import placedc
+from placedc.cli.loading import add_thread_arguments
 from placedc.cli.run import world_communicator
 from placedc.errors import InputError
 from placedc.text.generator import Prompt
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeat")
     parser.add_argument("--weights", metavar="FILE", help="a .safetensors file to use in place of the plan's weights")
-    parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
+    add_thread_arguments(parser)
     parser.add_argument("--mpi", action="store_true", help="run one rank in each process that mpiexec has started")
 
 
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
     text = sys.stdin.read() if arguments.prompt == "-" and is_first else arguments.prompt
     text = text if comm is None else comm.bcast(text)
     with placedc.load_generator(
-        arguments.plan, weights=arguments.weights, threads=arguments.threads, comm=comm
+        arguments.plan, weights=arguments.weights, threads=arguments.threads, cpus=arguments.cpus, comm=comm
     ) as model:
         prompt = _prompt(text, arguments, model.tokenizer.has_chat_template)
         for piece in model.stream(prompt, arguments.max_tokens, sampling):

@@ -17,8 +17,14 @@ from placedc.plan.signature import Signature
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--entry", metavar="NAME", help="which entry to call, if the plan has several")
     parser.add_argument("--weights", metavar="FILE", help="a .safetensors file to use in place of the plan's weights")
-    parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
+    add_thread_arguments(parser)
     parser.add_argument("--seed", type=int, metavar="N", help="makes random values repeat")
+
+
+def add_thread_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
+    about = "the cores of each cpu rank, such as 0-7/8-15, or any (default: ranks are dealt over the NUMA nodes)"
+    parser.add_argument("--cpus", metavar="CORES", help=about)
 
 
 def add_size_argument(parser: argparse.ArgumentParser, default: str) -> None:
@@ -34,7 +40,8 @@ def named_number(option: str) -> tuple[str, int]:
 
 
 def load(plan: placedc.Plan | str, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:
-    return placedc.load(plan, weights=arguments.weights, threads=arguments.threads, seed=arguments.seed, **options)
+    given = {name: getattr(arguments, name) for name in ("weights", "threads", "cpus", "seed")}
+    return placedc.load(plan, **given, **options)
 
 
 class FlatEntry:

@@ -2,15 +2,16 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from ctypes import c_int64, c_void_p
 
 from placedc.arrays import reserve, round_up
 from placedc.errors import PlanError
-from placedc.native import loaded, runtime_library
+from placedc.native import c_array, loaded, runtime_library
 from placedc.plan.cpu_features import require_cpu
 from placedc.plan.manifest import CpuCode
+from placedc.runtime.affinity import UNBOUND
 from placedc.runtime.capacity import available_cores
 
 PENDING, CLOSED = -1, -2  # how a call can stand, besides 0 for done and the number of a check that has failed
@@ -37,6 +38,13 @@ class Executor:
         if not self.pool:
             raise PlanError(f"the system would not start {threads} threads: give fewer as `threads`")
         self._resources.callback(self.library.placed_close, ctypes.byref(self.pool))
+
+    def bind(self, threads: range, cores: Collection[int]) -> None:
+        """Thread 0 is whichever calls, and gets its own cores back whenever it returns to Python."""
+        numbers = c_array(c_int64, list(cores))
+        for thread in threads:
+            if error := self.library.placed_bind(self.pool, c_int64(thread), numbers, c_int64(len(numbers))):
+                raise PlanError(f"cannot bind a thread to its cores ({os.strerror(error)}): give cpus={UNBOUND!r}")
 
     def finish(self, call: object) -> int:
         """Works until this call has ended, or with None all calls. Gives the number of the check that failed, or 0."""

@@ -3,7 +3,7 @@
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,10 @@ from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
 from placedc.plan.file import PlanFile
 from placedc.plan.footprint import host_bytes
+from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
 from placedc.plan.weights import Weights
+from placedc.runtime.affinity import UNBOUND, Cpus, Threads, bound_to, dealt_affinities, given_affinities
 from placedc.runtime.capacity import available_cores, default_threads, require_memory
 from placedc.runtime.machine import Machine
 from placedc.runtime.runner import Runner
@@ -26,6 +28,7 @@ def load(
     *,
     weights: Weights | None = None,
     threads: int | None = None,
+    cpus: Cpus | None = None,
     seed: int | None = None,
     devices: Mapping[int, int] | Sequence[int] | None = None,
     comm: object = None,
@@ -35,6 +38,8 @@ def load(
 
     `weights` is a state_dict or a safetensors file to use in place of the plan's own. `threads` counts all ranks in
     this process; by default there is one for each core that it may use, within its CPU quota and OMP_NUM_THREADS.
+    `cpus` has the cores of each cpu rank, as a list, a dict by rank, or text such as "0-7/8-15". By default ranks are
+    dealt over the NUMA nodes, if there are several; "any" binds nothing. A rank's memory is on the node of its cores.
     `seed` makes random values repeat.
     `devices` maps cuda ranks to GPUs, which they may share; by default they take the machine's GPUs in turn.
 
@@ -53,9 +58,14 @@ def load(
             from placedc.runtime.transports.cuda.machine import CudaMachine, Driver
 
             make = partial(CudaMachine, driver=Driver(), wanted=devices)  # without a GPU, no weight is read
-        machine = make(*_read(source, weights, world), count, world)
+        team = _threads(source.manifest, threads, cpus, cores, world)
+        with _on_their_node(team):
+            read = _read(source, weights, world)
+        machine = make(*read, team, world)
         on_failure.callback(machine.close)
-        return machine, Runner(machine)
+        runner = Runner(machine)
+        machine.place_weights()
+        return machine, runner
 
     with ExitStack() as on_failure:
         on_failure.push(lambda kind, error, traceback: world.leave(error))
@@ -63,7 +73,6 @@ def load(
             world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
             source = world.together("opens a plan", lambda: plan if isinstance(plan, Plan) else PlanFile(plan))
             cores = world.job.admit(source) if world.job else available_cores()
-            count = min(int(threads or default_threads(cores)), sys.maxsize)
             machine, runner = world.together("loads", link)
             machine.fold_constants()
             if machine.states:
@@ -78,6 +87,27 @@ def _require_counts(threads: object, seed: object) -> None:
     for name, value, least in (("threads", threads, 1), ("seed", seed, 0)):
         if value is not None and (not isinstance(value, numbers.Integral) or int(value) < least):
             raise InputError(f"`{name}` must be a whole number of {least} or more, not {value!r}")
+
+
+def _threads(manifest: Manifest, count: int | None, cpus: Cpus | None, cores: int, world: World) -> Threads:
+    """`cores` is this process's share of them, unless `cpus` says otherwise."""
+    ranks, job = sorted(worker.rank for worker in manifest.workers if worker.device == "cpu"), world.job
+    own, affinities = list(filter(world.holds, ranks)), {}
+    if cpus is None:
+        dealt = dealt_affinities(job.core_sharers if job else ranks)
+        affinities = {rank: dealt[rank] for rank in own if dealt}
+    elif not (isinstance(cpus, str) and cpus.strip().lower() == UNBOUND):
+        affinities = given_affinities(cpus, ranks, [x for x in ranks if not job or x in job.neighbours], own)
+        cores = available_cores(len(job.neighbours) if job else 1)
+    cores = min(cores, sum(affinity.share for affinity in affinities.values()) or cores)
+    return Threads(min(int(count or default_threads(cores)), sys.maxsize), affinities)
+
+
+def _on_their_node(threads: Threads) -> AbstractContextManager[None]:
+    """If all ranks here are on one node, what is read meanwhile lands there, and need not be moved."""
+    nodes = {affinity.node for affinity in threads.affinities.values()}
+    cores = {core for affinity in threads.affinities.values() for core in affinity.cores}
+    return bound_to(cores) if len(nodes) == 1 and None not in nodes else nullcontext()
 
 
 def _read(source: Plan | PlanFile, weights: Weights | None, world: World) -> tuple[Plan, dict[int, np.ndarray]]:

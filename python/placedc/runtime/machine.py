@@ -7,12 +7,14 @@ import numpy as np
 
 from placedc.arrays import reserve
 from placedc.compiled import Plan
-from placedc.layout.layout import share
+from placedc.plan.footprint import host_bytes
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.program import Program, Role, Run, Slot
+from placedc.runtime.affinity import Threads
 from placedc.runtime.buffers import HOST, Binding, Buffer, Memory
 from placedc.runtime.executor import Executor
 from placedc.runtime.io_buffers import IoBuffers
+from placedc.runtime.node_memory import node_memories, place_weights
 from placedc.runtime.schedule import Schedule
 from placedc.runtime.world import World
 
@@ -28,16 +30,19 @@ class Runnable(Protocol):
 class Machine:
     """For cpu workers; `transports.cuda` adds GPUs. `shards` has the bytes of those that this process holds."""
 
-    def __init__(self, plan: Plan, shards: dict[int, np.ndarray], threads: int, world: World) -> None:
+    def __init__(self, plan: Plan, shards: dict[int, np.ndarray], threads: Threads, world: World) -> None:
         self.manifest, self.shards, self.world = plan.manifest, shards, world
         self._programs: dict[int, list[Program]] = {}  # of each worker that is here
         for program in self.manifest.programs:
             for worker in (x for x in program.workers if world.holds(self.manifest.workers[x].rank)):
                 self._programs.setdefault(worker, []).append(program)
+        self._nodes = node_memories(threads.affinities)  # by rank
         self._teams, self.executor = self._share_out(threads), None
         if self.manifest.cpu:
             count = max([1, *(team.stop for team in self._teams.values())])
             self.executor = Executor(plan.code, self.manifest.cpu, count)
+            for worker, team in self._teams.items() if threads.affinities else ():
+                self.executor.bind(team, threads.affinities[self.manifest.workers[worker].rank].cores)
             if world.job:
                 world.job.adopt(self.executor, count)
         # Calls take turns, so all entries share a worker's arena.
@@ -47,9 +52,18 @@ class Machine:
         self._weights: dict[tuple[Memory, tuple[int, ...]], Buffer] = {}
         self._folded: dict[tuple[int, Slot], Buffer] = {}  # by worker: entries share the equal ones
         self.states = {key: self.io_buffers(state, is_written=True) for key, state in self.manifest.states.items()}
+        for state in (x for x in self.states.values() if x.layout.placement.device == "cpu"):
+            for rank in self._nodes.keys() & state.of_rank.keys():
+                self._nodes[rank].claim(state.of_rank[rank].memory)
         blocks = (programs for entry in self.manifest.entries for programs in entry.blocks.values())
         inits = ([program.init for program in programs if program.init] for programs in blocks)
         self._inits = [self._link_init(programs) for programs in inits if programs]
+
+    def place_weights(self) -> None:
+        """On the NUMA nodes of the ranks that read them, once all entries are linked."""
+        if self._nodes:
+            needed = host_bytes(self.manifest, self.shards, self.world.job.rank if self.world.job else None)
+            place_weights(self._weights, self.shards, needed)
 
     def fold_constants(self) -> None:
         """Computes what depends on the weights alone. Processes do this together."""
@@ -62,6 +76,7 @@ class Machine:
         self.shards = shards
         for (_, numbers), buffer in self._weights.items():
             buffer.hold(self._stacked(numbers))
+        self.place_weights()
         self.fold_constants()
 
     def io_buffers(self, tensor: PlacedTensor, is_written: bool, may_borrow: bool = False) -> IoBuffers:
@@ -86,7 +101,7 @@ class Machine:
         self.shards, self._weights, self.states, self._arenas, self._folded = {}, {}, {}, {}, {}
 
     def _memory(self, worker: int) -> Memory:
-        return HOST
+        return self._nodes.get(self.manifest.workers[worker].rank, HOST)
 
     def _schedule(
         self, programs: Sequence[Program], bindings: Sequence[Binding], arguments: Tensors, results: Tensors
@@ -129,13 +144,14 @@ class Machine:
                 self._folded[worker, slot] = self._memory(worker).allocate(slot.size)
         return [self._folded[worker, slot] for slot in init.results]
 
-    def _share_out(self, threads: int) -> dict[int, range]:
-        """The threads of each cpu worker: an even share, at least one, and no more than its kernels can use."""
+    def _share_out(self, threads: Threads) -> dict[int, range]:
+        """The threads of each cpu worker: its share, at least one, and no more than its kernels can use."""
         teams, first, kernels = {}, 0, self.manifest.cpu.kernels if self.manifest.cpu else []
-        cpus = sorted(worker for worker in self._programs if self._memory(worker) is HOST)
-        for position, worker in enumerate(cpus):
+        workers = self.manifest.workers
+        cpus = sorted(worker for worker in self._programs if workers[worker].device == "cpu")
+        for worker, share in zip(cpus, threads.by_rank([workers[worker].rank for worker in cpus]), strict=True):
             steps = (step for program in self._programs[worker] for step in program.steps)
             useful = max((kernels[step.kernel].threads for step in steps if isinstance(step, Run)), default=1)
-            teams[worker] = range(first, first + max(1, min(useful, len(share(threads, len(cpus), position)))))
+            teams[worker] = range(first, first + max(1, min(useful, share)))
             first = teams[worker].stop
         return teams

@@ -12,6 +12,10 @@ from mpi4py import MPI
 
 import placedc as pc
 from placedc.plan.file import PlanFile
+from placedc.runtime import affinity
+
+sys.path.append(str(Path(__file__).parents[1]))
+from topologies import cores_by_thread, describe
 
 COMM, FOLDER = MPI.COMM_WORLD, Path(sys.argv[1])
 RANK = COMM.rank
@@ -185,6 +189,21 @@ def processes_share_the_cores():
     os.sched_setaffinity(0, cores)
 
 
+def processes_that_no_launcher_has_bound_are_dealt_over_the_nodes():
+    cores, folders = os.sched_getaffinity(0), (affinity.NODES, affinity.PROCESS)
+    if len(pair := sorted(cores)[:2]) < 2:
+        return
+    (own := FOLDER / f"machine{RANK}").mkdir(exist_ok=True)
+    affinity.NODES, affinity.PROCESS = describe(own, pair)
+    for launched, expected in [([pair] * 3, [0, 0, 1]), ([pair, pair[:1], pair], [0, 0, 1]), ([pair[1:]] * 3, [1] * 3)]:
+        os.sched_setaffinity(0, launched[RANK])
+        before = cores_by_thread()
+        with load("relay", threads=2):
+            assert [x for thread, x in cores_by_thread().items() if thread not in before] == [{pair[expected[RANK]]}]
+    os.sched_setaffinity(0, cores)
+    affinity.NODES, affinity.PROCESS = folders
+
+
 def sizes_and_loops():
     with load("shrinker") as run:
         (call,) = run._calls[None]
@@ -213,6 +232,7 @@ for case in (
     processes_check_their_plans_and_their_number,
     the_communicator_stays_the_users,
     processes_share_the_cores,
+    processes_that_no_launcher_has_bound_are_dealt_over_the_nodes,
 ):
     case()
 print(f"rank {RANK} passed")

@@ -11,7 +11,8 @@ from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.program import Program
-from placedc.runtime.buffers import HOST, Binding, Memory
+from placedc.runtime.affinity import Threads
+from placedc.runtime.buffers import Binding, Memory
 from placedc.runtime.io_buffers import IoBuffers
 from placedc.runtime.machine import Machine, Tensors
 from placedc.runtime.schedule import Schedule
@@ -29,7 +30,7 @@ class CudaMachine(Machine):
     """Each rank has an arena, and each GPU one copy of each weight."""
 
     def __init__(
-        self, plan: Plan, shards: dict[int, np.ndarray], threads: int, world: World, driver: Driver, wanted: object
+        self, plan: Plan, shards: dict[int, np.ndarray], threads: Threads, world: World, driver: Driver, wanted: object
     ) -> None:
         self._driver, self._process, self.gpus = driver, os.getpid(), dict[int, Gpu]()  # by ordinal
         ranks = sorted(worker.rank for worker in plan.manifest.workers if worker.device == "cuda")
@@ -98,7 +99,7 @@ class CudaMachine(Machine):
 
     def _memory(self, worker: int) -> Memory:
         device, rank = self.manifest.workers[worker]
-        return HOST if device == "cpu" else self.gpu_of_rank[rank]
+        return super()._memory(worker) if device == "cpu" else self.gpu_of_rank[rank]
 
     def _schedule(
         self, programs: Sequence[Program], bindings: Sequence[Binding], arguments: Tensors, results: Tensors

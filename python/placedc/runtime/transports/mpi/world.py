@@ -21,6 +21,7 @@ from placedc.layout.redistribute import Bytes
 from placedc.layout.shards import shard_index
 from placedc.plan.file import PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
+from placedc.runtime.affinity import fair_share
 from placedc.runtime.buffers import Binding
 from placedc.runtime.capacity import available_cores
 from placedc.runtime.executor import Executor
@@ -75,7 +76,9 @@ class MpiWorld(World):
         everyone = self.group.gather((host, cores), tuple[str, list[int]])
         self._hosts, here = [name for name, _ in everyone], [theirs for name, theirs in everyone if name == host]
         users = Counter(core for theirs in here for core in theirs)
-        return max(1, min(int(sum(1 / users[core] for core in cores) + 1e-6), available_cores(len(here))))
+        self.neighbours = [rank for rank, name in enumerate(self._hosts) if name == host]
+        self.core_sharers = [rank for rank in self.neighbours if everyone[rank][1] == cores]  # no launcher parts them
+        return min(fair_share(cores, users), available_cores(len(here)))
 
     def place_on_host(self, rank: int) -> int:
         return self._hosts[:rank].count(self._hosts[rank])
