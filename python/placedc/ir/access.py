@@ -148,8 +148,8 @@ def reads(op: ir.OpView, position: Position) -> Iterator[Read]:
     """The reads of an op that can be computed element by element. An index that comes from data is a new variable."""
     if is_static_view(op):
         yield Read(op.input, view[op](op, position))
-    elif isinstance(op, placed.ElementwiseOp):
-        yield from (Read(operand, position) for operand in op.inputs)
+    elif isinstance(op, placed.ElementwiseOp | placed.QuantizeOp):  # whose positions are those of its input
+        yield from (Read(operand, position) for operand in op.operands)
     elif isinstance(op, placed.ReduceOp):
         loops = tuple(Variable(shape_of(op.input)[dim]) for dim in op.dims)
         yield Read(op.input, reduced_position(op, position, [Index.of(loop) for loop in loops]), loops)

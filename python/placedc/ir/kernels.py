@@ -36,6 +36,8 @@ IN_MEMORY = (
 
 
 def kind_for(op: ir.OpView) -> str:
+    if isinstance(op, placed.QuantizeOp):
+        return "quantize"
     return "matmul" if isinstance(op, MATMULS) else OWN_LOOPS.get(type(op), "rows")
 
 

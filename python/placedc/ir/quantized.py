@@ -1,5 +1,6 @@
 """Following a dimension that is cut into blocks through views, so that ops can work on the blocks' words."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,12 @@ from placedc.ir.downcast import downcast
 from placedc.ir.index import Index, Position
 from placedc.ir.rewrite import copy_op
 from placedc.ir.types import dtype_of, integers, shape_of, size_attribute, size_from, tensor_type
-from placedc.plan.block_format import BlockFormat, Field
-from placedc.sizes import divides, product
+from placedc.plan.block_format import WORD_BYTES, BlockFormat, Field
+from placedc.sizes import divides, product, static
+
+# An outlier spoils the precision of its whole group. With 64, scaling a group costs a sixteenth of its products, and
+# w8a8's KL divergence on SmolLM2-135M is 0.009. With 192 it is 0.017.
+MAX_GROUP = 64
 
 
 class Blocks(NamedTuple):
@@ -22,6 +27,40 @@ class Blocks(NamedTuple):
 
     words: ir.Value
     format: BlockFormat
+
+
+class Grouping(NamedTuple):
+    """How `quantize` rounds activations, and where in a group's words it puts what."""
+
+    group: int  # elements with one scale
+    span: int  # elements with one sum
+
+    @staticmethod
+    def beside(format_: BlockFormat) -> "Grouping":
+        """For a matmul by such weights. In a span they too have one scale, or sub-scales that fit in their bytes."""
+        group = math.gcd(format_.block, MAX_GROUP)
+        return Grouping(group, math.gcd(group, format_.run, 0 if format_.fits_byte else format_.group))
+
+    @property
+    def scale_at(self) -> int:
+        """After the codes, and before the sums."""
+        return self.group // WORD_BYTES
+
+    @property
+    def words(self) -> int:
+        return self.scale_at + 1 + self.group // self.span
+
+    def words_for(self, elements: int) -> int:
+        return elements // self.group * self.words
+
+
+def grouping_of(op: placed.QuantizeOp) -> Grouping:
+    return Grouping(op.group.value, op.span.value)
+
+
+def quantize(x: ir.Value, grouping: Grouping) -> ir.Value:
+    *rows, depth = shape_of(x)
+    return placed.QuantizeOp(tensor_type((*rows, grouping.words_for(static(depth))), dtypes.INT32), x, *grouping).result
 
 
 def format_from(attribute: ir.DenseI64ArrayAttr) -> BlockFormat:

@@ -59,7 +59,7 @@ def generated(op: ir.OpView) -> Factors:
 @rule(placed.ElementwiseOp)
 def elementwise(op: placed.ElementwiseOp) -> Factors:
     dims, fn = each("d", shape_of(op.result)), op.fn.value
-    scalars = [_constant_in(operand) for operand in op.inputs]
+    scalars = [constant_in(operand) for operand in op.inputs]
     linear = []
     if fn in ("add", "sub", "neg"):
         linear = [tuple(range(len(op.inputs)))]
@@ -70,13 +70,13 @@ def elementwise(op: placed.ElementwiseOp) -> Factors:
     return Factors((dims,) * len(op.inputs), dims, tuple(Linear("sum", operands) for operands in linear))
 
 
-def _constant_in(value: ir.Value) -> float:
+def constant_in(value: ir.Value) -> float:
     """The one number that fills `value`, or NaN if there is none."""
     op = producer(value)
     if isinstance(op, placed.BroadcastOp | placed.BoxingOp):
-        return _constant_in(op.input)
+        return constant_in(op.input)
     if op is not None and widens(op):
-        return _constant_in(op.inputs[0])
+        return constant_in(op.inputs[0])
     if not isinstance(op, placed.ConstantOp):
         return math.nan
     with np.errstate(over="ignore"):
@@ -186,7 +186,7 @@ def gather(op: placed.GatherOp) -> Factors:
 def scatter(op: placed.ScatterOp) -> Factors:
     """A rank that lacks the row drops the update. Updates that are added to zeros can be added in parts."""
     batch, looked_up, picks, rest = _indexed(op, None)
-    is_sum = op.combiner.value == "sum" and _constant_in(op.input) == 0
+    is_sum = op.combiner.value == "sum" and constant_in(op.input) == 0
     picks = tuple((pick._replace(combiner="sum") if is_sum else whole(pick.name, pick.size),) for (pick,) in picks)
     target = batch + looked_up + rest
     return Factors((target, batch + picks + rest, *[batch + picks] * len(op.indices)), target)

@@ -11,6 +11,7 @@ from placedc.native import runtime_library
 EAX, EBX, ECX = range(3)
 # The registers that the operating system must save for an extension to work, as bits of XCR0.
 YMM, ZMM = 0x06, 0xE6
+AT_HWCAP = 16
 
 
 class CpuidBit(NamedTuple):
@@ -21,9 +22,15 @@ class CpuidBit(NamedTuple):
     states: int = 0
 
 
+class HwcapBit(NamedTuple):
+    """Of what Linux tells a process on Arm."""
+
+    bit: int
+
+
 # By LLVM's name. Code is built for the architecture's baseline plus some of these and nothing else, so a plan can say
 # exactly what it needs. None is for what every processor of the architecture has.
-FEATURES: dict[str, dict[str, CpuidBit | None]] = {
+FEATURES: dict[str, dict[str, CpuidBit | HwcapBit | None]] = {
     "x86_64": {
         "ssse3": CpuidBit(1, 0, ECX, 9),
         "sse4.1": CpuidBit(1, 0, ECX, 19),
@@ -38,8 +45,10 @@ FEATURES: dict[str, dict[str, CpuidBit | None]] = {
         "avx512dq": CpuidBit(7, 0, EBX, 17, ZMM),
         "avx512vl": CpuidBit(7, 0, EBX, 31, ZMM),
         "avx512bf16": CpuidBit(7, 1, EAX, 5, ZMM),
+        "avx512vnni": CpuidBit(7, 0, ECX, 11, ZMM),
+        "avxvnni": CpuidBit(7, 1, EAX, 4, YMM),
     },
-    "aarch64": {"neon": None},
+    "aarch64": {"neon": None, "dotprod": HwcapBit(20)},
 }
 
 
@@ -51,7 +60,9 @@ def host_features() -> tuple[str, ...]:
     return tuple(name for name, bit in FEATURES.get(host_architecture(), {}).items() if bit is None or _has(bit))
 
 
-def _has(bit: CpuidBit) -> bool:
+def _has(bit: CpuidBit | HwcapBit) -> bool:
+    if isinstance(bit, HwcapBit):
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP)) >> bit.bit & 1)
     function = runtime_library().placed_cpuid_has
     function.restype = ctypes.c_bool
     return function(*bit)

@@ -26,7 +26,7 @@ from placedc.ir.attributes import DEVICE, GROUPED
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions, is_on_gpu, terminator
 from placedc.ir.index import Index, Position, Variable, flatten, unflatten
-from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, new_kernel
+from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, kind_for, new_kernel
 from placedc.ir.masks import Masked, attention_key
 from placedc.ir.rewrite import before, clean_up
 from placedc.ir.source import SourceError
@@ -116,6 +116,11 @@ def _work(size: Size) -> int:
     return max(estimate(size), 1)
 
 
+def _computed(root: ir.OpView) -> ir.Value:
+    """The value whose elements a kernel goes through. Quantising them is only its way to store them."""
+    return root.input if isinstance(root, placed.QuantizeOp) else root.result
+
+
 def _is_free(op: ir.OpView | None) -> bool:
     """Whether the op computes nothing, so that every user may have a copy of it."""
     return is_view(op) or isinstance(op, placed.ConstantOp | placed.IotaOp | placed.SizeOp)
@@ -186,10 +191,12 @@ def _takes_epilogue(op: ir.OpView, uses: list[Use]) -> bool:
         return False
     if len(uses) > 1:
         return isinstance(op, placed.MatmulOp) and _reads_slices(op, uses)
-    is_whole = size_of(op.result) == size_of(group.root.result)
+    is_whole = size_of(op.result) == size_of(_computed(group.root))
     is_in_order = flatten(use.position, shape_of(op.result)) == group.offset
     if not (is_whole and is_in_order):
         return False
+    if isinstance(group.root, placed.QuantizeOp):  # a panel must hold whole groups
+        return all(divides(group.root.group.value, shape_of(x)[-1]) for x in (op.result, op.rhs))
     if isinstance(op, placed.MatmulOp) and suits_library(op):
         inputs = epilogue_inputs(op, group.root.result)
         # The library reads its inputs from memory, so the kernel must not be computing them.
@@ -221,7 +228,7 @@ class _Fuser:
         uses = list(self.uses.pop(op.result, ()))
         if isinstance(op, placed.WindowsOp) and _has_strided_rows(op.input):
             self.opaque.add(op.input)  # windows overlap, so it is transposed once and not once for each tap
-        if isinstance(op, placed.PinOp):
+        if isinstance(op, placed.PinOp | placed.QuantizeOp):
             self.opaque.add(op.result)
         if uses and self._should_inline(op, uses):
             for use in uses:
@@ -267,7 +274,7 @@ class _Fuser:
             group.siblings.append(op)
             group.ops.append(op)
             return
-        shape = shape_of(op.result)
+        shape = shape_of(_computed(op))
         rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
         group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
         self.groups.append(group)
@@ -349,7 +356,8 @@ class _Fuser:
             roots = [*reversed(group.siblings), group.root]
             with before(roots[0]), anchor.location:
                 stored = [root.result for root in roots]
-                new += zip(stored, new_kernel(group.kind, group.ops[::-1], stored).results, strict=True)
+                kind = kind_for(group.root) if group.kind == "rows" else group.kind
+                new += zip(stored, new_kernel(kind, group.ops[::-1], stored).results, strict=True)
         for op, source, start in self.aliases:
             with before(op):
                 new.append((op.result, placed.AliasOp(op.result.type, source, start).result))

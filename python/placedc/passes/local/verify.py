@@ -17,7 +17,10 @@ from placedc.passes.extents import require_extents
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops, require_declared
 
-_FOREIGN = {"cpu": (placed.MatmulOp, placed.KernelOp, placed.AttentionStatisticsOp), "cuda": (placed.PackedMatmulOp,)}
+_FOREIGN = {
+    "cpu": (placed.MatmulOp, placed.KernelOp, placed.AttentionStatisticsOp),
+    "cuda": (placed.PackedMatmulOp, placed.QuantizeOp),
+}
 
 
 def verify_local(module: ir.Module, options: Options) -> None:
@@ -59,6 +62,6 @@ def _require_kernel(kernel: placed.KernelOp, foreign: tuple[type, ...]) -> None:
         if isinstance(op, placed.AttentionGradientOp) and placed.PackedMatmulOp in foreign and not len(op.saved):
             raise SourceError(op.location, "a GPU needs what attention saved for its gradient: run save-softmax")
         kinds.add(kind_for(op))
-    needed = sorted(kinds - {"rows"}) or ["rows"]
+    needed = sorted(kinds - ({"rows", "quantize"} if "matmul" in kinds else {"rows"})) or ["rows"]
     if needed != [{"gemm": "matmul", "combo": "rows"}.get(kernel.kind.value, kernel.kind.value)]:
         raise SourceError(kernel.location, f"a {kernel.kind.value} kernel has the body of {' and '.join(needed)}")

@@ -11,22 +11,32 @@ from placedc.codegen.kernel_cost import kernel_cost
 from placedc.codegen.register import integer_type
 from placedc.ir.dialect import placed
 from placedc.ir.functions import update_type
+from placedc.ir.kernels import find_op
 from placedc.ir.memory import has_exclusive_buffers
 from placedc.ir.types import dtype_of, size_of
 from placedc.plan.program import CpuKernel
 from placedc.targets.cpu.attention import generate_attention
 from placedc.targets.cpu.attention_gradient import generate_attention_gradient
 from placedc.targets.cpu.frame import Frame
-from placedc.targets.cpu.matmul import generate_matmul
+from placedc.targets.cpu.integer_matmul import IntegerMatmul
+from placedc.targets.cpu.matmul import Matmul
+from placedc.targets.cpu.quantize import generate_quantize
 from placedc.targets.cpu.rows import generate_rows, generate_scatter, generate_serial
 from placedc.targets.cpu.sort import generate_sort
 from placedc.targets.cpu.target import CpuTarget
+
+
+def generate_matmul(frame: Frame) -> None:
+    has_blocks = find_op(frame.kernel, placed.PackedMatmulOp).format is not None
+    (IntegerMatmul if has_blocks else Matmul)(frame).generate()
+
 
 _GENERATORS: dict[str, Callable[[Frame], None]] = {
     "rows": generate_rows,
     "matmul": generate_matmul,
     "attention": generate_attention,
     "attention_gradient": generate_attention_gradient,
+    "quantize": generate_quantize,
     "scan": generate_serial,
     "sort": generate_sort,
     "scatter": generate_scatter,

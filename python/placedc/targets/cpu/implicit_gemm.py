@@ -11,8 +11,11 @@ from placedc.ir.access import ViewChain, is_static_view, view, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, Variable, flatten, unflatten
+from placedc.ir.quantized import Grouping, follow, quantize, views_of_words
+from placedc.ir.rules import constant_in
 from placedc.ir.types import dtype_of, shape_of
-from placedc.sizes import Size, is_static, product, static, surely_at_most
+from placedc.plan.block_format import BlockFormat
+from placedc.sizes import Size, divides, is_static, product, static, surely_at_most
 
 # Finding where a tile's rows go on after a run takes as long as a step or two of the depth.
 MIN_RUN = 8
@@ -66,9 +69,31 @@ def with_casts_on_image(lhs: ir.Value) -> ir.Value:
     cast = producer(lhs)
     if not build.is_cast(cast):
         return lhs
-    chain = view_chain(with_casts_on_image(cast.inputs[0]))
-    views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), chain.views))
-    if not views:
-        return lhs
-    image = views[0].input
-    return ViewChain(image, views).applied_to(build.cast(image, dtype_of(lhs)))
+    image, views = _as_patches(with_casts_on_image(cast.inputs[0]))
+    return ViewChain(image, views).applied_to(build.cast(image, dtype_of(lhs))) if views else lhs
+
+
+def quantized_left(lhs: ir.Value, format_: BlockFormat) -> ir.Value:
+    """For a matmul by blocks. If `lhs` is patches, each pixel of the image is rounded once."""
+    (image, views), grouping, block = _as_patches(lhs), Grouping.beside(format_), format_.block
+    channels = len(shape_of(image)) - 1
+    dims = follow(views, channels, block) if divides(block, shape_of(image)[-1]) else None
+    if dims is None or dims[-1] != len(shape_of(lhs)) - 1:
+        return quantize(lhs, grouping)
+    return views_of_words(views, dims, _quantized_image(image, grouping), block, grouping.words_for(block))
+
+
+def _quantized_image(image: ir.Value, grouping: Grouping) -> ir.Value:
+    """It is padded afterwards, so that the kernel that makes it can round it."""
+    op, (*pixels, channels) = producer(image), shape_of(image)
+    if isinstance(op, placed.ConcatOp) and op.dim.value < len(pixels):
+        return build.concat([_quantized_image(part, grouping) for part in op.inputs], op.dim.value)
+    if constant_in(image) == 0:
+        return build.full((*pixels, grouping.words_for(static(channels))), 0, dtypes.INT32)
+    return quantize(image, grouping)
+
+
+def _as_patches(lhs: ir.Value) -> ViewChain:
+    """The image that windows are taken of, and the views from there. Without windows, `lhs` is its own image."""
+    views = list(itertools.dropwhile(lambda op: not isinstance(op, placed.WindowsOp), view_chain(lhs).views))
+    return ViewChain(views[0].input if views else lhs, views)

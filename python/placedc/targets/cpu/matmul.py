@@ -14,6 +14,7 @@ lowest of a few that covers what is left.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from mlir.dialects import vector
 
@@ -22,6 +23,7 @@ from placedc.codegen import elements
 from placedc.codegen.buffer import Buffer
 from placedc.codegen.nest import Registers
 from placedc.codegen.register import Register, integer_type, long, shaped
+from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index, unflatten
 from placedc.ir.kernels import find_op, stored_value
@@ -29,6 +31,7 @@ from placedc.ir.types import dtype_of, shape_of
 from placedc.sizes import Size, ceil_div, is_static, lower, maximum, product, round_up, static, upper
 from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.implicit_gemm import left_of
+from placedc.targets.cpu.quantize import store_group
 from placedc.targets.cpu.target import CACHE_LINE
 from placedc.targets.cpu.tiles import UNROLL, multiply_add_pairs, multiply_tile
 
@@ -47,17 +50,15 @@ HEIGHT_STEP = 2
 MANY_TILES = 10
 
 
-def generate_matmul(frame: Frame) -> None:
-    _Matmul(frame).generate()
-
-
 def _even_blocks(size: int, limit: int, multiple: int) -> int:
     """The size of the fewest blocks of about `limit` or less that cover `size`, all as alike as can be."""
     count = ceil_div(size, max(limit, multiple))
     return size if count == 1 else ceil_div(size, count * multiple) * multiple
 
 
-class _Matmul:
+class Matmul:
+    unroll = UNROLL  # steps of the depth in a round of a tile
+
     def __init__(self, frame: Frame) -> None:
         self.frame, self.nest, target = frame, frame.nest, frame.target
         self.op = op = find_op(frame.kernel, placed.PackedMatmulOp)
@@ -65,22 +66,23 @@ class _Matmul:
         self.lhs, self.rhs = frame.emitter.buffers[self.left.source], frame.emitter.buffers[op.rhs]
         *batch, self.panels, self.depth, width = shape_of(op.rhs)
         self.width = static(width)
-        # With bf16 on the left, a step of the depth is a pair of rows, and an element of either operand is two bf16.
-        self.pair = 2 if self.lhs.dtype == dtypes.BFLOAT16 else 1
-        self.depth, self.run = self.depth // self.pair, self.left.run // self.pair
+        # Offsets count a step of the depth, in either operand, as one element.
+        self.left_step, self.right_step = self._step()
+        self.depth, self.run = self.depth // self.right_step, self.left.run // self.left_step
         self.batches, self.columns = product(batch), shape_of(op.result)[-1]
         self.rows = product(shape_of(op.result)[len(batch) : -1])
         self.dtype = dtypes.accumulator(dtype_of(op.result))
         self.lanes = min(target.lanes(self.dtype), self.width)
         self.vectors = self.width // self.lanes
 
-        self.tile_rows = min(target.tile_rows(self.vectors), upper(self.rows))
+        self.tile_rows = min(self._tile_rows(), upper(self.rows))
         self.block_rows, self.row_blocks = self._blocks_of_rows()
         # Elements for each round of a tile, such that the tiles of a block prefetch one block between them.
-        self.prefetch_stride = ceil_div(UNROLL * self.width, ceil_div(self.block_rows, self.tile_rows))
+        self.prefetch_stride = ceil_div(self.unroll * self.width, ceil_div(self.block_rows, self.tile_rows))
         usual_rows = static(self.block_rows) if is_static(self.rows) else min(upper(self.rows), BLOCK_ROWS)
         cached = target.l2_bytes // self.dtype.itemsize
-        self._cut_depth(int(cached * LEFT_SHARE) // max(usual_rows, BLOCK_ROWS))
+        steps = target.l2_bytes // (self.lhs.dtype.itemsize * self.left_step)
+        self._cut_depth(max(int(steps * LEFT_SHARE) // max(usual_rows, BLOCK_ROWS), 1))
         self.group = max(1, min(upper(self.panels), int(cached * SUMS_SHARE) // (usual_rows * self.width)))
         # Sums outlive their tile only if there are several blocks of the depth.
         held = self.group * self.block_rows if self.depth_blocks != 1 else self.tile_rows
@@ -88,6 +90,17 @@ class _Matmul:
         self.sums = frame.scratch(held * self.width, dtypes.FLOAT64 if is_very_deep else self.dtype)
         # Where the tiles read the right operand.
         self.block = frame.scratch(2 * self.block_depth * self.width, dtypes.INT16) if op.rows_apart else self.rhs
+
+    def _step(self) -> tuple[int, int]:
+        """The elements of a row on the left, and the rows on the right, in a step of the depth."""
+        return (2, 2) if self.lhs.dtype == dtypes.BFLOAT16 else (1, 1)
+
+    def _tile_rows(self) -> int:
+        return self.frame.target.tile_rows(self.vectors)
+
+    def _work(self) -> int:
+        """The instructions of a step, for each vector of sums."""
+        return 1
 
     def _blocks_of_rows(self) -> tuple[Size, Size]:
         """Their height, and their number."""
@@ -107,9 +120,9 @@ class _Matmul:
         if is_static(self.depth):
             run, runs = static(self.run), static(self.depth // self.run)
             self.runs_in_block = max((n for n in range(1, deepest // run + 1) if runs % n == 0), default=1)
-            self.block_depth = _even_blocks(run * self.runs_in_block, deepest, UNROLL)
+            self.block_depth = _even_blocks(run * self.runs_in_block, deepest, self.unroll)
         else:  # one run
-            self.runs_in_block, self.block_depth = 1, round_up(min(upper(self.depth), deepest), UNROLL)
+            self.runs_in_block, self.block_depth = 1, round_up(min(upper(self.depth), deepest), self.unroll)
         self.stretch = self.run * self.runs_in_block
         # With no depth at all, a block still has zeros to store.
         self.blocks_in_stretch = maximum(ceil_div(self.stretch, self.block_depth), 1)
@@ -117,7 +130,7 @@ class _Matmul:
 
     def generate(self) -> None:
         nest, panels = self.nest, self.panels
-        cost = self.batches * maximum(self.rows, 4) * panels * maximum(self.depth, 1) * self.vectors
+        cost = self.batches * maximum(self.rows, 4) * panels * maximum(self.depth, 1) * self.vectors * self._work()
         with (
             self.frame.each_row(self.batches * self.row_blocks, panels, cost) as (block, first_panel, last_panel),
             nest.loop(panels, first_panel, last_panel, self.group) as first,
@@ -130,13 +143,11 @@ class _Matmul:
         nest, top = self.nest, row_block * self.block_rows
         weights = ((batch * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
         upcoming = self._upcoming(weights, layer, panel, first, stop)
-        if self.op.rows_apart:
-            self._interleave(weights, layer)
-            weights = Index()
+        weights = self._stage(weights, layer)
         bottom = nest.compute(top + self.block_rows).at_most(nest.compute(self.rows))
         with nest.loop(self.rows, top, bottom, self.tile_rows) as row:
             sums = ((panel - first) * self.block_rows + row - top) * self.width if self.depth_blocks != 1 else Index()
-            each_tile = nest.compute(self.prefetch_stride * (self.block_depth // UNROLL))
+            each_tile = nest.compute(self.prefetch_stride * (self.block_depth // self.unroll))
             share = upcoming + nest.compute(row - top) / self.tile_rows * each_tile
             height = (bottom - nest.compute(row)).at_most(self.tile_rows)
             for least, most in self._heights():
@@ -181,7 +192,7 @@ class _Matmul:
 
     @property
     def _element_bytes(self) -> int:
-        return self.rhs.dtype.itemsize * self.pair
+        return self.rhs.dtype.itemsize * self.right_step
 
     def _tile(self, rows: list[Index], weights: Index, sums: Index, layer: Index, share: Register) -> None:
         nest, zero = self.nest, elements.number(0, self.dtype, self.lanes)
@@ -189,7 +200,7 @@ class _Matmul:
         tile: Registers = [zero] * len(places)
 
         def add(run: Index, tile: Registers) -> Registers:
-            ahead = share + nest.compute(run * (self.run // UNROLL * self.prefetch_stride))
+            ahead = share + nest.compute(run * (self.run // self.unroll * self.prefetch_stride))
             return self._add_run(tile, rows, weights + run * (self.run * self.width), layer, run, ahead)
 
         tile = nest.fold(self.runs_in_block, tile, add) if self.runs_in_block > 1 else add(Index(), tile)
@@ -203,46 +214,61 @@ class _Matmul:
         self, sums: Registers, rows: list[Index], weights: Index, layer: Index, run: Index, ahead: Register
     ) -> Registers:
         """Adds the products of a block's part of one run, and prefetches from `ahead` on."""
-        nest, multiply_add = self.nest, multiply_add_pairs if self.pair > 1 else Register.multiply_add
+        nest, multiply_add = self.nest, multiply_add_pairs if self.left_step > 1 else Register.multiply_add
         tile = [list(sums[start : start + self.vectors]) for start in range(0, len(sums), self.vectors)]
-        (stretch, block), stop = divmod(layer, self.blocks_in_stretch), None
-        if self.stretch % self.block_depth or not is_static(self.stretch):
-            stop = (nest.compute(self.stretch) - nest.compute(block) * self.block_depth).at_most(self.block_depth)
-        first = stretch * self.stretch + run * self.run
-        starts = [self.left.offset((row * self.depth + first) * self.pair) for row in rows]
+        starts, stop = self._left_starts(rows, layer, run)
 
         def left(row: int, k: Index) -> Register:
-            return self._read(self.lhs, starts[row] + (block * self.block_depth + k) * self.pair, 0)
-
-        def prefetch(number: Index) -> None:
-            def line(offset: Index) -> None:
-                self.rhs.prefetch((ahead + nest.compute(number * self.prefetch_stride + offset)) * self.pair)
-
-            nest.unroll(self.prefetch_stride, line, CACHE_LINE // self._element_bytes)
+            return self._read(self.lhs, starts[row] + k * self.left_step, 0)
 
         def right(k: Index, number: int) -> Register:
-            return self._read(self.block, (weights + k * self.width + number * self.lanes) * self.pair, self.lanes)
+            start = weights + k * self.width + number * self.lanes
+            return self._read(self.block, start * self.right_step, self.lanes)
 
         depth = self.block_depth // self.runs_in_block
         is_rare = len(rows) < self.tile_rows and not is_static(self.rows)
-        tile = multiply_tile(nest, tile, depth, left, right, stop, prefetch, multiply_add, is_rare)
+        tile = multiply_tile(
+            nest, tile, depth, left, right, stop, partial(self._prefetch, ahead), multiply_add, is_rare
+        )
         return [register for line in tile for register in line]
 
+    def _left_starts(self, rows: list[Index], layer: Index, run: Index) -> tuple[list[Index], Register | None]:
+        """Where a block's part of one run starts in each row, and its steps if some blocks have fewer."""
+        stretch, block = divmod(layer, self.blocks_in_stretch)
+        first = stretch * self.stretch + run * self.run
+        starts = (self.left.offset((row * self.depth + first) * self.left_step) for row in rows)
+        is_uneven = self.stretch % self.block_depth or not is_static(self.stretch)
+        skipped = block * (self.block_depth * self.left_step)
+        return [start + skipped for start in starts], self._steps_in(layer) if is_uneven else None
+
+    def _steps_in(self, layer: Index) -> Register:
+        done = layer % self.blocks_in_stretch * self.block_depth
+        return (self.nest.compute(self.stretch) - self.nest.compute(done)).at_most(self.block_depth)
+
+    def _prefetch(self, ahead: Register, number: Index) -> None:
+        """The share of the weights from `ahead` on that falls to this round of a tile."""
+        nest, first = self.nest, (ahead + self.nest.compute(number * self.prefetch_stride)) * self.right_step
+        line = CACHE_LINE // self.rhs.dtype.itemsize
+        nest.unroll(self.prefetch_stride * self.right_step, lambda x: self.rhs.prefetch(first + nest.compute(x)), line)
+
     def _read(self, buffer: Buffer, start: Index, lanes: int) -> Register:
-        if self.pair == 1:
+        if self.left_step == 1:
             return elements.cast(buffer[start + self.nest.lanes(lanes) if lanes else start], buffer.dtype, self.dtype)
         halves = replace(buffer, dtype=dtypes.INT16)[start + self.nest.lanes(2 * max(lanes, 1))]
         pairs = Register(vector.bitcast(shaped(integer_type(32), max(lanes, 1)), halves.value))
         return pairs.splat(lanes)
 
-    def _interleave(self, weights: Index, layer: Index) -> None:
-        """Copies a block of the right operand so that the elements of each two rows alternate."""
+    def _stage(self, weights: Index, layer: Index) -> Index:
+        """Gives where the tiles read a block of the right operand: in a copy, if each two rows must alternate."""
+        if not self.op.rows_apart:
+            return weights
         nest, width, halves = self.nest, self.width, replace(self.rhs, dtype=dtypes.INT16)
         remaining = nest.compute(self._depth_at(layer) * -1 + self.depth)
         with nest.loop(self.block_depth, stop=remaining.at_most(self.block_depth)) as k:
             first, second = (halves[weights * 2 + (k * 2 + row) * width + nest.lanes(width)] for row in range(2))
             picks = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
             self.block[k * 2 * width + nest.lanes(2 * width)] = first.shuffle(second, picks)
+        return Index()
 
     def _vector(self, number: int) -> Index:
         return self.nest.lanes(self.lanes) + number * self.lanes
@@ -258,6 +284,7 @@ class _Matmul:
 
     def _store(self, top: Index, height: Register, start: Index, count: Size, sums: Index) -> None:
         nest, emitter, value = self.nest, self.frame.emitter, stored_value(self.frame.kernel)
+        last = producer(value)
         with nest.loop(self.tile_rows, stop=height) as line:
             row = nest.bind(nest.compute(top + line), self.batches * self.rows)
 
@@ -265,7 +292,12 @@ class _Matmul:
                 place, matmul = sums + line * self.width + column, self.op.result
                 emitter.supplied[matmul] = lambda: elements.cast(self.sums[place], self.sums.dtype, dtype_of(matmul))
                 offset = row * self.columns + start + column
-                self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
+                if isinstance(last, placed.QuantizeOp):
+                    store_group(self.frame, last, offset)
+                else:
+                    self.frame.result[offset] = emitter.at(value, unflatten(offset, shape_of(value)))
 
             # A panel's vectors go through the epilogue side by side, which hides its latency.
-            nest.sweep(count, self.width, store, self.lanes)
+            nest.sweep(
+                count, last.group.value if isinstance(last, placed.QuantizeOp) else self.width, store, self.lanes
+            )

@@ -4,7 +4,8 @@ Before:  %w = parameter "w" : tensor<96x64>;  matmul %x, (transpose %w)
 After:   %w = parameter "w" {packing = ...} : tensor<2x64x48>;  packed_matmul %x, %w
 
 A weight is stored packed, once, and its other users read it through views that undo the packing. Any other operand
-is packed by views, which `fold-constants` moves to load time if it can.
+is packed by views, which `fold-constants` moves to load time if it can. Of a dequantised weight, the words are
+packed, and the left operand is quantised.
 """
 
 from typing import TYPE_CHECKING
@@ -17,12 +18,14 @@ from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, device_of, functions
+from placedc.ir.quantized import Blocks, blocks_of, format_attribute
 from placedc.ir.rewrite import before, clean_up, copy_op, replace, users
 from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
+from placedc.plan.block_format import BlockFormat
 from placedc.plan.packing import Packing
 from placedc.sizes import ceil_div, estimate, round_up, static, static_shape
-from placedc.targets.cpu.implicit_gemm import with_casts_on_image
+from placedc.targets.cpu.implicit_gemm import quantized_left, with_casts_on_image
 from placedc.targets.cpu.target import CpuTarget
 from placedc.targets.cuda.gemm import extents_of
 
@@ -34,7 +37,12 @@ Stored = tuple[str, Shape]  # a weight's key and the shape of a shard
 
 def pack_weights(module: ir.Module, options: "Options") -> None:
     ops = [op for function in functions(module) if device_of(function) == "cpu" for op in body_ops(function)]
-    matmuls = [(op, _as_packing(op.rhs, options.cpu)) for op in ops if isinstance(op, placed.MatmulOp)]
+    blocks = {op: found for op in ops if isinstance(op, placed.MatmulOp) and (found := _blocks_for(op))}
+    matmuls = [
+        (op, _as_packing(blocks[op].words if op in blocks else op.rhs, options.cpu))
+        for op in ops
+        if isinstance(op, placed.MatmulOp)
+    ]
     parameters = [op for op in ops if isinstance(op, placed.ParameterOp)]
     packings: dict[Stored, Packing] = {}
     for _, found in matmuls:
@@ -43,14 +51,28 @@ def pack_weights(module: ir.Module, options: "Options") -> None:
     packed = {op: _store_packed(op, packings[_stored(op)]) for op in parameters if _stored(op) in packings}
     for op, found in matmuls:
         with before(op):
-            if found and packings[_stored(found[0])] == found[1]:
-                _multiply(op, packed[found[0]], found[1].interleave > 1)
+            panels = packed[found[0]] if found and packings[_stored(found[0])] == found[1] else None
+            if op in blocks:
+                words, format_ = blocks[op]
+                _multiply_blocks(op, panels or _pack(words, _panel_width(words, options.cpu)), format_)
+            elif found and panels:
+                _multiply(op, panels, found[1].interleave > 1)
             elif _is_thin(op):
                 replace(op, _as_reduction(op))
             else:
                 in_pairs = _suits_pairs(op.rhs, options.cpu)
                 _multiply(op, _pack(op.rhs, _panel_width(op.rhs, options.cpu)), in_pairs, rows_apart=in_pairs)
     clean_up(module)
+
+
+def _blocks_for(op: placed.MatmulOp) -> Blocks | None:
+    with before(op):
+        return blocks_of(op.rhs)
+
+
+def _multiply_blocks(op: placed.MatmulOp, panels: ir.Value, format_: BlockFormat) -> None:
+    lhs = quantized_left(with_casts_on_image(op.lhs), format_)
+    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels, format=format_attribute(format_)).result)
 
 
 def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool, rows_apart: bool = False) -> None:

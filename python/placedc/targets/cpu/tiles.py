@@ -24,11 +24,12 @@ def multiply_tile(
     each_round: Callable[[Index], None] | None = None,
     multiply_add: Callable[[Register, Register, Register], Register] = Register.multiply_add,
     is_rare: bool = False,
+    unroll: int = UNROLL,
 ) -> Tile:
     """sums[row][vector] + the sum of left(row, k) * right(k, vector), for k below `stop`, which is at most `depth`.
 
-    `left` gives scalars. `stop` leaves the same remainder over UNROLL as `depth` does, or none. `each_round` is called
-    once for every UNROLL steps. If the tile `is_rare`, those are a loop, which is less to compile.
+    `left` gives scalars. `stop` leaves the same remainder over `unroll` as `depth` does, or none. `each_round` is
+    called once for every `unroll` steps. If the tile `is_rare`, those are a loop, which is less to compile.
     """
     rows, vectors = len(sums), len(sums[0])
 
@@ -44,15 +45,15 @@ def multiply_tile(
         if each_round:
             each_round(number)
         fold = nest.fold if is_rare else nest.fold_unrolled
-        return fold(UNROLL, carried, lambda offset, carried: step(number * UNROLL + offset, carried))
+        return fold(unroll, carried, lambda offset, carried: step(number * unroll + offset, carried))
 
     flat = [register for row in sums for register in row]
     end = stop or long(depth)
-    rounds: Bound = end / UNROLL
-    if depth >= UNROLL:
-        flat = nest.fold(depth // UNROLL, flat, one_round, stop=rounds)
-    if depth % UNROLL or stop:
-        flat = nest.fold(depth, flat, step, start=end / UNROLL * UNROLL, stop=end)
+    rounds: Bound = end / unroll
+    if depth >= unroll:
+        flat = nest.fold(depth // unroll, flat, one_round, stop=rounds)
+    if depth % unroll or stop:
+        flat = nest.fold(depth, flat, step, start=end / unroll * unroll, stop=end)
     return [flat[row * vectors : (row + 1) * vectors] for row in range(rows)]
 
 

@@ -1,0 +1,175 @@
+"""w8a8, int4 and the other formats of blocks, against PyTorch with the same rounded weights and activations."""
+
+import copy
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import torch
+from mlir import ir
+from torch import nn
+from torch.export import Dim
+
+import placedc as pc
+from compare import assert_matches
+from placedc import dtypes
+from placedc.errors import PlanError
+from placedc.frontend.importer import import_model
+from placedc.ir.dialect import new_context, placed
+from placedc.ir.functions import body_ops, functions
+from placedc.passes.options import Options
+from placedc.passes.phases import PHASES, steps_of
+from placedc.plan.block_format import BlockFormat, Quantized
+from placedc.plan.cpu_features import host_architecture, host_features
+from placedc.plan.encoding import Encoding
+from placedc.targets.cpu.backend import generate_module
+from placedc.targets.cpu.lower import compile_llvm_ir, to_llvm_ir
+from placedc.targets.cpu.target import CpuTarget
+
+INT4 = BlockFormat(4, 64, group=16, fits_byte=True)
+FORMATS = [
+    BlockFormat(8, 64, 32),
+    BlockFormat(4, 32, 32),
+    BlockFormat(5, 64, 32, 0, True),
+    BlockFormat(4, 256, 256, 32, True),
+    BlockFormat(6, 256, 256, 16),
+    BlockFormat(4, 64, 64, 16, fits_byte=True),
+]
+
+
+def rounded_activations(x, group, dim=-1):
+    groups = x.movedim(dim, -1).unflatten(-1, (-1, group))
+    peak = groups.abs().amax(-1, keepdim=True).clamp(min=2**-120)
+    return ((groups * (torch.tensor(127.0) / peak)).round() * (peak / 127)).flatten(-2).movedim(-1, dim)
+
+
+def as_rounded(model, run):
+    """The model that a plan stands for."""
+    model = copy.deepcopy(model).requires_grad_(False)
+    model.load_state_dict({name: torch.as_tensor(x) for name, x in run.state_dict().items()})
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and (depth := layer.weight.shape[1]) % 32 == 0:
+            group, dim = 32 if depth % 64 else 64, 1 if isinstance(layer, nn.Conv2d) else -1
+            layer.register_forward_pre_hook(lambda _, x, group=group, dim=dim: rounded_activations(x[0], group, dim))
+    return model
+
+
+def random_numbers(format_, rows, depth, rng):
+    """They reach the ends of every range."""
+    subscales = (-15, 17) if format_.fits_byte else (-128, 128)
+    limits = {"codes": (0, 2**format_.bits), "subscales": subscales, "minimums": (0, 64)}
+    return {
+        name: rng.integers(*limits[name], shape) if name in limits else rng.normal(size=shape).astype(np.float16)
+        for name, shape in ((field.name, (rows, depth // field.span)) for field in format_.fields)
+    }
+
+
+class Each(nn.ModuleList):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+@pytest.mark.parametrize("format_", FORMATS, ids=str)
+def test_blocks_hold_their_numbers(format_):
+    numbers = random_numbers(format_, 3, 512, np.random.default_rng(0))
+    words = format_.pack(numbers)
+    np.testing.assert_equal(format_.unpack(words), numbers)
+    each = {field.name: numbers[field.name].astype(float).repeat(field.span, 1) for field in format_.fields}
+    expected = each["scales"] * each.get("subscales", 1) * (each["codes"] - format_.zero)
+    expected -= each.get("minimum_scales", 0) * each.get("minimums", 1)
+    np.testing.assert_allclose(format_.dequantize(words), expected, rtol=1e-6, atol=1e-5)
+
+
+def test_int4_is_nearer_than_scaling_by_the_largest_weight():
+    weight = np.random.default_rng(0).standard_t(6, (64, 1024)).astype(np.float32)
+    weight[0] = 0
+    encoding = Encoding("int4", 0, "float32", 1, INT4)
+    stored = encoding.encode("w", weight, PlanError)
+    assert sum(x.nbytes for x in stored.values()) < 1.01 * weight.size * 4.5 / 8
+    groups = weight[1:].reshape(-1, 32)
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
+    plain = np.square(np.rint(groups / scales).clip(-8, 7) * scales - groups).sum()
+    assert np.square(encoding.decode("w", stored.__getitem__) - weight).sum() < 0.8 * plain
+    # A piece of the channels is rounded as it is in the whole.
+    np.testing.assert_equal(encoding.encode("w", weight[5:9], PlanError), {key: x[5:9] for key, x in stored.items()})
+
+
+# With the features that are taken away.
+DOTS = {"native": "", "avx-vnni": "avx512", "avx-512": "vnni", "avx2": "avx512|vnni", "portable": "avx|fma"}
+
+
+@pytest.mark.parametrize("dot", DOTS)
+def test_every_format_on_every_dot_product(dot, monkeypatch):
+    features = tuple(x for x in host_features() if not (DOTS[dot] and re.search(DOTS[dot], x)))
+    monkeypatch.setattr(CpuTarget, "named", lambda _: CpuTarget(host_architecture(), features, 2**17))
+    formats = FORMATS if dot == "native" else FORMATS[::3] if dot == "avx2" else FORMATS[-1:]
+    model, rng = Each(nn.Linear(768, 37, bias=False) for _ in formats), np.random.default_rng(0)
+    given = {f"{n}.weight": Quantized(x, x.pack(random_numbers(x, 37, 768, rng))) for n, x in enumerate(formats)}
+    inputs = {"one": torch.randn(1, 768).sign(), "many": torch.randn(9 if dot == "native" else 3, 768) ** 3}
+    plan = pc.compile(model.to("meta"), entries={name: ((x,), {}) for name, x in inputs.items()}, weights=given)
+    with pc.load(plan) as run:
+        for x in inputs.values():
+            weights = ((weight.format, torch.as_tensor(weight.format.dequantize(weight.words))) for weight in given.values())
+            assert_matches(run(x), [rounded_activations(x, min(f.block, 64)) @ w.T for f, w in weights], 1e-5)
+
+
+class Network(nn.Module):
+    """A tied table, blocks of both lengths, and a depth that is no whole blocks."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(101, 96), nn.Linear(96, 101, bias=False)
+        self.up, self.down, self.odd = nn.Linear(96, 320), nn.Linear(320, 50), nn.Linear(50, 96)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.odd(self.down(self.up(self.table(ids)).relu())))
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "int4"])
+def test_every_layout_rounds_alike(precision, tmp_path):
+    model, ids = Network(), torch.randint(101, (2, 7))
+    splits = {"table.weight": "S(0)", "up.weight": "S(0)", "down.weight": "S(1)"}
+    pc.compile(model, (ids,), precision=precision, placement="cpu:0,1,2", sbp=splits).save(tmp_path / "split.plan")
+    plan = pc.compile(model, (ids,), precision=precision, dynamic_shapes=({1: Dim("length", max=80)},))
+    with pc.load(plan) as whole, pc.load(tmp_path / "split.plan") as split:
+        np.testing.assert_equal(split.state_dict(), whole.state_dict())
+        assert {boxing.kind for boxing in split.manifest.boxings} == {"all-reduce"}
+        expected = as_rounded(model, whole)
+        # Another order of a sum may round an activation the other way.
+        assert_matches(split(ids), expected(ids), 3e-3)
+        for ids in (torch.randint(101, (2, length)) for length in (1, 4, 77)):
+            assert_matches(whole(ids), expected(ids), 3e-3)
+        assert_matches(whole(ids), model(ids).detach(), 0.03 if precision == "w8a8" else 0.2)
+        split.save_state(tmp_path / "state")
+        whole.load_state(tmp_path / "state")
+        assert_matches(whole(ids), expected(ids), 0.02)
+
+
+def test_convolutions_round_each_pixel():
+    first = nn.Conv2d(64, 64, 1)
+    layers = nn.Conv2d(64, 20, 3, padding=1), nn.Conv2d(64, 64, 1, stride=2), nn.Conv2d(64, 8, (3, 2), 2, dilation=2)
+    model, image = nn.Sequential(first, nn.ReLU(), Each(layers)), torch.randn(2, 64, 9, 11)
+    with pc.load(pc.compile(model, (image,), precision="w8a8")) as run:
+        assert_matches(run(image), as_rounded(model, run)(image), 3e-3)
+
+
+def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other():
+    model, x = nn.Linear(128, 16, bias=False), torch.randn(5, 128)
+    x[0, 3], x[1, 70], x[2], x[3] = torch.nan, -torch.inf, 0, 1e-42
+    with pc.load(pc.compile(model, (x,), precision="w8a8")) as run:
+        result = torch.as_tensor(run(x))
+        assert not result[:2].isfinite().any() and not result[2:4].any()
+        assert_matches(result[4], as_rounded(model, run)(x[4]), 1e-5)
+
+
+def test_arm_has_its_dot_product():
+    options = Options(pc.placement("cpu:0"), CpuTarget.named("neoverse-n1"), precision="w8a8")
+    with new_context(), ir.Location.unknown():
+        module = import_model(nn.Linear(64, 16), {"main": ((torch.randn(6, 64),), {})}, {}).module
+        for step in steps_of(PHASES):
+            step(module, options)
+        kernels = [op for f in functions(module) for op in body_ops(f) if isinstance(op, placed.KernelOp)]
+        assembly = compile_llvm_ir(to_llvm_ir(generate_module(kernels, options.cpu)[0]), options.cpu, "asm").decode()
+    assert len(re.findall(r"sdot\s+v\d+\.4s", assembly)) >= 24
