@@ -1,7 +1,6 @@
 """w8a8, int4 and the other formats of blocks, against PyTorch with the same rounded weights and activations."""
 
 import copy
-import dataclasses
 import re
 
 import numpy as np
@@ -16,6 +15,7 @@ from compare import assert_matches
 from placedc import dtypes
 from placedc.errors import PlanError
 from placedc.frontend.importer import import_model
+from placedc.frontend.weights import Weight, WeightTable
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, functions
 from placedc.passes.options import Options
@@ -107,10 +107,14 @@ def test_every_format_on_every_dot_product(dot, monkeypatch):
     model, rng = Each(nn.Linear(768, 37, bias=False) for _ in formats), np.random.default_rng(0)
     given = {f"{n}.weight": Quantized(x, x.pack(random_numbers(x, 37, 768, rng))) for n, x in enumerate(formats)}
     inputs = {"one": torch.randn(1, 768).sign(), "many": torch.randn(9 if dot == "native" else 3, 768) ** 3}
-    plan = pc.compile(model.to("meta"), entries={name: ((x,), {}) for name, x in inputs.items()}, weights=given)
+    weights = {key: Weight(x.shape, dtypes.FLOAT32, x, (key,)) for key, x in given.items()}
+    monkeypatch.setattr(WeightTable, "weights", lambda _: weights)
+    plan = pc.compile(model, entries={name: ((x,), {}) for name, x in inputs.items()})
     with pc.load(plan) as run:
         for x in inputs.values():
-            weights = ((weight.format, torch.as_tensor(weight.format.dequantize(weight.words))) for weight in given.values())
+            weights = (
+                (weight.format, torch.as_tensor(weight.format.dequantize(weight.words))) for weight in given.values()
+            )
             assert_matches(run(x), [rounded_activations(x, min(f.block, 64)) @ w.T for f, w in weights], 1e-5)
 
 
