@@ -4,11 +4,13 @@ PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 # Byte-compiling all of torch and transformers takes minutes. Python compiles the files that it imports.
 INSTALL := pip install --quiet --no-compile --disable-pip-version-check -c constraints.txt
+# Each worker takes neighbouring tests, which share compiled plans.
+PYTEST := $(BIN)/pytest --quiet -n auto --maxprocesses 4 --dist worksteal
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard dialects/*/* lib/*/*)
 # Each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lit pytest ptx bench fuzz sanitize soak docs clean
+.PHONY: demo test lint lit pytest long ptx bench fuzz sanitize soak docs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/embed_sentences.py
@@ -25,10 +27,13 @@ lit: $(VENV)/.installed
 	$(BIN)/lit --succinct --verbose test/lit
 
 pytest: $(VENV)/.installed
-	$(BIN)/pytest --quiet -n auto --maxprocesses 4
+	$(PYTEST)
+
+long: $(VENV)/.installed
+	$(PYTEST) -m long
 
 ptx: $(VENV)/.installed
-	$(BIN)/pytest --quiet -n auto --maxprocesses 4 --ptx
+	$(PYTEST) -m '' --ptx
 
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python benchmarks/report.py --peer-python $(PEERS)/bin/python

@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from sampling import left_out
 from standin import StandIn
 
 
@@ -11,7 +12,10 @@ def pytest_addoption(parser):
     parser.addoption("--ptx", action="store_true", help="run only the tests that use the stand-in, on the real PTX")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in left_out(items):
+        item.add_marker("long")
     if config.getoption("ptx"):
         StandIn.runs_ptx = True
         items[:] = [x for x in items if "standin" in x.fixturenames or "cuda" in x.nodeid]

@@ -49,6 +49,7 @@ def covering_pairs(sources, targets):
 
 
 @pytest.mark.parametrize(("source", "target"), [("0,1,2", "0,1,2"), ("0,1", "2,3,4"), ("2,0,1", "1,3"), ("1", "0,1")])
+@pytest.mark.sampled("device", "source")
 def test_every_pair_of_layouts_on_lines_of_ranks(device, source, target):
     shape = (7, 5)
     pairs = list(itertools.product(*(layouts_on(f"{device}:{x}", shape, plain_sbps(2)) for x in (source, target))))
@@ -56,6 +57,7 @@ def test_every_pair_of_layouts_on_lines_of_ranks(device, source, target):
 
 
 @pytest.mark.parametrize("target", ["0,1,2", "3,4"])
+@pytest.mark.sampled("device", "target")
 def test_a_plan_reports_the_bytes_of_the_table(device, target):
     shape = (6, 3)
     sources = layouts_on(f"{device}:0,1,2", shape, plain_sbps(2))
@@ -75,11 +77,13 @@ def test_a_plan_reports_the_bytes_of_the_table(device, target):
     ],
     ids=["one mesh", "disjoint meshes", "outer and unit", "max and min", "empty shards", "scalar"],
 )
+@pytest.mark.sampled("device", "target")
 def test_every_layout_as_a_source_and_as_a_target(device, source, target, shape, sbps):
     check_boxings(shape, covering_pairs(*(layouts_on(f"{device}:{x}", shape, sbps) for x in (source, target))))
 
 
 @pytest.mark.parametrize("ranks", ["0,1,2", "0,1/2,3/4,5", "0,1,2,3"])
+@pytest.mark.sampled("device", "ranks")
 def test_four_dimensions_go_to_a_square_mesh_and_back(device, ranks):
     shape = (4, 4, 4, 4)
     ours, square = (layouts_on(f"{device}:{x}", shape, plain_sbps(4)) for x in (ranks, "0,1/2,3"))

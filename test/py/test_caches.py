@@ -59,6 +59,7 @@ def inputs(count):
 
 @pytest.mark.parametrize(("ranks", "sbp"), [("0", "B"), ("0,1", "S2"), ("0,1,2", "S3")])
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.sampled("device", "write", "sbp")
 def test_a_write_is_in_place_and_all_or_nothing(device, write, ranks, sbp):
     model = attending(write)
     entries = {"one": (inputs(1), {}), "three": (inputs(3), {})}
@@ -78,6 +79,7 @@ def test_a_write_is_in_place_and_all_or_nothing(device, write, ranks, sbp):
 
 @pytest.mark.parametrize("queries", [1, 5])
 @pytest.mark.parametrize("is_additive", [False, True])
+@pytest.mark.sampled("device", "queries", "is_additive")
 def test_attention_over_a_cache_split_by_position_with_queries_that_see_nothing(device, queries, is_additive):
     def forward(self, query, at, mask):
         self.keys.index_copy_(2, at, query[:, :2, :1])

@@ -20,6 +20,7 @@ from placedc.targets.cuda import gemm
 
 @pytest.mark.parametrize("name", gpu_cases.KERNELS)
 def test_the_cases_that_are_packed_for_a_gpu(standin, name):
+    standin.assembles = False  # the tests below, `make ptx` and packing see to that
     case = gpu_cases.KERNELS[name]
     assert case.check(case.compile()) <= 1
 

@@ -142,7 +142,9 @@ def gpt2_training():
     return model, torch.zeros(8, 512, dtype=torch.long, device="cpu")
 
 
-@pytest.mark.parametrize("make", [bert, llama, resnet, gpt2_training])
+@pytest.mark.parametrize(
+    "make", [bert, *(pytest.param(x, marks=pytest.mark.long) for x in (llama, resnet, gpt2_training))]
+)
 def test_every_large_kernel_of_a_model_fills_the_gpu_and_none_spills(make):
     with torch.device("meta"):
         model, example = make()

@@ -79,6 +79,7 @@ def greedy(model, tokens, count, **options):
     ("kind", "ranks", "stages"),
     [("llama", "0,1,2", None), ("llama", None, ["0,1", "2,3"]), ("mistral", "0", None), ("gpt2", "0,1", None)],
 )
+@pytest.mark.sampled("device", "kind", "ranks")
 def test_greedy_tokens_are_those_of_transformers(device, kind, ranks, stages, tokenizer):
     model, sbp = make_model(kind), GPT2_SPLITS if kind == "gpt2" else None
     where = {"stages": [f"{device}:{x}" for x in stages]} if stages else {"placement": f"{device}:{ranks}"}
@@ -226,15 +227,16 @@ def test_the_cache_can_be_saved_reset_and_loaded(path, tmp_path):
     assert not np.allclose(blank, expected)
 
 
-def test_memory_is_flat_over_ten_thousand_steps(path):
-    def resident_after(steps):
-        for number in range(steps // CACHE):
+@pytest.mark.parametrize("steps", [2000, pytest.param(10_000, marks=pytest.mark.long)])
+def test_memory_is_flat_over_thousands_of_steps(path, steps):
+    def resident_after(count):
+        for number in range(count // CACHE):
             collections.deque(generator.tokens([number % 256], stop=False), 0)
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     with pc.load_generator(path) as generator:
         before = resident_after(500)
-        assert resident_after(10_000 + CACHE) - before < 256 * 1024
+        assert resident_after(steps + CACHE) - before < 26 * steps
 
 
 WITHOUT_TORCH = """
@@ -284,6 +286,7 @@ def test_what_cannot_generate_is_refused(tokenizer, tmp_path):
         pc.load_generator(pc.compile(torch.nn.ReLU(), torch.zeros(1)))
 
 
+@pytest.mark.long
 def test_a_real_chat_model():
     name, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "What is a compiler?"}]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")

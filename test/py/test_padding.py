@@ -88,7 +88,12 @@ def classifier():
             lambda body, ids, mask: body(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss,
             True,
         ),
-        (gpt2, lambda body, ids, mask: own_loss(lambda *x: body(x[0], attention_mask=x[1]), ids, mask), False),
+        pytest.param(
+            gpt2,
+            lambda body, ids, mask: own_loss(lambda *x: body(x[0], attention_mask=x[1]), ids, mask),
+            False,
+            marks=pytest.mark.long,
+        ),
         (classifier, lambda body, ids, mask: body(ids, mask, labels=ids[:, 0] % 2).loss, False),
     ],
 )

@@ -34,6 +34,7 @@ def rounded(model, precision):
 
 @pytest.mark.parametrize(("precision", "tolerance", "size"), [("int8", 1e-5, 1), ("bf16", 1e-2, 2)])
 @pytest.mark.parametrize("sbp", [{}, {"table.weight": "S(0)", "up.weight": "S(0)", "down.weight": "S(1)"}])
+@pytest.mark.sampled("device", "sbp")
 def test_narrow_weights(device, precision, tolerance, size, sbp, tmp_path):
     model, other, inputs = Model(), Model(), {"one": torch.tensor([[100]]), "many": torch.randint(101, (2, 7))}
     options = {"placement": pc.placement(device, range(3 if sbp else 1)), "sbp": sbp, "precision": precision}
@@ -56,6 +57,7 @@ def test_bf16_products_are_summed_and_kept_in_f32(cpu):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-2), ("int8", 4e-2)])
+@pytest.mark.sampled("device", "precision")
 def test_a_model_stored_in_bf16(device, precision, tolerance):
     check(Model().bfloat16(), [torch.randint(101, (2, 7))], tolerance, placement=f"{device}:0", precision=precision)
 

@@ -6,6 +6,7 @@ from random_programs import RandomProgram
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled("device", "seed")
 def test_a_random_program(device, seed):
     program = RandomProgram(seed, device)
     print(program)  # shown if the test fails
@@ -13,6 +14,7 @@ def test_a_random_program(device, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled("device", "seed")
 def test_a_random_program_with_run_time_sizes(device, seed):
     program = RandomProgram(seed, device, steps=15, is_dynamic=True)
     print(program)

@@ -20,6 +20,7 @@ MODELS = {
     "google-bert/bert-base-uncased": (transformers.AutoModel, BERT_SPLITS),
     "openai-community/gpt2": (transformers.AutoModelForCausalLM, GPT2_SPLITS),
 }
+SMALLEST, *LARGER = MODELS
 
 
 @functools.lru_cache(maxsize=1)
@@ -33,7 +34,7 @@ def exported(name):
     return torch.export.export(model, (), {**inputs, "use_cache": False}), inputs, expected, model
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [SMALLEST, *(pytest.param(name, marks=pytest.mark.long) for name in LARGER)])
 def test_matches_eager_on_one_two_and_three_ranks(name):
     program, inputs, expected, model = exported(name)
     splits, layers = MODELS[name][1], model.config.num_hidden_layers

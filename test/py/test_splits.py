@@ -98,6 +98,7 @@ def batch_of(cases, placement):
 
 @pytest.mark.parametrize("name", answers_on_a_line())
 @pytest.mark.parametrize("ranks", ["0,1", "2,0,1", "0,1,2,3"])
+@pytest.mark.sampled("device", "ranks")
 def test_answers_on_a_line(device, ranks, name):
     batch_of(answers_on_a_line, f"{device}:{ranks}").check(name)
 
@@ -116,6 +117,7 @@ def test_splits_go_through(device, name):
 
 @pytest.mark.parametrize("ranks", ["0,1", "0,1,2"])
 @pytest.mark.parametrize(("heads", "groups"), [(4, 4), (9, 3)])
+@pytest.mark.sampled("device", "ranks", "heads")
 def test_attention_is_split_by_head(device, ranks, heads, groups):
     """Equal thirds come from one fused weight, and grouped heads from three."""
 

@@ -97,7 +97,7 @@ def load_module(text, architecture):
     names = re.findall(r"define ptx_kernel void @(\w+)\(", text)
     _threads()
     # The instructions for bf16 flush small numbers to zero.
-    flags = ["-O1", "-mcpu=native", "-mattr=-avx512bf16,-avxneconvert", "-relocation-model=pic", "-filetype=obj"]
+    flags = ["-O0", "-mcpu=native", "-mattr=-avx512bf16,-avxneconvert", "-relocation-model=pic", "-filetype=obj"]
     with tempfile.TemporaryDirectory() as folder:
         code = Path(folder, "kernels.o")
         run_tool([llvm_tool("llc"), *flags, "-o", str(code)], _for_host(text).encode())
@@ -108,7 +108,7 @@ def load_module(text, architecture):
 @functools.cache
 def _threads():
     # Python's lock stays held, since the C side has one set of threads.
-    library = _link(Path(__file__).with_name("threads.c"), ctypes.RTLD_GLOBAL, "-O1", "-fcf-protection=none")
+    library = _link(Path(__file__).with_name("threads.c"), ctypes.RTLD_GLOBAL, "-O2", "-fcf-protection=none")
     library.standin_launch.restype = ctypes.c_char_p
     return library
 

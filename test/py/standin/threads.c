@@ -8,7 +8,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10, MAX_COPIES = 256 };
+enum { WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 2 << 20, MAX_COPIES = 256 };
 enum { SHUFFLE, LOAD_MATRIX, LOAD_TRANSPOSED, MULTIPLY_BF16, MULTIPLY_F16, BARRIER, DONE };
 enum { WEIGHT, CONSTANT, RESULT, SHARED };
 static const uint32_t SEVERAL = UINT32_MAX;
