@@ -14,7 +14,7 @@ from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 from placedc.plan.block_format import BlockFormat
 from placedc.plan.encoding import Encoding, Precision
-from placedc.sizes import divides
+from placedc.sizes import divides, surely_less
 
 # The longer block that divides a weight's depth is used. Activations get a scale for as many elements.
 BLOCKS = (64, 32)
@@ -62,13 +62,14 @@ def choose_encodings(ops: Sequence[ir.OpView], options: Options) -> dict[str, En
         return encodings
     products = list(filter(None, map(as_product, ops)))
     tables = _tables(ops) if precision in ("w8a8", "int4") else {}
-    sensitive = tables.keys() | _heads(ops, products)
+    heads = _heads(ops, products)
     for product in products:
-        if encoding := _for_product(product, precision, product.weight.key.value in sensitive):
-            encodings.setdefault(product.weight.key.value, encoding)
+        key = product.weight.key.value
+        if encoding := _for_product(product, precision, key in heads or key in tables):
+            encodings.setdefault(key, encoding)
     for key, table in tables.items():
         if block := next((block for block in BLOCKS if divides(block, shape_of(table)[1])), None):
-            format_ = _format(precision, block, is_sensitive=True)
+            format_ = _format(precision, block, is_head=False)
             encodings.setdefault(key, Encoding(precision, 0, dtype_of(table).name, 1, format_))
     return encodings
 
@@ -78,21 +79,22 @@ def _as_given(op: placed.ParameterOp, format_: BlockFormat) -> Encoding:
     return Encoding("w8a8" if format_.bits == 8 else "int4", rank - 2, dtype_of(op.result).name, rank - 1, format_)
 
 
-def _for_product(product: Product, precision: Precision, is_sensitive: bool) -> Encoding | None:
+def _for_product(product: Product, precision: Precision, is_head: bool) -> Encoding | None:
     dtype, rank = dtype_of(product.weight.result), len(shape_of(product.weight.result))
     if precision == "bf16":
         return Encoding(precision, product.channel, dtype.name) if dtype.itemsize > 2 else None
     for block in BLOCKS if precision != "int8" else ():
         for dim in range(rank):
             if product.has_blocks_along(dim, block):
-                return Encoding(precision, product.channel, dtype.name, dim, _format(precision, block, is_sensitive))
+                return Encoding(precision, product.channel, dtype.name, dim, _format(precision, block, is_head))
     return Encoding("int8", product.channel, dtype.name)
 
 
-def _format(precision: Precision, block: int, is_sensitive: bool) -> BlockFormat:
+def _format(precision: Precision, block: int, is_head: bool) -> BlockFormat:
+    """On SmolLM2-135M, 4 bits give a KL divergence of 0.195, or 0.24 in groups of 32. A head of 6 bits adds 0.003."""
     if precision == "w8a8":
         return BlockFormat(8, block)
-    return BlockFormat(6, block, run=32) if is_sensitive else BlockFormat(4, block, group=16, fits_byte=True)
+    return BlockFormat(6, block, run=32) if is_head else BlockFormat(4, block, group=16, fits_byte=True)
 
 
 def _tables(ops: Sequence[ir.OpView]) -> dict[str, ir.Value]:
@@ -107,9 +109,10 @@ def _tables(ops: Sequence[ir.OpView]) -> dict[str, ir.Value]:
 
 
 def _heads(ops: Sequence[ir.OpView], products: Sequence[Product]) -> set[str]:
-    """The weights whose errors go straight to an output, with no later matmul to average them out."""
+    """The weights that give logits, for far more words than they have inputs. No later matmul evens their errors out."""
     feeding: set[ir.Value] = set()
     for op in reversed(ops):
         if isinstance(op, placed.MatmulOp) or not feeding.isdisjoint(op.results):
             feeding.update(op.operands)
-    return {product.weight.key.value for product in products if product.op.result not in feeding}
+    last = ((x.weight.key.value, shape_of(x.op.rhs)) for x in products if x.op.result not in feeding)
+    return {key for key, (*_, depth, columns) in last if surely_less(2 * depth, columns)}

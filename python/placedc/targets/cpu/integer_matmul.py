@@ -7,6 +7,8 @@ Codes of under 8 bits are unpacked to bytes, and sub-scales are multiplied into 
 spans. With several tiles of rows that is done once for all of them, into scratch memory.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from placedc import dtypes
@@ -24,10 +26,12 @@ from placedc.targets.cpu.dots import dot_for
 from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.matmul import Matmul
 from placedc.targets.cpu.target import MAX_TILE_ROWS
-from placedc.targets.cpu.tiles import UNROLL, multiply_tile
+from placedc.targets.cpu.tiles import multiply_tile
 
 # With more rows, a tile has no registers left to unpack with.
 FEW_ROWS = 2
+# Of the loop over a span. With fewer, LLVM spills sums or addresses.
+ROUNDS = 4
 _EACH_BYTE = byte_mask(1)
 
 
@@ -51,6 +55,7 @@ class IntegerMatmul(Matmul):
         # The byte that stands for zero.
         self.zero = format_.zero if not self.fills_byte else 128 if self.dot.largest else 0
         super().__init__(frame)
+        self.partial = frame.scratch(2 * self.tile_rows * self.width, dtypes.FLOAT32)
         self.is_staged = upper(self.rows) > FEW_ROWS and (format_.bits < 8 or format_.run > 0)
         if self.is_staged:
             weights = self.block_depth * format_.block * self.width
@@ -128,20 +133,26 @@ class IntegerMatmul(Matmul):
         nest, span = self.nest, self.grouping.span
         starts, stop = self._left_starts(rows, layer, run)
 
-        def add_block(step: Index, sums: Registers) -> Registers:
+        steps, spans = self.block_depth // self.runs_in_block, self.format.block // span
+
+        def places(count: Index) -> list[Index]:
+            """After this many spans. LLVM would take sums that stayed in one place for registers, and spill them."""
+            return [count % 2 * (len(sums) * self.lanes) + self._vector(number) for number in range(len(sums))]
+
+        for place, total in zip(places(Index()), sums, strict=True):
+            self.partial[place] = total
+        with nest.loop(steps, stop=stop) as step:
             self._prefetch(ahead, step)
+            with nest.loop(spans) as number:
+                lefts, count = [start + step * self.left_step for start in starts], step * spans + number
+                adders = self._span(lefts, weights + step * self.width, number * span)
+                for old, new, add in zip(places(count), places(count + 1), adders, strict=True):
+                    self.partial[new] = add(self.partial[old])
+        done = Index(steps) if stop is None else nest.bind(stop, steps + 1)
+        return [self.partial[place] for place in places(done * spans)]
 
-            def add_span(number: Index, sums: Registers) -> Registers:
-                lefts = [start + step * self.left_step for start in starts]
-                return self._add_span(sums, lefts, weights + step * self.width, number * span)
-
-            spans = self.format.block // span
-            return nest.fold(spans, sums, add_span) if spans > 1 else add_span(Index(), sums)
-
-        return nest.fold(self.block_depth // self.runs_in_block, sums, add_block, stop=stop)
-
-    def _add_span(self, sums: Registers, lefts: list[Index], block: Index, within: Index) -> Registers:
-        """`lefts` has where each row's groups for the block start."""
+    def _span(self, lefts: list[Index], block: Index, within: Index) -> Iterator[Callable[[Register], Register]]:
+        """For each vector of a tile's sums, what adds a span's products. `lefts` has where each row's block starts."""
         grouping, columns = self.grouping, range(self.vectors)
         group, first = divmod(within, grouping.group)
         groups = [left + group * grouping.words for left in lefts]
@@ -156,12 +167,14 @@ class IntegerMatmul(Matmul):
             lambda k, v: self._weights(block, within + k * WORD_BYTES, v),
             multiply_add=self.dot.multiply_add,
             is_rare=is_rare,
-            unroll=steps if upper(self.rows) <= FEW_ROWS else UNROLL,
+            unroll=steps if upper(self.rows) <= FEW_ROWS else steps // ROUNDS,
         )
-        results, scalings = list[Register](), [self._scaling(block, within, v) for v in columns]
+        scalings = [self._scaling(block, within, v) for v in columns]
         for start, line, negated_sum in zip(groups, totals, negated, strict=True):
             scale = elements.bitcast(self.lhs[start + grouping.scale_at], dtypes.INT32, dtypes.FLOAT32)
-            for total, (factor, minimum) in zip(line, scalings, strict=True):
-                result = as_float(total).multiply_add(factor * scale if factor else scale, sums[len(results)])
-                results.append(minimum.multiply_add(as_float(negated_sum) * scale, result) if minimum else result)
-        return results
+            yield from (partial(_add_scaled, *pair, scale, negated_sum) for pair in zip(line, scalings, strict=True))
+
+
+def _add_scaled(total: Register, scaling: Scaling, scale: Register, negated_sum: Register, sums: Register) -> Register:
+    sums = as_float(total).multiply_add(scaling.factor * scale if scaling.factor else scale, sums)
+    return scaling.minimum.multiply_add(as_float(negated_sum) * scale, sums) if scaling.minimum else sums
