@@ -50,3 +50,17 @@ func.func @shard_meets_global(%x: !t) -> !t {
   %1 = placed.elementwise add %0, %x : !t, !t -> !t
   return %1 : !t
 }
+
+// -----
+
+// An input with a placement of its own stays there, and is moved to the default one.
+// CHECK-DAG: #[[HOME:p[0-9]*]] = #placed.placement<cpu, [0, 1]>
+// CHECK-DAG: #[[FAR:p[0-9]*]] = #placed.placement<cpu, [2]>
+// CHECK: @arrives(%arg0: tensor<4xf32, #[[FAR]]>
+// CHECK: %[[X:.*]] = placed.to_global %arg0 {placement = #[[HOME]]}
+// CHECK: elementwise exp %[[X]]
+!t = tensor<4xf32>
+func.func @arrives(%x: !t {placed.input = "x", placed.placement = #placed.placement<cpu, [2]>}) -> !t {
+  %0 = placed.elementwise exp %x : !t -> !t
+  return %0 : !t
+}

@@ -8,14 +8,17 @@ import torch
 
 import placedc as pc
 from placed_models import Model
+from placedc.layout import redistribute
 from slicing_cases import check_case
 from test_mpi import JOBS, MPIEXEC, launch
 
 WHOLE = np.arange(48, dtype=np.float32).reshape(8, 6)
 
 
-def test_slices_and_moves_are_numpys():
-    for seed in range(400):
+@pytest.mark.parametrize("chunk", [8, redistribute.CHUNK_BYTES])
+def test_slices_and_moves_are_numpys(chunk, monkeypatch):
+    monkeypatch.setattr(redistribute, "CHUNK_BYTES", chunk)
+    for seed in range(chunk, chunk + 200):
         check_case(seed)
 
 
@@ -83,9 +86,17 @@ def test_examples_give_their_layouts_and_the_first_its_placement():
         pc.compile(model, (x, {"y": y}), sbp={"x_0": "B"})
 
 
+def test_a_padding_mask_may_arrive_on_a_mesh_of_its_own():
+    model = Model(lambda self, x, mask: self.layer(x) * mask[..., None], layer=torch.nn.Linear(6, 4))
+    x, mask = torch.randn(3, 5, 6), (torch.arange(5) < torch.tensor([[5], [1], [3]])).long()
+    inputs = pc.global_tensor(x, "cpu:0,1", "S0"), pc.global_tensor(mask, "cpu:1/2", "S0,S1")
+    with pc.load(pc.compile(model, inputs, padding="x_1")) as run:
+        torch.testing.assert_close(torch.from_numpy(run(*inputs)), model(x, mask))
+
+
 def test_constants_keep_their_layouts():
     weight, x = pc.global_tensor(WHOLE, "cpu:1,2", "S0"), torch.ones(2, 6)
-    model = Model(lambda self, x: x @ weight.T + self.total.add_(1))
+    model = Model(lambda self, x: x @ weight.to_global(weight.placement).T + self.total.add_(1))
     model.total = total = pc.global_tensor(WHOLE[:, 0], "cpu:0,3", "S0")
     plan = pc.compile(model, x)
     assert model.total is total and isinstance(weight, pc.GlobalTensor)

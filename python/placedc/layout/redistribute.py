@@ -1,6 +1,7 @@
 """Boxing outside a plan: carries out the transfers of `transfer.py` on NumPy's arrays."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -9,11 +10,14 @@ import numpy as np
 
 from placedc import dtypes
 from placedc.dtypes import DType
-from placedc.layout.layout import Layout, Shape
+from placedc.layout.layout import Layout, Shape, share
 from placedc.layout.routes import route
 from placedc.layout.shards import COMBINE
 from placedc.layout.transfer import Transfer
-from placedc.sizes import static, static_shape
+from placedc.sizes import ceil_div, static, static_shape
+
+# A large piece goes in chunks of about this size, since those that are not dense are copied at either end.
+CHUNK_BYTES = 2 << 20
 
 Shards = dict[int, np.ndarray]  # by rank
 Bytes = tuple[int, np.ndarray]  # after the rank that they go to or come from
@@ -46,13 +50,13 @@ def redistribute(
 
 
 def run_transfer(transfer: Transfer, shards: Mapping[int, np.ndarray], dtype: DType, mail: Mail | None) -> Shards:
-    """The terms of a partial arrive one after another, so a process never holds more than one beside its result."""
+    """In each round, a cell gets one chunk of one term. So a process holds little besides its shard and its result."""
     target = transfer.target
     ranks = (rank for rank in target.placement.ranks if mail is None or rank == mail.rank)
     results = {rank: np.empty(static_shape(target.local_shape(transfer.shape, rank)), dtype) for rank in ranks}
     for result in results.values() if target.combiner else ():
         result[...] = dtypes.identity(target.combiner or "sum", dtype)
-    for term, moves in enumerate(_moves_by_term(transfer)):
+    for (term, _), moves in sorted(_rounds(transfer, dtype.itemsize).items()):
         combiner = transfer.source.combiner if term else None
         for region, piece in _delivered(moves, shards, results, mail, in_place=not term):
             if combiner:
@@ -62,16 +66,30 @@ def run_transfer(transfer: Transfer, shards: Mapping[int, np.ndarray], dtype: DT
     return results
 
 
-def _moves_by_term(transfer: Transfer) -> list[list[_Move]]:
-    moves: dict[int, list[_Move]] = defaultdict(list)
+def _rounds(transfer: Transfer, itemsize: int) -> dict[tuple[int, int], list[_Move]]:
+    """By the numbers of the term and of the chunk."""
+    rounds = defaultdict(list)
     for worker, (sizes, cells) in transfer.assemblies.items():
         edges = (itertools.pairwise(itertools.accumulate(static_shape(line), initial=0)) for line in sizes)
         regions = itertools.product(*(itertools.starmap(slice, line) for line in edges))
         for region, cell in zip(regions, cells, strict=True):
             for term, (owner, box) in enumerate(cell):
                 source = tuple(slice(static(part.start), static(part.stop)) for part in box)
-                moves[term].append(_Move(owner.rank, source, worker.rank, region))
-    return list(moves.values())
+                for chunk, parts in enumerate(zip(_chunks(source, itemsize), _chunks(region, itemsize), strict=True)):
+                    rounds[term, chunk].append(_Move(owner.rank, parts[0], worker.rank, parts[1]))
+    return rounds
+
+
+def _chunks(region: Region, itemsize: int) -> Iterator[Region]:
+    """Cuts the first dimension that is long enough, which keeps the chunks of a dense region dense."""
+    sizes = [part.stop - part.start for part in region]
+    count = min(ceil_div(math.prod(sizes) * itemsize, CHUNK_BYTES), max(sizes, default=1))
+    if count <= 1:
+        yield region
+        return
+    dim = next(dim for dim, size in enumerate(sizes) if size >= count)
+    for part in (share(sizes[dim], count, chunk) for chunk in range(count)):
+        yield (*region[:dim], slice(region[dim].start + part.start, region[dim].start + part.stop), *region[dim + 1 :])
 
 
 def _delivered(

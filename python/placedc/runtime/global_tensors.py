@@ -49,8 +49,8 @@ def from_local(
 ) -> GlobalTensor:
     """The tensor that has copies of these shards. They must be what the layout gives each rank.
 
-    Under MPI a process gives its own shard. It must then give `shape` if the split is uneven, and `dtype` too if it has
-    no shard. `comm` is by default that of the runner that was loaded last and is open, or else MPI.COMM_WORLD.
+    Under MPI a process gives its own shard. All must then give `shape` if the split is uneven, and `dtype` too if one of
+    them has no shard. `comm` is by default that of the latest open runner, or else MPI.COMM_WORLD.
     """
     where = layouts.placement(placement)
     if not isinstance(shards, Mapping) or not set(shards) <= set(where.ranks):
@@ -82,8 +82,10 @@ def from_local(
         if twin != rank and array.tobytes() != arrays[twin].tobytes():
             raise InputError(f"ranks {twin} and {rank} must hold the same values under {layout}, but differ")
     job = Communicator.default() if comm is None else Communicator(comm)
-    if job and comm is None and len(arrays) == len(where.ranks) and list(arrays) != [job.rank]:
-        job = None  # this process has all of it, and needs no other
+    if job and comm is None and len(arrays) == len(where.ranks):
+        # It has all shards. Only the owner of a lone one may still have peers, and then it gives what they have to.
+        has_peers = list(arrays) == [job.rank] and shape is not None and dtype is not None
+        job = job if has_peers else None
     return GlobalTensor(arrays, layout, whole, element, job)
 
 

@@ -57,6 +57,7 @@ def place_weights(
     """
     hosts = dict.fromkeys(memory for memory, _ in buffers if memory is HOST or isinstance(memory, NodeMemory))
     room, homes = (memory_capacity().size - bytes_needed) // 2, dict[Stack, Memory]()
+    replaced: dict[int, np.ndarray] = {}
     for memory in (memory for memory in hosts if isinstance(memory, NodeMemory)):
         own = {stack: buffer for (reader, stack), buffer in buffers.items() if reader is memory}
         first = {stack for stack in own if homes.setdefault(stack, memory) is memory}
@@ -67,7 +68,18 @@ def place_weights(
         if len(hosts) > 1 and size <= room:
             room -= size
             memory.copy_in([own[stack] for stack in copied])
-            shards.update({stack[0]: own[stack].array for stack in first - moved if len(stack) == 1})
+            replaced |= {stack[0]: own[stack].array for stack in first - moved if len(stack) == 1}
+    # Shards lie in one block, which is freed only when the last has left it.
+    rest = {number: shard for number, shard in shards.items() if number not in replaced}
+    if sum(x.nbytes for x in rest.values()) < min(room, sum(x.nbytes for x in replaced.values())):
+        replaced |= {number: _copy(shard) for number, shard in rest.items()}
+    shards.update(replaced)
+
+
+def _copy(shard: np.ndarray) -> np.ndarray:
+    copy = reserve(shard.nbytes)
+    copy[:] = shard
+    return copy
 
 
 def move_pages(array: np.ndarray, node: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from placedc.arrays import numpy_to_torch
 from placedc.errors import CompileError
+from placedc.frontend.annotations import to_global
 from placedc.frontend.capture.recorder import untraced
 from placedc.frontend.capture.snapshot import Snapshot
 from placedc.frontend.tensors import memory_of
@@ -52,7 +54,7 @@ class GlobalConstants:
             with untraced(), torch.inference_mode(False):
                 tensor = numpy_to_torch(constant.gather()).clone()
                 self.layouts[memory_of(tensor)] = constant.layout
-            vars(tensor).update(placement=constant.placement, sbp=constant.sbp)
+            vars(tensor).update(placement=constant.placement, sbp=constant.sbp, to_global=partial(to_global, tensor))
             self._stand_ins[id(constant)] = constant, tensor
         return self._stand_ins[id(constant)][1]
 

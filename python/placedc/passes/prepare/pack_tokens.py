@@ -29,7 +29,7 @@ from placedc.ir.rewrite import before, copy_op, drop_dead_ops, marked
 from placedc.ir.rules import factors_of, rule
 from placedc.ir.shrink import shrunk_copy
 from placedc.ir.types import dtype_of, shape_of, size_from, tensor_type
-from placedc.layout import Split, broadcast
+from placedc.layout import Placement, Split, broadcast
 from placedc.passes.options import Options
 from placedc.passes.prepare.padding.attention import packed_attention, suits_packing
 from placedc.passes.prepare.padding.fillers import Assumption, Filler, Fillers, Peak
@@ -41,7 +41,7 @@ type Places = list[Tokens | None]  # for each operand of an op, and then for its
 
 def pack_tokens(module: ir.Module, options: Options) -> None:
     for function in functions(module) if options.padding else ():
-        _Packer(function, str(options.padding)).run()
+        _Packer(function, str(options.padding)).run(options.placement)
         drop_dead_ops(function)
 
 
@@ -59,14 +59,16 @@ class _Packer:
         self.replaced: list[ir.OpView] = []  # that have no result, and so are never dead
         self.checked: set[Assumption | Peak] = set()
 
-    def run(self) -> None:
-        inputs = {port.name: (x, port.sbp) for x, port in arguments_of(self.function) if port.role == "input"}
+    def run(self, default: Placement) -> None:
+        inputs = {port.name: (x, port) for x, port in arguments_of(self.function) if port.role == "input"}
         if self.name not in inputs:
             raise CompileError(f"`padding` must name an input, and not `{self.name}`.{suggestion(self.name, inputs)}")
-        mask, sbp = inputs[self.name]
+        mask, asked = inputs[self.name]
         if len(shape := shape_of(mask)) != 2 or shape == (1, 1):
             found = tensor_text(shape, dtype_of(mask).name)
             raise CompileError(f"`padding` must name a [batch, positions] input, and `{self.name}` is {found}")
+        # The SBP of a mask that arrives on a mesh of its own says nothing about the one that computes.
+        sbp = asked.sbp if asked.placement in (None, default) else None
         shared = tuple(x if x == Split(0) else broadcast for x in sbp or ())
         self.start = self.function.entry_block.operations[0]
         with before(self.start):
