@@ -115,6 +115,7 @@ def test_a_training_pipeline_expects_each_input_where_it_is_read():
     assert [str(layout.placement) for layout in plan.input_layouts.values()] == ["cpu:0", "cpu:1"]
 
 
+@pytest.mark.long
 def test_processes_load_their_own_rows():
     job = launch(MPIEXEC, "-n", 3, sys.executable, "-m", "mpi4py", JOBS / "batches.py")
     assert job.returncode == 0 and job.stdout.count("passed") == 3, job.stdout + job.stderr

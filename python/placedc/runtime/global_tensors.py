@@ -49,8 +49,8 @@ def from_local(
 ) -> GlobalTensor:
     """The tensor that has copies of these shards. They must be what the layout gives each rank.
 
-    Under MPI a process gives its own shard. All must then give `shape` if the split is uneven, and `dtype` too if one of
-    them has no shard. `comm` is by default that of the latest open runner, or else MPI.COMM_WORLD.
+    Under MPI a process gives its own shard. All must then give `shape` if the split is uneven, and `dtype` too if one
+    of them has no shard. `comm` is by default that of the latest open runner, or else MPI.COMM_WORLD.
     """
     where = layouts.placement(placement)
     if not isinstance(shards, Mapping) or not set(shards) <= set(where.ranks):
