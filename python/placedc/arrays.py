@@ -110,7 +110,7 @@ def without_loss(array: np.ndarray, dtype: DType, name: str, error: type[Excepti
     with np.errstate(invalid="ignore", over="ignore"):
         if array.dtype.kind in "biuf" or dtypes.is_bfloat16(array.dtype):
             converted = array.astype(dtype)
-            if array.dtype == dtype:
+            if array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.accumulator(array.dtype) == dtype):
                 return converted
             # Between signed and unsigned, a value wraps round on the way back too.
             is_kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))

@@ -2,16 +2,26 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from placedc.errors import PlanError
 from placedc.layout import Layout
-from placedc.plan.file import PathLike, PlanFile, fingerprint, write_plan
+from placedc.plan.file import PathLike, PlanFile, Stream, fingerprint, write_plan
 from placedc.plan.footprint import Footprint, footprints
+from placedc.plan.lazy_array import LazyArray
 from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
 from placedc.plan.program import Role
+from placedc.plan.storing import Watch, shard_pieces, shards_filled_by
 from placedc.plan.weights import Stored, storage_order
+
+
+class Unread(NamedTuple):
+    """Weights that are still in their checkpoint. Saving or loading the plan reads them, a slab at a time."""
+
+    weights: Mapping[str, LazyArray]  # by key
+    watch: Watch
 
 
 class Plan:
@@ -20,6 +30,7 @@ class Plan:
     def __init__(self, manifest: Manifest, code: bytes, stored: Stored, images: Sequence[bytes] = ()) -> None:
         self.manifest, self.code, self.stored = manifest, code, stored
         self.images = list(images)  # the cubins and the PTX
+        self.unread: Unread | None = None
 
     @staticmethod
     def open(path: PathLike, mmap: bool = False) -> "Plan":
@@ -34,7 +45,7 @@ class Plan:
     def read(file: PlanFile, shards: Iterable[int], mmap: bool = False) -> "Plan":
         """The code and these shards. The others are neither read nor verified."""
         manifest, wanted = file.manifest, set(shards)
-        blob_of = {number: blob for blob, number in enumerate(storage_order(manifest.shards), 1)}
+        blob_of = _blob_numbers(manifest)
         # The weights that can be replaced lie apart from the rest, so that replacing them frees their memory.
         fixed = {number for number in wanted if manifest.shards[number].tensor.name in manifest.fixed_weights}
         found: dict[int, np.ndarray] = {}
@@ -50,11 +61,19 @@ class Plan:
         """Writes the plan atomically. Without `weights`, those of the module's state_dict must be given at load."""
         if not isinstance(weights, int | np.bool_):
             raise PlanError(f"`weights` must be True or False, not a {type(weights).__name__}: pc.load takes others")
-        write_plan(path, self.manifest, self._blobs(weights))
+        stream = self._stream(self.unread) if weights and self.unread else None
+        write_plan(path, self.manifest, self._blobs(weights), stream)
 
     def fingerprint(self) -> str:
-        """A checksum of everything in the plan."""
+        """A checksum of everything in the plan, but for weights that are still in their checkpoint."""
         return fingerprint(self.manifest, self._blobs(weights=True))
+
+    def _stream(self, unread: Unread) -> Stream:
+        manifest, blob_of = self.manifest, _blob_numbers(self.manifest)
+        numbers = shards_filled_by(manifest, unread.weights)
+        sizes = {blob_of[number]: manifest.shards[number].stored_bytes for number in numbers}
+        pieces = unread.watch(shard_pieces(manifest, unread.weights, numbers, PlanError), sum(sizes.values()))
+        return Stream(sizes, ((blob_of[number], piece) for number, piece in pieces))
 
     def _blobs(self, weights: bool) -> Stored:
         names = self.manifest.weights
@@ -128,3 +147,8 @@ class Plan:
             for role, tensor in ports(entry)
             if role == wanted
         }
+
+
+def _blob_numbers(manifest: Manifest) -> dict[int, int]:
+    """By the number of each shard."""
+    return {number: blob for blob, number in enumerate(storage_order(manifest.shards), 1)}

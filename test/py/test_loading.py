@@ -16,7 +16,7 @@ from torch import nn
 
 import placedc as pc
 from compare import Function
-from placedc.plan import blob_file, cpu_features, huge_pages
+from placedc.plan import blob_file, checkpoint_file, cpu_features, huge_pages
 from placedc.runtime import capacity
 
 IDS = np.array([3, 0, 4])
@@ -185,8 +185,8 @@ def test_saving_and_loading_are_linear_in_the_number_of_tensors(tmp_path):
         with pc.load(pc.compile(Many(torch.ones(2) for _ in range(count)), (torch.ones(2),))) as run:
             run.save_state(tmp_path)
             with pytest.MonkeyPatch.context() as patch:
-                opens, safe_open = [], safetensors.safe_open
-                patch.setattr(safetensors, "safe_open", lambda *given: opens.append(given) or safe_open(*given))
+                opens, kind = [], checkpoint_file.SafetensorsFile
+                patch.setattr(checkpoint_file, "SafetensorsFile", lambda *given: opens.append(given) or kind(*given))
                 sys.settrace(trace)
                 run.save_state(tmp_path), run.load_state(tmp_path), run.load_state_dict(run.state_dict())
                 sys.settrace(before)

@@ -11,6 +11,7 @@ from placedc import dtypes
 from placedc.arrays import without_loss
 from placedc.errors import InputError, suggestion
 from placedc.plan.atomic import saving
+from placedc.plan.lazy_array import read_whole
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.safetensors_file import SafetensorsFile
 
@@ -18,7 +19,7 @@ from placedc.plan.safetensors_file import SafetensorsFile
 def read_tensors(path: str) -> dict[str, np.ndarray]:
     """From .npz, .npy or .safetensors. Arrays without names are `arr_0`, `arr_1`..., as `np.savez` calls them."""
     if Path(path).suffix.lower() == ".safetensors":
-        return dict(SafetensorsFile(path, InputError))
+        return {name: read_whole(tensor) for name, tensor in SafetensorsFile(path, InputError).items()}
     try:
         with open(path, "rb") as file:
             loaded = np.load(file, allow_pickle=False)

@@ -33,7 +33,7 @@ from placedc.passes.shard.layout_overrides import take_chosen
 from placedc.plan.block_format import Quantized
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CpuCode, Manifest
-from placedc.plan.weights import store_shards
+from placedc.plan.storing import store
 from placedc.targets.cpu import backend as cpu_backend
 from placedc.targets.cuda import backend as cuda_backend
 from placedc.targets.cuda.target import GpuTarget
@@ -179,14 +179,15 @@ def _build(
                 entries=described,
                 weights={key: list(weight.names) for key, weight in weights.items()},
                 encodings=encodings,
-                shards=shards.complete(weights, options.placement),
+                shards=shards.complete(weights, described, options.placement),
                 boxings=boxings,
                 attachments=dict(imported.attachments),
                 layout=request.record(options, chosen),
             )
             _require_fit(manifest, None if options.search else options.memory_limit)
-            values = {key: weight.value for key, weight in weights.items() if weight.value is not None}
-            return Plan(manifest, code, store_shards(manifest.shards, values), images)
+            values = {key: weight.value for key, weight in imported.weights.items() if weight.value is not None}
+            stored = store(manifest, values, range(len(manifest.shards)), CompileError)
+            return Plan(manifest, code, [stored.get(number) for number in range(len(manifest.shards))], images)
 
 
 @contextmanager

@@ -1,23 +1,21 @@
 """Numbers the shards that a plan stores. Ranks that hold the same elements share one."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
-from placedc.errors import CompileError
 from placedc.frontend.importer import Weight
 from placedc.layout import Layout, Placement
 from placedc.plan.encoding import Encoding
-from placedc.plan.manifest import PlacedTensor, Shard
+from placedc.plan.manifest import Entry, PlacedTensor, Shard
 from placedc.plan.packing import Packing
 
 
 def stored_weights(weights: Mapping[str, Weight], encodings: Mapping[str, Encoding]) -> dict[str, Weight]:
-    """The weights as the plan holds them, with the scales of those that are int8."""
+    """The weights as the plan holds them, with the scales of those that are rounded. Those have no values yet."""
     stored = dict(weights)
     for key, encoding in encodings.items():
         weight = weights[key]
-        values = {} if weight.value is None else encoding.encode(key, weight.value, CompileError)
         for name, part in encoding.parts(key, weight.shape).items():
-            stored[name] = Weight(part.shape, part.dtype, values.get(name), weight.names if name == key else ())
+            stored[name] = Weight(part.shape, part.dtype, None, weight.names if name == key else ())
     return stored
 
 
@@ -27,22 +25,24 @@ class ShardTable:
         self._numbers: dict[tuple[Hashable, Packing | None], int] = {}
 
     def number(self, tensor: PlacedTensor, rank: int, packing: Packing | None) -> int:
-        key = _contents(tensor, rank), packing
+        key = (tensor.name, tensor.contents(rank)), packing
         if key not in self._numbers:
             self._numbers[key] = len(self._shards)
             self._shards.append(Shard(tensor, rank, packing))
         return self._numbers[key]
 
-    def complete(self, weights: Mapping[str, Weight], default: Placement) -> list[Shard]:
+    def complete(self, weights: Mapping[str, Weight], entries: Iterable[Entry], default: Placement) -> list[Shard]:
         """With what no kernel reads but `state_dict` needs, and with the first value of each state."""
         tensors = {shard.tensor.name: shard.tensor for shard in self._shards}
+        states = {tensor.name: tensor for entry in entries for role, tensor in entry.arguments if role == "state"}
         held = {contents for contents, _ in self._numbers}
         for key, weight in weights.items():
             if key not in tensors and _is_blank(weight):
                 continue
-            tensor = tensors.get(key) or PlacedTensor.of(key, weight.shape, weight.dtype, Layout.replicated(default))
+            unread = PlacedTensor.of(key, weight.shape, weight.dtype, Layout.replicated(default))
+            tensor = states.get(key) or tensors.get(key) or unread
             for rank in tensor.layout.placement.ranks:
-                if _contents(tensor, rank) not in held:
+                if (key, tensor.contents(rank)) not in held:
                     self.number(tensor, rank, None)
         return self._shards
 
@@ -54,8 +54,3 @@ def _is_blank(weight: Weight) -> bool:
     # An optimizer's first state is one zero, broadcast: spelt out, it could be larger than this host's memory.
     distinct = weight.value[(*(slice(None if stride else 1) for stride in weight.value.strides), ...)]
     return not distinct.ravel().view("u1").any()
-
-
-def _contents(tensor: PlacedTensor, rank: int) -> Hashable:
-    layout = tensor.layout
-    return tensor.name, layout.runs(tensor.shape, rank), layout.combiner if any(layout.term(rank)) else None

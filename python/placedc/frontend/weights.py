@@ -28,11 +28,13 @@ class WeightTable:
         self.keys: dict[str, str] = {}  # by every name that a glob can match
         self._saved = list(saved)
         self._by_memory: dict[Hashable, str] = {}
+        self._read: set[str] = set()
         for name, tensor in registered.items():
             self.add(name, tensor)
+        self._read.clear()
 
     def add(self, name: str, tensor: torch.Tensor) -> str:
-        """Gives its key."""
+        """A tensor that the plan reads. Gives its key."""
         element_of(tensor, name)
         memory = memory_of(tensor)
         if memory not in self._by_memory:
@@ -41,6 +43,7 @@ class WeightTable:
             key = self._by_memory[memory] = next(key for key in candidates if key not in self.tensors)
             self.tensors[key] = tensor
         self.keys.setdefault(name, self._by_memory[memory])
+        self._read.add(self._by_memory[memory])
         return self._by_memory[memory]
 
     def names_of(self, key: str) -> list[str]:
@@ -59,7 +62,13 @@ class WeightTable:
         names: dict[str, list[str]] = {key: [] for key in self.tensors}
         for name in self._saved:
             names[self.keys[name]].append(name)
-        return {
-            key: Weight(tuple(x.shape), element_of(x, key), None if x.is_meta else torch_to_numpy(x), tuple(names[key]))
-            for key, x in self.tensors.items()
-        }
+        return {key: self._weight(key, tuple(names[key])) for key in self.tensors}
+
+    def _weight(self, key: str, names: tuple[str, ...]) -> Weight:
+        tensor = self.tensors[key]
+        shape, dtype = tuple(tensor.shape), element_of(tensor, key)
+        if not tensor.is_meta:
+            return Weight(shape, dtype, torch_to_numpy(tensor), names)
+        if names or key in self._read:  # even outside the state_dict, its values can come only with the weights
+            return Weight(shape, dtype, None, names or (key,))
+        return Weight(shape, dtype, np.broadcast_to(np.zeros((), dtype), shape), ())

@@ -4,6 +4,7 @@ Each save writes rank files under new names, and then replaces the index. That o
 """
 
 import fcntl
+import functools
 import os
 import re
 import shutil
@@ -18,13 +19,15 @@ import safetensors.numpy
 import xxhash
 
 from placedc.errors import InputError, PlanError
-from placedc.layout.shards import join_shards
+from placedc.layout import Layout, placement
 from placedc.plan.atomic import replacing, sync
 from placedc.plan.consistency import tensor_problems
-from placedc.plan.manifest import PlacedTensor
+from placedc.plan.lazy_array import LazyArray, slabs
+from placedc.plan.manifest import Manifest, PlacedTensor
 from placedc.plan.paths import PathLike, as_path, explained
 from placedc.plan.safetensors_file import SafetensorsFile
 from placedc.plan.version import require_version
+from placedc.plan.weights import Holding, Joined, model_tensor
 
 INDEX, VERSION = "checkpoint.json", 1
 _STAGING = ".staging"  # safetensors leaves temporary files of its own when it is killed
@@ -46,6 +49,20 @@ class Index(_Versioned):
 def writers(tensor: PlacedTensor) -> list[int]:
     """The ranks whose files have a shard of the tensor: of those that hold the same values, the first."""
     return [ranks[0] for ranks in tensor.layout.replicas(tensor.shape)]
+
+
+def saved_weights(manifest: Manifest) -> dict[str, PlacedTensor]:
+    """Those that no call changes, as a checkpoint has them: as the model does, and laid out on ranks that run."""
+    ranks, tensors = {worker.rank for worker in manifest.workers}, {}
+    for key in manifest.fixed_weights:
+        tensor = model_tensor(manifest, key)
+        layout = tensor.layout if ranks.issuperset(tensor.layout.placement.ranks) else on_first_rank(manifest)
+        tensors[key] = PlacedTensor.of(key, tensor.shape, tensor.dtype, layout)
+    return tensors
+
+
+def on_first_rank(manifest: Manifest) -> Layout:
+    return Layout.replicated(placement(manifest.worker_names[0]))
 
 
 class Folder:
@@ -103,18 +120,20 @@ class Folder:
                 raise PlanError(f"{path} is malformed: {tensor.name} {problem}")
         return index
 
-    def read_tensor(self, index: Index, tensor: PlacedTensor) -> np.ndarray:
-        """The whole value, verified."""
-        shards = {}
-        for rank in writers(tensor):
-            if rank not in self._files:
-                self._files[rank] = SafetensorsFile(self._rank_path(index, rank), PlanError)
-            shard = self._files[rank].get(tensor.name)
-            expected = tensor.local_shape(rank), tensor.dtype, self._files[rank].metadata.get(tensor.name)
-            if shard is None or (shard.shape, shard.dtype, _checksum(shard)) != expected:
-                raise PlanError(f"{self._rank_path(index, rank)} is damaged: {tensor.name} is not what was saved")
-            shards[rank] = shard
-        return join_shards(shards, tensor.layout, tensor.shape)
+    def tensor(self, index: Index, tensor: PlacedTensor) -> Joined:
+        """A box of it reads only the ranks' files that have a part of that box."""
+        opener = functools.cache(functools.partial(self._shard, index, tensor))
+        return Joined([Holding(tensor, rank, functools.partial(opener, rank)) for rank in writers(tensor)])
+
+    def _shard(self, index: Index, tensor: PlacedTensor, rank: int) -> LazyArray:
+        """Verified."""
+        if rank not in self._files:
+            self._files[rank] = SafetensorsFile(self._rank_path(index, rank), PlanError)
+        shard = self._files[rank].get(tensor.name)
+        expected = tensor.local_shape(rank), tensor.dtype, self._files[rank].metadata.get(tensor.name)
+        if shard is None or (shard.shape, shard.dtype, _checksum(shard)) != expected:
+            raise PlanError(f"{self._rank_path(index, rank)} is damaged: {tensor.name} is not what was saved")
+        return shard
 
     def _rank_path(self, index: Index, rank: int) -> Path:
         return self._path / f"rank-{rank}.{index.id}.safetensors"
@@ -154,8 +173,11 @@ def _drop_locks() -> None:
         os.close(_locks.pop())
 
 
-def _checksum(array: np.ndarray) -> str:
-    return xxhash.xxh3_64_hexdigest(array.reshape(-1).view(np.uint8).data)
+def _checksum(array: LazyArray) -> str:
+    digest = xxhash.xxh3_64()
+    for slab in slabs(array.shape):
+        digest.update(np.asarray(array[slab]).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 os.register_at_fork(after_in_child=_drop_locks)

@@ -2,8 +2,9 @@
 
 import itertools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -32,18 +33,36 @@ class _Blob(NamedTuple):
     checksum: int  # of the bytes and the zeros that pad them
 
 
+class Stream(NamedTuple):
+    """Blobs that are too large to hold. The pieces of each are in order, but those of several may alternate."""
+
+    sizes: Mapping[int, int]  # by the blob's number
+    pieces: Iterable[tuple[int, np.ndarray]]
+
+
 class _Index(msgspec.Struct):
     manifest: Manifest
     blobs: list[_Blob | None]
 
 
-def write_plan(path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> None:
+def write_plan(
+    path: PathLike, manifest: Manifest, blobs: Sequence[np.ndarray | None], stream: Stream | None = None
+) -> None:
+    """`stream` brings blobs that are None in `blobs`."""
     path = as_path(path, "a plan file", PlanError)
-    _require_small(path, len(index := _index(manifest, blobs)))
+    described = [None if blob is None else _describe(blob) for blob in blobs]
+    for number, size in stream.sizes.items() if stream else ():
+        described[number] = _Blob(size, 2**64 - 1)  # which keeps room for the digits of any checksum
+    _require_small(path, len(text := _encoded(_Index(manifest, described))))
     with explained(f"write the plan {path}", PlanError), replacing(path) as file:
-        head = _HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index
-        parts = (part for blob in blobs if blob is not None for part in (blob.data, _padding(blob)))
-        file.writelines(_in_huge_pages(itertools.chain([head], parts)))
+        if stream:
+            with _seekable(file) as seekable:
+                _write_blobs(seekable, _HEADER.size + len(text), blobs, described, stream)
+                seekable.seek(0)
+                seekable.write(_head(_encoded(_Index(manifest, described)).ljust(len(text))))
+        else:
+            parts = (part for blob in blobs if blob is not None for part in (blob.data, _padding(blob.nbytes)))
+            file.writelines(_in_huge_pages(itertools.chain([_head(text)], parts)))
 
 
 def fingerprint(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> str:
@@ -71,7 +90,8 @@ class PlanFile:
             raise PlanError(f"{path} has a malformed manifest: {problem}")
         self.manifest, self._blobs = index.manifest, index.blobs
         # The index has the checksums of all the rest. That of an old plan is taken as it would be written now.
-        self.fingerprint = f"{checksum:016x}" if version == VERSION else xxhash.xxh3_64_hexdigest(_encoded(index))
+        usual = _padded(text.tobytes().rstrip()) if version == VERSION else _encoded(index)
+        self.fingerprint = xxhash.xxh3_64_hexdigest(usual)
         sizes = (round_up(blob.size) if blob else 0 for blob in index.blobs)
         *self._offsets, end = itertools.accumulate(sizes, initial=_HEADER.size + size)
         source.require_bytes(end)
@@ -106,8 +126,47 @@ def _index(manifest: Manifest, blobs: Sequence[np.ndarray | None]) -> bytes:
 
 
 def _encoded(index: _Index) -> bytes:
-    text = msgspec.json.encode(index)
+    return _padded(msgspec.json.encode(index))
+
+
+def _padded(text: bytes) -> bytes:
     return text.ljust(round_up(_HEADER.size + len(text)) - _HEADER.size)
+
+
+def _head(index: bytes) -> bytes:
+    return _HEADER.pack(MAGIC, VERSION, len(index), xxhash.xxh3_64_intdigest(index)) + index
+
+
+def _write_blobs(
+    file: BinaryIO, start: int, blobs: Sequence[np.ndarray | None], described: list[_Blob | None], stream: Stream
+) -> None:
+    """Each piece at its place. Puts the checksums in `described`."""
+    sizes = {number: blob.size for number, blob in enumerate(described) if blob}
+    ends = dict(zip(sizes, itertools.accumulate(map(round_up, sizes.values()), initial=start), strict=False))
+    digests = {number: xxhash.xxh3_64() for number in sizes}
+    whole = ((number, blob) for number, blob in enumerate(blobs) if blob is not None)
+    paddings = ((number, np.frombuffer(_padding(size), np.uint8)) for number, size in sizes.items())
+    for number, piece in itertools.chain(whole, stream.pieces, paddings):
+        file.seek(ends[number])
+        ends[number] += file.write(piece.data)
+        digests[number].update(piece.data)
+    for number, digest in digests.items():
+        described[number] = _Blob(sizes[number], digest.intdigest())
+
+
+@contextmanager
+def _seekable(file: BinaryIO) -> Iterator[BinaryIO]:
+    """A pipe is written by way of a temporary file."""
+    if file.seekable():
+        yield file
+        return
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as temporary:
+        yield temporary
+        temporary.seek(0)
+        shutil.copyfileobj(temporary, file)
 
 
 def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
@@ -123,11 +182,11 @@ def _in_huge_pages(parts: Iterable[bytes | memoryview]) -> Iterator[bytearray]:
     yield page
 
 
-def _padding(blob: np.ndarray) -> bytes:
-    return bytes(round_up(blob.nbytes) - blob.nbytes)
+def _padding(size: int) -> bytes:
+    return bytes(round_up(size) - size)
 
 
 def _describe(blob: np.ndarray) -> _Blob:
     digest = xxhash.xxh3_64(blob.data)
-    digest.update(_padding(blob))
+    digest.update(_padding(blob.nbytes))
     return _Blob(blob.nbytes, digest.intdigest())

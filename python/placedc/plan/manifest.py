@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from placedc import dtypes
 from placedc.dtypes import DType
 from placedc.layout import Layout, Shape, Worker, as_sbp, placement, sbp_text
+from placedc.layout.layout import Runs
 from placedc.layout.limits import Count
 from placedc.plan.encoding import Encoding
 from placedc.plan.layout_file import LayoutFile
@@ -62,6 +63,10 @@ class PlacedTensor(Struct, frozen=True, dict=True, omit_defaults=True):
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """The largest."""
         return tuple(map(upper, self.layout.local_shape(self.sizes, rank)))
+
+    def contents(self, rank: int) -> tuple[tuple[Runs, ...], str | None]:
+        """The positions that a rank holds, and how it combines with those before it if it is a later partial term."""
+        return self.layout.runs(self.shape, rank), self.layout.combiner if any(self.layout.term(rank)) else None
 
     def local_bytes(self, rank: int) -> int:
         """The room for a rank's shard. Ranks share kernels, so where sizes vary each has room for the largest."""

@@ -1,17 +1,23 @@
-"""Whole weights to stored shards, and back."""
+"""Which shards a weight is stored as, and its values from those."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from placedc.arrays import reserve, round_up
-from placedc.layout.shards import shard_index, take_shard
-from placedc.plan.manifest import Manifest, Shard
+from placedc import dtypes
+from placedc.layout import Layout
+from placedc.layout.shards import COMBINE, held_ranges, index_of
+from placedc.plan.lazy_array import Box, LazyArray, Runs, box_shape, read_runs, runs_within
+from placedc.plan.manifest import Manifest, PlacedTensor, Shard
 from placedc.plan.paths import PathLike
 
 Stored = list[np.ndarray | None]  # the bytes of each shard, if the plan has them
-Weights = Mapping[str, object] | PathLike  # as a user gives them: a state_dict, or a safetensors file
+Weights = Mapping[str, object] | PathLike  # as a user gives them: a state_dict, or where its safetensors files are
+# Keys of a manifest's attachments: its `Conversions`, and by key the recipes of the weights that `init` fills.
+CONVERSIONS, INIT = "placedc.conversions", "placedc.init"
 
 
 def storage_order(shards: Sequence[Shard]) -> list[int]:
@@ -19,34 +25,79 @@ def storage_order(shards: Sequence[Shard]) -> list[int]:
     return sorted(range(len(shards)), key=lambda number: (not shards[number].packing, shards[number].rank))
 
 
-def store_shards(shards: Sequence[Shard], weights: Mapping[str, np.ndarray]) -> Stored:
-    """The shards of the weights that are given by key."""
-    stored: Stored = [None] * len(shards)
-    numbers = [number for number in storage_order(shards) if shards[number].tensor.name in weights]
-    starts = list(itertools.accumulate((round_up(shards[number].stored_bytes) for number in numbers), initial=0))
-    block = reserve(starts[-1])
-    for number, start in zip(numbers, starts, strict=False):
-        shard = shards[number]
-        stored[number] = memory = block[start : start + shard.stored_bytes]
-        values = take_shard(weights[shard.tensor.name], shard.tensor.layout, shard.rank)
-        if shard.packing:
-            shard.packing.pack(values, _typed(shard, memory))
-        else:
-            _typed(shard, memory)[...] = values
-    return stored
+def model_tensor(manifest: Manifest, key: str) -> PlacedTensor:
+    """A stored weight with the shape and the dtype that the model has for it."""
+    tensor, encoding = manifest.shards[manifest.shards_of[key][-1]].tensor, manifest.encodings.get(key)
+    if not encoding:
+        return tensor
+    # The splits of a weight in blocks count words.
+    layout = Layout.replicated(tensor.layout.placement) if encoding.format else tensor.layout
+    return PlacedTensor.of(key, manifest.model_shape(key), dtypes.named(encoding.dtype_name), layout)
 
 
-def restore_weight(key: str, manifest: Manifest, stored: Mapping[int, np.ndarray]) -> np.ndarray:
-    """A new array with the whole weight."""
-    parts = [(manifest.shards[number], stored[number]) for number in manifest.shards_of[key]]
-    whole = np.empty(parts[0][0].tensor.shape, parts[0][0].tensor.dtype)
-    for shard, memory in parts:
-        tensor, values = shard.tensor, _typed(shard, memory)
-        if not any(tensor.layout.term(shard.rank)):  # the other ranks of a partial hold only the identity
-            values = shard.packing.unpack(values, tensor.local_shape(shard.rank)) if shard.packing else values
-            whole[shard_index(tensor.layout, tensor.shape, shard.rank)] = values
-    return whole
+def stored_keys(manifest: Manifest, key: str) -> list[str]:
+    """Of the arrays that a weight is stored as, such as its codes and its scales."""
+    encoding = manifest.encodings.get(key)
+    return list(encoding.parts(key, manifest.model_shape(key))) if encoding else [key]
 
 
-def _typed(shard: Shard, memory: np.ndarray) -> np.ndarray:
-    return memory.view(shard.tensor.dtype).reshape(shard.stored_shape)
+def shards_covering(manifest: Manifest, tensor: PlacedTensor, rank: int) -> list[int]:
+    """The stored shards with the values that a rank has of a tensor: those that are just that, or else all."""
+    numbers, wanted = manifest.shards_of.get(tensor.name, []), tensor.contents(rank)
+    return [n for n in numbers if manifest.shards[n].tensor.contents(manifest.shards[n].rank) == wanted] or numbers
+
+
+def read_shard(source: LazyArray, tensor: PlacedTensor, rank: int, runs: Runs | None = None) -> np.ndarray:
+    """A rank's shard, or `runs` of it. Along a partial axis the first rank has the value, and the others identities."""
+    layout = tensor.layout
+    runs = held_ranges(layout, tensor.shape, rank) if runs is None else runs
+    if layout.combiner and any(layout.term(rank)):
+        return np.full([sum(map(len, x)) for x in runs], dtypes.identity(layout.combiner, tensor.dtype), tensor.dtype)
+    return read_runs(source, runs)
+
+
+class Holding(NamedTuple):
+    """What a rank holds of a tensor, and how to get at it."""
+
+    tensor: PlacedTensor
+    rank: int
+    open: Callable[[], LazyArray]
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Shards as one lazy array. Only those that a box touches are opened."""
+
+    holdings: Sequence[Holding]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.holdings[0].tensor.shape
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        values = np.empty(box_shape(box), self.holdings[0].tensor.dtype)
+        for tensor, rank, open_shard in self.holdings:
+            held = held_ranges(tensor.layout, tensor.shape, rank)
+            inside = [runs_within(runs, part, origin=part.start) for runs, part in zip(held, box, strict=True)]
+            if all(inside):
+                found, index = open_shard()[tuple(map(_local_slice, held, box))], index_of(inside)
+                _, combiner = tensor.contents(rank)
+                values[index] = COMBINE[combiner](values[index], found) if combiner else found
+        return values
+
+
+def stored_weight(key: str, manifest: Manifest, stored: Mapping[int, np.ndarray]) -> Joined:
+    """It can be read wherever these shards have it."""
+    shards = {number: manifest.shards[number] for number in manifest.shards_of[key] if number in stored}
+    # The later ranks of a partial hold only identities.
+    firsts = {number: x for number, x in shards.items() if not any(x.tensor.layout.term(x.rank))}
+    return Joined([Holding(x.tensor, x.rank, functools.partial(_unpacked, x, stored[n])) for n, x in firsts.items()])
+
+
+def _local_slice(held: Sequence[range], window: slice) -> slice:
+    return slice(*(sum(map(len, runs_within(held, slice(0, end)))) for end in (window.start, window.stop)))
+
+
+def _unpacked(shard: Shard, memory: np.ndarray) -> np.ndarray:
+    values = memory.view(shard.tensor.dtype).reshape(shard.stored_shape)
+    return shard.packing.unpack(values, shard.tensor.local_shape(shard.rank)) if shard.packing else values

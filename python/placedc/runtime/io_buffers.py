@@ -136,6 +136,10 @@ class IoBuffers:
         job = self._world.job
         return GlobalTensor(shards, self.layout, self.shape, self.dtype, job.communicator if job else None)
 
+    def held_shards(self) -> GlobalTensor:
+        """Of a state, on the host, and good until the next call."""
+        return self.read_shards(copy=False)
+
     def copy_to(self, given: Any, accepted: Any) -> None:
         """Overwrites an argument that the model mutates."""
         if arrays.is_torch_tensor(given):

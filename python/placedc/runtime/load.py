@@ -1,6 +1,7 @@
 """`pc.load`."""
 
 import numbers
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -14,7 +15,8 @@ from placedc.plan.file import PlanFile
 from placedc.plan.footprint import host_bytes
 from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
-from placedc.plan.weights import Weights
+from placedc.plan.storing import store
+from placedc.plan.weights import INIT, Weights
 from placedc.runtime.affinity import UNBOUND, Cpus, Threads, bound_to, dealt_affinities, given_affinities
 from placedc.runtime.capacity import available_cores, default_threads, require_memory
 from placedc.runtime.machine import Machine
@@ -36,11 +38,12 @@ def load(
 ) -> Runner:
     """Makes a plan ready to be called.
 
-    `weights` is a state_dict or a safetensors file to use in place of the plan's own. `threads` counts all ranks in
-    this process; by default there is one for each core that it may use, within its CPU quota and OMP_NUM_THREADS.
+    `weights` are used in place of the plan's own: a state_dict, a safetensors file, or an index, a folder or a hub id
+    with the names that transformers saves. `threads` counts all ranks in this process; by default there is one for
+    each core that it may use, within its CPU quota and OMP_NUM_THREADS.
     `cpus` has the cores of each cpu rank, as a list, a dict by rank, or text such as "0-7/8-15". By default ranks are
     dealt over the NUMA nodes, if there are several; "any" binds nothing. A rank's memory is on the node of its cores.
-    `seed` makes random values repeat.
+    `seed` makes random values repeat, and the weights that `init` makes.
     `devices` maps cuda ranks to GPUs, which they may share; by default they take the machine's GPUs in turn.
 
     With an mpi4py communicator as `comm`, each process runs one rank, and all must make the same calls. One that keeps
@@ -60,7 +63,7 @@ def load(
             make = partial(CudaMachine, driver=Driver(), wanted=devices)  # without a GPU, no weight is read
         team = _threads(source.manifest, threads, cpus, cores, world)
         with _on_their_node(team):
-            read = _read(source, weights, world)
+            read = _read(source, weights, world, first_seed)
         machine = make(*read, team, world)
         on_failure.callback(machine.close)
         runner = Runner(machine)
@@ -73,6 +76,8 @@ def load(
             world.together(f"loads with seed={seed}", lambda: _require_counts(threads, seed))
             source = world.together("opens a plan", lambda: plan if isinstance(plan, Plan) else PlanFile(plan))
             cores = world.job.admit(source) if world.job else available_cores()
+            # Without a seed, the processes must still make the same weights.
+            first_seed = world.first(int.from_bytes(os.urandom(7))) if seed is None else int(seed)
             machine, runner = world.together("loads", link)
             machine.fold_constants()
             if machine.states:
@@ -110,7 +115,9 @@ def _on_their_node(threads: Threads) -> AbstractContextManager[None]:
     return bound_to(cores) if len(nodes) == 1 and None not in nodes else nullcontext()
 
 
-def _read(source: Plan | PlanFile, weights: Weights | None, world: World) -> tuple[Plan, dict[int, np.ndarray]]:
+def _read(
+    source: Plan | PlanFile, weights: Weights | None, world: World, seed: int
+) -> tuple[Plan, dict[int, np.ndarray]]:
     """The plan, and the shards that this process holds. It reads no others, nor any that `weights` replace."""
     manifest = source.manifest
     held = world.job.held_shards(manifest) if world.job else range(len(manifest.shards))
@@ -123,6 +130,12 @@ def _read(source: Plan | PlanFile, weights: Weights | None, world: World) -> tup
         from placedc.runtime.state.weights import shards_from
 
         shards |= shards_from(weights, manifest, held)
+    elif source.unread:
+        shards |= store(manifest, source.unread.weights, held, PlanError, source.unread.watch)
+    elif INIT in manifest.attachments:
+        from placedc.runtime.state.weights import initial_shards
+
+        shards |= initial_shards(manifest, held, seed)
     if lacking := [key for number, key in keys.items() if number not in shards]:
         raise PlanError(f"the plan has no values for its weights, such as {lacking[0]}: give them as `weights`")
     return source, shards

@@ -1,16 +1,19 @@
 """The weights and the states of a loaded plan: reading, replacing, saving and restoring them."""
 
+import functools
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from placedc.errors import InputError
+from placedc.layout.global_tensor import GlobalTensor
+from placedc.plan.lazy_array import LazyArray, read_whole
 from placedc.plan.paths import PathLike
 from placedc.plan.signature import LEARNING_RATES, RANDOM_STATE
-from placedc.plan.weights import Weights, restore_weight
+from placedc.plan.weights import Weights, stored_weight
 from placedc.runtime.machine import Machine
-from placedc.runtime.state.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
+from placedc.runtime.state.checkpoints import own_shards, read_checkpoint, save_checkpoint
 from placedc.runtime.state.weights import shards_from
 
 Shards = dict[int, np.ndarray]
@@ -49,18 +52,14 @@ class Variables:
         self._states[LEARNING_RATES].write(rates)
 
     def save(self, folder: PathLike, has_weights: bool) -> None:
-        save_checkpoint(folder, self._manifest, self._world, self._whole_value, has_weights)
+        rates = self._states[LEARNING_RATES].read if LEARNING_RATES in self._states else None
+        save_checkpoint(folder, self._manifest, self._world, self._saved_value, rates, has_weights)
 
     def load(self, folder: PathLike) -> None:
-        def read() -> tuple[Checkpoint, Shards | None]:
-            held = {self._manifest.shards[number].tensor.name for number in self._machine.shards}
-            held.update(key for key, state in self._states.items() if state.of_rank)
-            saved = read_checkpoint(folder, self._manifest, held)
-            return saved, None if saved.weights is None else self._shards_from(saved.weights, kept=self._states)
-
-        saved, shards = self._world.together("loads the checkpoint", read, lambda found: found[0].id)
-        if shards is not None:
-            self._replace_shards(shards)
+        read = functools.partial(read_checkpoint, folder, self._manifest, self._world, self._machine.shards)
+        saved = self._world.together("loads the checkpoint", read, lambda found: found.id)
+        if saved.shards is not None:
+            self._replace_shards(self._machine.shards | saved.shards)
         for key, value in saved.states.items():
             self._states[key].write(value)
 
@@ -79,11 +78,11 @@ class Variables:
             if (state := self._states[key]).of_rank and key in self._manifest.zeroed:
                 state.write(np.broadcast_to(np.zeros((), state.dtype), state.shape))
             elif state.of_rank:
-                state.write(restore_weight(key, self._manifest, self._machine.shards))
+                first = stored_weight(key, self._manifest, self._machine.shards)
+                state.write(own_shards(first, state.tensor, self._world))
 
-    def _shards_from(self, weights: Weights, kept: Collection[str] = ()) -> Shards:
-        numbers = [number for number in self._machine.shards if self._manifest.shards[number].tensor.name not in kept]
-        return self._machine.shards | shards_from(weights, self._manifest, sorted(numbers))
+    def _shards_from(self, weights: Weights) -> Shards:
+        return self._machine.shards | shards_from(weights, self._manifest, self._machine.shards)
 
     def _replace_shards(self, shards: Shards) -> None:
         before = self._machine.shards
@@ -95,6 +94,13 @@ class Variables:
                 self._machine.use_shards(before)
             raise
 
+    def _saved_value(self, key: str) -> LazyArray | GlobalTensor:
+        if key in self._states:
+            return self._states[key].held_shards()
+        if key in self._manifest.encodings:  # a rank may lack the scales of its own codes
+            return self._whole_value(key)
+        return stored_weight(key, self._manifest, self._machine.shards)
+
     def _whole_value(self, key: str) -> np.ndarray:
         if key in self._states:
             return self._states[key].read()
@@ -103,4 +109,5 @@ class Variables:
 
     def _as_stored(self, key: str) -> np.ndarray:
         job, shards = self._world.job, self._machine.shards
-        return restore_weight(key, self._manifest, job.whole_weight(key, self._manifest, shards) if job else shards)
+        shards = job.whole_weight(key, self._manifest, shards) if job else shards
+        return read_whole(stored_weight(key, self._manifest, shards))

@@ -127,6 +127,11 @@ class DeviceBuffers(IoBuffers):
             array.copy_(super().read())
         return array.owner
 
+    def held_shards(self) -> GlobalTensor:
+        self._moving = self._shards if self._gpus else ()
+        self._fetch_now()
+        return super().held_shards()
+
     def copy_to(self, given: Any, accepted: Any) -> None:
         self.array = accepted if isinstance(accepted, DeviceArray) else None
         if self.array:

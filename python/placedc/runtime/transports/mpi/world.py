@@ -19,8 +19,10 @@ from placedc.compiled import Plan
 from placedc.errors import InputError, PlacedError, PlanError, RankError
 from placedc.layout.redistribute import Bytes
 from placedc.layout.shards import shard_index
+from placedc.plan.checkpoint_file import saved_weights, writers
 from placedc.plan.file import PlanFile
 from placedc.plan.manifest import Manifest, PlacedTensor
+from placedc.plan.weights import shards_covering
 from placedc.runtime.affinity import fair_share
 from placedc.runtime.buffers import Binding
 from placedc.runtime.capacity import available_cores
@@ -88,15 +90,16 @@ class MpiWorld(World):
         self.group.executor, executor.watch = executor, self._watch
 
     def held_shards(self, manifest: Manifest) -> list[int]:
-        """What this rank's kernels read, its states' first values, and its share of what only `state_dict` needs."""
+        """What this rank's kernels read, its states' first values, and its share of a state_dict or a checkpoint."""
         held = {number for number, shard in enumerate(manifest.shards) if self.holds(shard.rank % self.group.size)}
         for program in manifest.programs:
             for position, worker in enumerate(program.workers):
                 if self.holds(manifest.workers[worker].rank):
                     held.update(numbers[position] for numbers in program.parameters)
-        for key, state in manifest.states.items():
-            if self.rank in state.layout.placement.ranks:
-                held.update(manifest.shards_of.get(key, ()))
+        for tensor in (*manifest.states.values(), *saved_weights(manifest).values()):
+            ranks = tensor.layout.placement.ranks if tensor.name in manifest.states else writers(tensor)
+            if self.rank in ranks and tensor.name not in manifest.encodings:
+                held.update(shards_covering(manifest, tensor, self.rank))
         return sorted(held)
 
     def transport(self, bindings: Sequence[Binding]) -> MpiTransport:
