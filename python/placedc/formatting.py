@@ -20,6 +20,10 @@ def tensor_text(shape: Sequence[object], dtype_name: str) -> str:
     return f"{dtype_name}[{', '.join(map(str, shape))}]"
 
 
+def first_names(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
 def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

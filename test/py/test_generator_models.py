@@ -100,7 +100,7 @@ def test_other_kinds_of_encoder_are_refused(tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(pc.CompileError, match=r"encoder for images or sound \(vision_config\)"):
         pc.compile_generator(tmp_path)
-    require_causal_model(load_model(tmp_path, text_only=True), text_only=True)
+    require_causal_model(load_model(tmp_path, text_only=True)[0], text_only=True)
 
 
 def test_an_integer_precision_keeps_the_cache_in_16_bits(device):

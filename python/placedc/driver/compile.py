@@ -20,9 +20,11 @@ from placedc.driver.programs import ProgramWriter
 from placedc.driver.progress import Progress
 from placedc.driver.request import Request, layout_request
 from placedc.driver.shards import ShardTable, stored_weights
+from placedc.driver.weights import Supply
 from placedc.errors import CompileError
 from placedc.formatting import size_text
 from placedc.frontend.importer import Imported, import_model
+from placedc.frontend.recipes.initial import Init
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.dialect import new_context
 from placedc.ir.functions import workers_of
@@ -34,6 +36,7 @@ from placedc.plan.block_format import Quantized
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CpuCode, Manifest
 from placedc.plan.storing import store
+from placedc.plan.weights import Weights
 from placedc.targets.cpu import backend as cpu_backend
 from placedc.targets.cuda import backend as cuda_backend
 from placedc.targets.cuda.target import GpuTarget
@@ -61,6 +64,8 @@ def compile(
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
     entries: Mapping[str, tuple[Any, ...]] | None = None,
+    weights: Weights | None = None,
+    init: Init | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Plan:
@@ -83,6 +88,9 @@ def compile(
     `cpu` is "native" or an LLVM name such as "x86-64-v3".
     `gpu` is a name such as "sm_90" or a list of them; by default, sm_80, sm_89, sm_90 and sm_100.
     `entries` maps names to (args, kwargs) or (args, kwargs, dynamic_shapes), for several calls over one set of weights.
+    `weights` are those of a model on the meta device, as `pc.load` takes them. They are read, a piece at a time, only
+    when the plan is saved or loaded. In their place, `init(model)` fills the weights with torch.nn.init and the like.
+    It is traced, and at load each rank makes its own shards. A model from transformers has an `init` of its own.
     `dump_ir` is a folder for the IR after every pass.
     `progress` shows a bar on long compiles; by default, only on a terminal.
     """
@@ -105,7 +113,10 @@ def compile(
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
-    return build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
+    supply = Supply(model, init, weights)
+    with supply.constants():
+        plan = build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
+    return supply.complete(plan, progress)
 
 
 def build_plan(

@@ -12,13 +12,16 @@ from placedc.driver.arguments import Where
 from placedc.driver.compile import build_plan
 from placedc.driver.examples import entry_examples, example_placement
 from placedc.driver.request import layout_request
+from placedc.driver.weights import Supply
 from placedc.errors import CompileError
 from placedc.frontend.capture.models import capture
 from placedc.frontend.importer import Imported
+from placedc.frontend.recipes.initial import Init
 from placedc.frontend.stages import StageClaims, StageOf
 from placedc.ir.training import Settings
 from placedc.passes.options import Options
 from placedc.passes.pipeline.microbatch_order import SCHEDULES
+from placedc.plan.weights import Weights
 from placedc.targets.cuda.target import GpuTarget
 from placedc.training.optimizers import parameters_of, require_supported
 from placedc.training.step import Recipe, import_step
@@ -49,6 +52,8 @@ def compile_training(
     cpu: str = "native",
     gpu: str | Sequence[str] | None = None,
     entries: Mapping[str, tuple[Any, ...]] | None = None,
+    weights: Weights | None = None,
+    init: Init | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Plan:
@@ -96,7 +101,10 @@ def compile_training(
         claims = StageClaims(options.stages, request.stage_of)
         return import_step(captured(), request.sbp, claims, recipe, options)
 
-    return build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
+    supply = Supply(model, init, weights)
+    with supply.constants():
+        plan = build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
+    return supply.complete(plan, progress)
 
 
 def _require_schedule(schedule: str, options: Options) -> None:

@@ -15,6 +15,7 @@ from torch.export import Dim
 from placedc import layout
 from placedc.compiled import Plan
 from placedc.driver.compile import compile
+from placedc.driver.weights import Supply
 from placedc.errors import CompileError
 from placedc.frontend.rotary import Scaling, scalings_of
 from placedc.plan.encoding import INTEGER_PRECISIONS
@@ -22,7 +23,7 @@ from placedc.text.description import Description
 
 try:
     from placedc.driver.tokenizer_settings import tokenizer_settings
-    from placedc.frontend.language_model import CachedDecoder, static_experts, tensor_parallel_splits
+    from placedc.frontend.language_model import CachedDecoder, experts_by, tensor_parallel_splits
     from placedc.frontend.pretrained import load_model, load_tokenizer, require_causal_model
 except ImportError as error:
     raise CompileError(f"compiling a Hugging Face model needs the extra placedc[hf]: {error}") from None
@@ -43,8 +44,9 @@ def compile_generator(
 ) -> Plan:
     """Compiles a causal language model from transformers to a plan for `pc.load_generator`.
 
-    `model` is a hub id or a folder, which is loaded in fp32; or a loaded model, which keeps its dtype and needs its
-    `tokenizer`. `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
+    `model` is a hub id or a folder, whose weights are read as fp32 only when the plan is saved or loaded; or a
+    loaded model, which keeps its dtype and needs its `tokenizer`.
+    `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
     There is an entry for single tokens, and one for any number up to the largest of `chunk_sizes`. A model whose own
     code fixes that number gets an entry for each of them instead.
     On a mesh, the weights that `sbp` does not name are split as the model's own tensor-parallel plan says.
@@ -52,7 +54,9 @@ def compile_generator(
     The other options are those of `pc.compile`.
     """
     if isinstance(model, str | os.PathLike):
-        name, model = model, load_model(model, text_only)
+        name, (model, weights) = model, load_model(model, text_only)
+        if options.get("weights") is None and options.get("init") is None:
+            options["weights"] = weights
         tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     require_causal_model(model, text_only)
     settings, scalings = tokenizer_settings(tokenizer), scalings_of(model)
@@ -64,7 +68,8 @@ def compile_generator(
     scalars = [np.zeros((), np.int64)] * (2 if switches else 1)  # the start, and the text's length
     if isinstance(sbp, Mapping | None) and not any(map(options.get, ("auto", "layout", "ranks"))):
         sbp = _with_own_splits(model, sbp or {}, options)
-    with static_experts(model):
+    supply = Supply(model, options.get("init"), options.get("weights"))
+    with supply.constants(), experts_by(model, "batched_mm"):
         decoder = CachedDecoder(model, length, narrow_cache=options.get("precision") in INTEGER_PRECISIONS)
         with decoder.traceable():
             plan, names = _compile_entries(functools.partial(compile, decoder, sbp=sbp, **options), sizes, scalars)

@@ -4,12 +4,14 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from mlir import ir
 from tqdm import tqdm
 
 from placedc.errors import CompileError
 from placedc.plan.paths import as_path, explained
+from placedc.plan.storing import Pieces, Watch
 
 QUIET_SECONDS = 2  # a compile that is over by then shows nothing
 
@@ -18,16 +20,25 @@ class _Bar(tqdm):
     monitor_interval = 0  # or else tqdm starts a thread that outlives the compile
 
 
+def _bar(total: int, show: bool | None, **options: Any) -> _Bar:
+    return _Bar(total=total, delay=QUIET_SECONDS, leave=False, disable=None if show is None else not show, **options)
+
+
+def watching(show: bool | None) -> Watch:
+    """A bar for weights on their way from a checkpoint."""
+
+    def watch(pieces: Pieces, size: int) -> Pieces:
+        with _bar(size, show, desc="weights", unit="B", unit_scale=True, unit_divisor=1024) as bar:
+            for number, piece in pieces:
+                yield number, piece
+                bar.update(piece.size)
+
+    return watch
+
+
 class Progress:
     def __init__(self, steps: int, show: bool | None, folder: str | os.PathLike[str] | None) -> None:
-        self._bar = _Bar(
-            total=steps,
-            delay=QUIET_SECONDS,
-            miniters=0,
-            leave=False,
-            disable=None if show is None else not show,
-            bar_format="compiling: {desc:18} |{bar:20}| {n}/{total} {elapsed}",
-        )
+        self._bar = _bar(steps, show, miniters=0, bar_format="compiling: {desc:18} |{bar:20}| {n}/{total} {elapsed}")
         self._folder = None if folder is None else as_path(folder, "a folder for the IR", CompileError)
         self._name, self._dumps = "", 0
         self._done = threading.Event()

@@ -1,9 +1,11 @@
 """A causal language model from transformers, as a module whose buffers are its static cache."""
 
 import inspect
+import math
+import mmap
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transformers import cache_utils
 
 from placedc.errors import CompileError
 from placedc.frontend.rotary import traceable_rotary
+from placedc.frontend.trial import trial_weights
 
 # The dimension of a linear layer's weight that each style in a tensor-parallel plan splits.
 _SPLITS = {"colwise": 0, "rowwise": 1, "embedding_rowwise": 0, "embedding_colwise": 1}
@@ -22,10 +25,10 @@ _TRIAL_TOKENS = 4
 
 
 @contextmanager
-def static_experts(model: transformers.PreTrainedModel) -> Iterator[None]:
-    """Meanwhile, each token of a mixture of experts looks its experts up. The other ways have data-dependent shapes."""
+def experts_by(model: transformers.PreTrainedModel, implementation: str) -> Iterator[None]:
+    """With "batched_mm", each token of a mixture looks its experts up. The other ways have data-dependent shapes."""
     before = model.get_experts_implementation()
-    model.set_experts_implementation("batched_mm")
+    model.set_experts_implementation(implementation)
     try:
         yield
     finally:
@@ -43,17 +46,21 @@ class CachedDecoder(torch.nn.Module):
         super().__init__()
         for name, child in model.named_children():
             self.add_module(name, child)
+        self._parameters.update(model._parameters)
+        self._buffers.update(model._buffers)
+        self._non_persistent_buffers_set.update(model._non_persistent_buffers_set)
+        vars(self)["__wrapped_model__"] = model  # and not as a submodule
         self._accepted = set(inspect.signature(model.forward).parameters)
         self._forward, self._cache_length = model.forward, cache_length
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._text_lengths: list[torch.Tensor] = []  # holds one during a call, for the rotary embeddings to read
-        with traceable_rotary(model):
-            layers = self._first_layers(model)
-        self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in layers)
-        if model.device.type != "meta":
+        with _runnable(model):
+            with traceable_rotary(model):
+                layers = self._first_layers(model)
+            self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length) for layer in layers)
             self._require_same_logits(model)
-        if narrow_cache and model.dtype.itemsize > 2:
-            self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length, torch.bfloat16) for layer in layers)
+        dtype = torch.bfloat16 if narrow_cache and model.dtype.itemsize > 2 else None
+        self.cache = torch.nn.ModuleList(_LayerCache(layer, cache_length, dtype) for layer in layers)
 
     def traceable(self) -> AbstractContextManager[None]:
         """Calls, and so traces, must be made within this."""
@@ -87,8 +94,6 @@ class CachedDecoder(torch.nn.Module):
         with self.traceable():
             for chunk in tokens.split(_TRIAL_TOKENS - 1, 1):
                 logits = self(chunk, chunk[0, 0], tokens[0, -1] + 1)  # each token is its own position
-        for buffer in self.cache.buffers():
-            buffer.zero_()
         if (logits - expected).std() > 3 * torch.finfo(model.dtype).eps ** 0.5 * expected.std():
             raise CompileError(
                 f"{type(model).__name__} gives other logits with transformers' static cache than without a cache, "
@@ -123,8 +128,7 @@ class _LayerCache(torch.nn.Module):
         super().__init__()
         for name in ("keys", "values"):
             batch, heads, _, depth = (tensor := getattr(example, name)).shape
-            device = "cpu" if tensor.is_meta else tensor.device  # no `weights` will bring its values later
-            zeros = tensor.new_zeros(batch, heads, length, depth, dtype=dtype, device=device)
+            zeros = _untouched_zeros((batch, heads, length, depth), dtype or tensor.dtype).to(tensor.device)
             self.register_buffer(name, zeros, persistent=False)
         self._is_sliding = example.is_sliding
 
@@ -134,6 +138,23 @@ class _LayerCache(torch.nn.Module):
         layer.device, layer.dtype, layer.batch_size = self.keys.device, self.keys.dtype, 1
         layer.is_initialized, layer.is_sliding = True, self._is_sliding
         return layer
+
+
+def _untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """They take memory only where they are written. A whole cache can be larger than the host that compiles."""
+    pages = mmap.mmap(-1, max(math.prod(shape), 1) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)[: math.prod(shape)].view(shape)
+
+
+@contextmanager
+def _runnable(model: transformers.PreTrainedModel) -> Iterator[None]:
+    with ExitStack() as stack:
+        if any(x.is_meta for x in model.parameters()):
+            stack.enter_context(experts_by(model, "eager"))  # which copies no expert
+            stack.enter_context(trial_weights(model))
+        yield
 
 
 def tensor_parallel_splits(model: transformers.PreTrainedModel) -> dict[str, int]:

@@ -3,30 +3,92 @@
 import os
 import re
 import traceback
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 import transformers
+from transformers.initialization import meta_device_safe_creation_ops
 
 from placedc.errors import CompileError
+from placedc.formatting import first_names
+from placedc.frontend.recipes import build
+from placedc.frontend.recipes.conversions import convert
+from placedc.frontend.tensors import element_of
+from placedc.plan.lazy_array import LazyArray, are_equal
+from placedc.plan.model_files import find_tensors, finder
+from placedc.plan.recipe import Inputs, Made
+from placedc.plan.safetensors_file import FileTensor
 
 Name = str | os.PathLike[str]
 
 _MEDIA_CONFIG = re.compile(r"vision|visual|image|audio|speech|vq")
 _CROSS_ATTENTION = re.compile(r"(?:^|\.)(?:encoder_attn|cross_?att\w*)$")
-_NAMES_SHOWN = 5
 
 
-def load_model(name: Name, text_only: bool) -> transformers.PreTrainedModel:
-    """In fp32, with every weight from the checkpoint. Left alone, transformers makes up the others at random."""
+def load_model(name: Name, text_only: bool) -> tuple[transformers.PreTrainedModel, dict[str, LazyArray] | None]:
+    """In fp32, on the meta device, and its unread weights. Only what is not in plain safetensors is loaded whole."""
     # The config comes first: a class for the decoder alone rewrites it to say that there is no encoder.
-    _require_no_encoder(_load(name, transformers.AutoConfig), os.fspath(name), text_only)
+    _require_no_encoder(config := _load(name, transformers.AutoConfig), os.fspath(name), text_only)
+    if _is_plain(name, config) and (tensors := find_tensors(name, CompileError)) is not None:
+        model = _structure(name, config)
+        if (weights := _weights(name, model, tensors)) is not None:
+            return model, weights
     options = {"dtype": "float32", "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = _load(name, transformers.AutoModelForCausalLM, **options)
-    if missing := report["missing_keys"]:
-        raise _incomplete(name, f"lacks {_listed(missing)}, which {type(model).__name__} needs")
-    if shapes := [f"{key} is {list(has)} and not {list(needs)}" for key, has, needs in report["mismatched_keys"]]:
-        raise _incomplete(name, f"has other shapes than its config.json says: {_listed(shapes)}")
+    _require_complete(name, model, report["missing_keys"], report["mismatched_keys"])
+    return model, None
+
+
+def _is_plain(name: Name, config: transformers.PreTrainedConfig) -> bool:
+    if any(getattr(config, key, None) for key in ("quantization_config", "transformers_weights", "extra_files")):
+        return False
+    return (find := finder(name, CompileError)) is not None and not find(transformers.utils.ADAPTER_CONFIG_NAME)
+
+
+def _structure(name: Name, config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:
+    loader = transformers.AutoModelForCausalLM
+    with _explained(name, loader), torch.device("meta"), meta_device_safe_creation_ops():
+        model = loader.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
+    with _explained(name, transformers.GenerationConfig), suppress(OSError):  # most checkpoints have one
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model
+
+
+def _weights(name: Name, model: Any, tensors: Mapping[str, FileTensor]) -> dict[str, LazyArray] | None:
+    """By name in the state_dict. None if only transformers itself can make them."""
+    saved = dict(tensors)
+    recipes, unassembled, transforms = convert(model, {key: x.shape for key, x in saved.items()})
+    if unassembled:
+        raise _unassembled(name, unassembled)
+    if any(map(build.gaps, recipes.values())):
+        return None
+    model._weight_conversions, state = transforms, model.state_dict(keep_vars=True)
+    filled = {id(state[key]) for key in recipes if key in state}
+    missing = [key for key, x in state.items() if id(x) not in filled]
+    if any(re.search(pattern, key) for key in missing for pattern in model._keys_to_ignore_on_load_missing or ()):
+        return None
+    shapes = ((key, recipe.shape, tuple(state[key].shape)) for key, recipe in recipes.items() if key in state)
+    _require_complete(name, model, missing, [(key, has, needs) for key, has, needs in shapes if has != needs])
+    weights: dict[str, LazyArray] = {}
+    firsts: dict[int, LazyArray] = {}
+    for key, tensor in (item for item in state.items() if item[0] in recipes):
+        rounded = build.apply("copy", recipes[key].shape, element_of(tensor, key), recipes[key])
+        weights[key] = Made(rounded, Inputs(saved))
+        first = firsts.setdefault(id(tensor), weights[key])
+        if first is not weights[key] and not are_equal(first, weights[key]):  # the config is wrong to tie them
+            path, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(path), attribute, torch.nn.Parameter(torch.empty_like(tensor)))
+    return weights
+
+
+def _require_complete(name: Name, model: Any, missing: Collection[str], mismatched: Iterable[Any]) -> None:
+    """Left alone, transformers makes up at random the weights that a checkpoint does not give."""
+    if missing:
+        raise _incomplete(name, f"lacks {first_names(sorted(missing))}, which {type(model).__name__} needs")
+    if shapes := sorted(f"{key} is {list(has)} and not {list(needs)}" for key, has, needs in mismatched):
+        raise _incomplete(name, f"has other shapes than its config.json says: {first_names(shapes)}")
 
 
 def load_tokenizer(name: Name) -> Any:
@@ -66,11 +128,19 @@ def _needs_encoder(cause: str) -> CompileError:
 
 def _load(name: Name, loader: Any, **options: Any) -> Any:
     """From the hub or a folder. No code that comes with the model is run."""
-    try:
+    with _explained(name, loader):
         return loader.from_pretrained(name, trust_remote_code=False, **options)
+
+
+@contextmanager
+def _explained(name: Name, loader: Any) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
-        if weights := _unassembled(error):
-            raise _incomplete(name, f"lacks a part of {_listed(weights)}, or has one of another shape") from error
+        # The error omits the weights that could not be joined from their parts.
+        reports = (frame.f_locals.get("loading_info") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if weights := {key for report in reports for key in getattr(report, "conversion_errors", ())}:
+            raise _unassembled(name, weights) from error
         cause = str(error).strip().partition("\n")[0]
         raise CompileError(
             f"{loader.__name__} cannot load {os.fspath(name)}: {cause}\n"
@@ -78,18 +148,12 @@ def _load(name: Name, loader: Any, **options: Any) -> Any:
         ) from error
 
 
-def _unassembled(error: Exception) -> set[str]:
-    """The weights, such as all experts of a layer, that could not be joined from their parts. The error omits them."""
-    reports = (frame.f_locals.get("loading_info") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return {name for report in reports for name in getattr(report, "conversion_errors", ())}
+def _unassembled(name: Name, weights: Collection[str]) -> CompileError:
+    """For weights, such as all the experts of a layer, that a checkpoint has in parts."""
+    return _incomplete(name, f"lacks a part of {first_names(sorted(weights))}, or has one of another shape")
 
 
 def _incomplete(name: Name, fault: str) -> CompileError:
     return CompileError(
         f"the checkpoint {os.fspath(name)} {fault}. Download or save it again, from a model with a language-model head"
     )
-
-
-def _listed(names: set[str] | list[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -9,14 +9,13 @@ import numpy as np
 
 from placedc.arrays import as_array
 from placedc.errors import PlacedError, PlanError, suggestion
+from placedc.formatting import first_names
 from placedc.plan.lazy_array import LazyArray, are_equal
 from placedc.plan.manifest import Manifest
 from placedc.plan.model_files import is_from_transformers, open_tensors
 from placedc.plan.recipe import Conversions, Inputs, Made, Recipe, Saved
 from placedc.plan.storing import shards_filled_by, store
 from placedc.plan.weights import CONVERSIONS, INIT, Weights
-
-_NAMES_SHOWN = 5
 
 
 def keys_behind(manifest: Manifest, numbers: Iterable[int]) -> list[str]:
@@ -43,10 +42,9 @@ def find_weights(
     checkpoint = _Checkpoint(given, manifest, error)
     found = {key: checkpoint.find_all(manifest.weights[key]) for key in keys}
     if missing := [x for key in found if not found[key] for x in checkpoint.lacking(manifest.weights[key][0])]:
-        more = f" and {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
         unused = set(map(str, checkpoint.tensors)).difference(*manifest.weights.values())
         hint = suggestion(missing[0], unused, "They have `{}`: is that its name there?")
-        raise error(f"the weights lack {', '.join(missing[:_NAMES_SHOWN])}{more}.{hint}")
+        raise error(f"the weights lack {first_names(missing)}.{hint}")
     for key, named in found.items():
         _require_shape(*next(iter(named.items())), manifest.model_shape(key), error)
     return {key: tied(named, error) for key, named in found.items()}
