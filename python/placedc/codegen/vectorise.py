@@ -10,7 +10,7 @@ from placedc.codegen.emitter import lanes_of, sign_test
 from placedc.ir.access import concat_parts, reads
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.index import Index, Position, Quotient, Remainder, Variable, flatten, unflatten
+from placedc.ir.index import Index, Position, Quotient, Remainder, Variable, flatten, shared_variable, unflatten
 from placedc.ir.types import shape_of, size_of
 from placedc.sizes import Size, ceil_div, estimate, is_static, product
 
@@ -66,7 +66,8 @@ def cost_across(value: ir.Value, dim: int, lanes: int) -> float:
 
 def _try(values: Sequence[ir.Value], columns: Size, width: int) -> Walk:
     rows, lanes = size_of(values[-1]) // columns, min(width, estimate(columns))
-    row, step, lane = Variable(rows), Variable(columns // lanes), Variable(lanes, lanes)
+    row, step = shared_variable("row", rows), shared_variable("step", columns // lanes)
+    lane = shared_variable("lane", lanes, lanes)
     offset = Index.of(row) * columns + Index.of(step) * lanes + Index.of(lane)
     # A narrower vector at the end of a row takes a few more instructions than a full one.
     vectors = estimate(columns) // width + 1.5 * bool(columns % width)

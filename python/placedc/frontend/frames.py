@@ -4,8 +4,9 @@ import inspect
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 
 import torch
 from mlir import ir
@@ -43,11 +44,18 @@ def is_ours_or_torchs(file: str) -> bool:
     return file.startswith(_PACKAGES)
 
 
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Outwards. Unlike `traceback.walk_stack`, this does not work out each one's line."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def calling_frame() -> str:
     """The innermost of the user's frames on the stack, as a stack trace."""
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
+    for frame in frames_from(inspect.currentframe()):
         if is_users(frame.f_code.co_filename):
-            return f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+            return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}\n'
     return ""
 
 

@@ -9,7 +9,7 @@ from mlir import ir
 
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
-from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.index import Index, Position, Variable, flatten, shared_variable, unflatten
 from placedc.ir.quantized import field_at, format_from
 from placedc.ir.rewrite import copy_op
 from placedc.ir.table import OpTable
@@ -204,8 +204,8 @@ class Reach(IntEnum):
 def reach_into(values: Sequence[ir.Value], sources: Container[ir.Value]) -> Reach:
     """Of the ops that lead from `sources` to `values`, which are of one size. A row is one of the last value."""
     columns = product(shape_of(values[-1])[-1:])
-    row = Index.of(Variable(size_of(values[-1]) // columns))
-    element, reach = row * columns + Index.of(Variable(columns)), Reach.NOWHERE
+    row = Index.of(shared_variable("row", size_of(values[-1]) // columns))
+    element, reach = row * columns + Index.of(shared_variable("column", columns)), Reach.NOWHERE
     for value, position in all_reads([(value, unflatten(element, shape_of(value))) for value in values], sources):
         if value in sources:
             offset = flatten(position, shape_of(value))
@@ -229,7 +229,7 @@ def dense_source(value: ir.Value, stop: Callable[[ir.Value], bool] = lambda _: F
 
     The start is a constant. The walk goes as far as it can, but not past a value at which `stop` is true.
     """
-    element = Index.of(Variable(size_of(value)))
+    element = Index.of(shared_variable("element", size_of(value)))
     position, found = unflatten(element, shape_of(value)), None
     while is_static_view(op := producer(value)):
         value, position = op.input, view[op](op, position)

@@ -112,7 +112,11 @@ class Factors:
 def layouts_of(placement: Placement, signatures: Sequence[Signature]) -> list[Layout]:
     """The operands' layouts and then the result's, from a signature for each mesh axis."""
     per_axis = [(*signature.operands, signature.result) for signature in signatures]
-    return [Layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
+    return [_layout(placement, sbp) for sbp in zip(*per_axis, strict=True)]
+
+
+# Layouts that are one object compare at once.
+_layout = lru_cache(maxsize=4096)(Layout)
 
 
 def each(name: str, sizes: Sequence[Size], combiner: str | None = None, contiguous: bool = False) -> Dims:

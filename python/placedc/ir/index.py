@@ -5,7 +5,7 @@ in an address whose form tells whether memory is read densely, and fusion and ev
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -19,6 +19,12 @@ class Variable:
 
     extent: Size
     lanes: int = 0
+
+
+@lru_cache(maxsize=4096)
+def shared_variable(role: Hashable, extent: Size, lanes: int = 0) -> Variable:
+    """The same one each time, so that equal layers ask the algebra equal questions, whose answers it remembers."""
+    return Variable(extent, lanes)
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ class Index:
     def variables(self) -> frozenset[Variable]:
         return frozenset(variable for atom in self.terms for variable in _variables(atom))
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         return max((variable.lanes for variable in self.variables), default=0)
 
@@ -171,6 +177,11 @@ Position = tuple[Index, ...]  # of one element, or of a vector of elements, in a
 
 def flatten(position: Sequence[Index], shape: Sequence[Size]) -> Index:
     """The row-major offset."""
+    return _flatten(tuple(position), tuple(shape))
+
+
+@lru_cache(maxsize=4096)
+def _flatten(position: Position, shape: tuple[Size, ...]) -> Index:
     offset = Index()
     for index, size in zip(position, shape, strict=True):
         offset = offset * size + index
@@ -178,6 +189,11 @@ def flatten(position: Sequence[Index], shape: Sequence[Size]) -> Index:
 
 
 def unflatten(offset: Index, shape: Sequence[Size]) -> Position:
+    return _unflatten(offset, tuple(shape))
+
+
+@lru_cache(maxsize=4096)
+def _unflatten(offset: Index, shape: tuple[Size, ...]) -> Position:
     position = []
     for size in reversed(shape[1:]):
         offset, index = divmod(offset, size)

@@ -85,17 +85,21 @@ def users(value: ir.Value) -> list[tuple[ir.OpView, int]]:
 def drop_dead_ops(function: func.FuncOp) -> None:
     """Unlike `clean_up`, this leaves equal ops apart. An exchange also sends, so it is never dead."""
     for op in reversed(list(function.entry_block.operations)):
-        if op.results and not any(map(users, op.results)) and not isinstance(op, placed.ExchangeOp):
+        if (
+            op.results
+            and not any(True for result in op.results for _ in result.uses)
+            and not isinstance(op, placed.ExchangeOp)
+        ):
             op.operation.erase()
 
 
-def clean_up(module: ir.Module) -> None:
+def clean_up(root: ir.Module | func.FuncOp) -> None:
     """Drops dead ops and merges equal ones."""
-    run_passes(module, "canonicalize{region-simplify=disabled max-iterations=1},cse")
+    run_passes(root, "canonicalize{region-simplify=disabled max-iterations=1},cse")
 
 
-def run_passes(module: ir.Module, pipeline: str) -> None:
+def run_passes(root: ir.Module | func.FuncOp, pipeline: str) -> None:
     """Runs MLIR's own passes. Verifying after each of them would take as long as they do."""
-    manager = PassManager.parse(f"builtin.module({pipeline})")
+    manager = PassManager.parse(f"{root.operation.name}({pipeline})")
     manager.enable_verifier(False)
-    manager.run(module.operation)
+    manager.run(root.operation)

@@ -37,7 +37,8 @@ class Layout:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.placement.ranks, self.sbp))
+        """Of numbers alone, so that it holds in another process too."""
+        return hash((self.placement, *(sbp.dim if isinstance(sbp, Split) else -2 for sbp in self.sbp)))
 
     @staticmethod
     def of(placement: Placement | str, sbp: object, shape: Sequence[Size]) -> "Layout":
@@ -81,15 +82,7 @@ class Layout:
 
     def fits(self, shape: Shape) -> bool:
         """Whether every split's outer and unit divide what the axes before it have left, on every rank."""
-        sizes = [{size} for size in shape]
-        for sbp, ranks in zip(self.sbp, self.placement.mesh, strict=True):
-            if isinstance(sbp, Split):
-                block = sbp.outer * sbp.unit
-                if not all(divides(block, size) for size in sizes[sbp.dim]):
-                    return False
-                ends = (0, ranks - 1)
-                sizes[sbp.dim] = {length(share(n // block, ranks, i)) * block for n in sizes[sbp.dim] for i in ends}
-        return not self.mixes_outers(shape)
+        return _fits(self, tuple(shape))
 
     def cuts(self, shape: Shape, rank: int, coordinates: Shape | None = None) -> Iterator[Cut]:
         """The cuts that take the whole tensor to a rank's shard. Earlier mesh axes cut first.
@@ -160,6 +153,19 @@ def share(count: Size, ranks: int, position: Size) -> Positions:
     each, extra = divmod(count, ranks)
     start = position * each + minimum(position, extra)
     return span(start, start + ceil_div(count - position, ranks))
+
+
+@lru_cache(maxsize=4096)
+def _fits(layout: Layout, shape: Shape) -> bool:
+    sizes = [{size} for size in shape]
+    for sbp, ranks in zip(layout.sbp, layout.placement.mesh, strict=True):
+        if isinstance(sbp, Split):
+            block = sbp.outer * sbp.unit
+            if not all(divides(block, size) for size in sizes[sbp.dim]):
+                return False
+            ends = (0, ranks - 1)
+            sizes[sbp.dim] = {length(share(n // block, ranks, i)) * block for n in sizes[sbp.dim] for i in ends}
+    return not layout.mixes_outers(shape)
 
 
 @lru_cache(maxsize=4096)

@@ -34,6 +34,13 @@ class Placement:
     mesh: tuple[int, ...]
     ranks: tuple[int, ...]  # in row-major order of the mesh
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.ranks)
+
     @cached_property
     def coordinates(self) -> dict[int, tuple[int, ...]]:
         return dict(zip(self.ranks, np.ndindex(self.mesh), strict=True))

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import operator
-import traceback
 from collections import defaultdict
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx import traceback as fx_traceback
 
-from placedc.frontend.frames import calling_frame
+from placedc.frontend.frames import calling_frame, frames_from
 
 _INHERITED = ("stack_trace", "nn_module_stack", "custom")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -85,7 +84,7 @@ class _ModuleStack:
 
     def now(self) -> dict[str, tuple[str, str]]:
         """As torch.export has it: the path and the class of each, outermost first."""
-        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code is _MODULE_CALL]
+        frames = [frame for frame in frames_from(inspect.currentframe()) if frame.f_code is _MODULE_CALL]
         entered, caller = {}, ""
         for frame in reversed(frames):
             if found := self._entered.get(frame) or self._enter(frame.f_locals["self"], caller):

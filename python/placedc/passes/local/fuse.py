@@ -15,7 +15,8 @@ A CPU multiplies with `packed_matmul`, and a GPU with `matmul`. A kernel that it
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from mlir import ir
 from mlir.dialects import func
@@ -25,7 +26,7 @@ from placedc.ir.access import dense_source, is_view, reads
 from placedc.ir.attributes import DEVICE, GROUPED
 from placedc.ir.dialect import placed
 from placedc.ir.functions import body_ops, device_of, functions, is_on_gpu, terminator
-from placedc.ir.index import Index, Position, Variable, flatten, unflatten
+from placedc.ir.index import Index, Position, Variable, flatten, shared_variable, unflatten
 from placedc.ir.kernels import IN_MEMORY, MATMULS, OWN_LOOPS, body_of, kind_for, new_kernel
 from placedc.ir.masks import Masked, attention_key
 from placedc.ir.rewrite import before, clean_up
@@ -62,6 +63,7 @@ class Group:
     reduces: bool = False
     operands: set[ir.Value] = field(default_factory=set)  # what its ops read and it does not compute
     siblings: list[ir.OpView] = field(default_factory=list)  # further ops whose results it stores, last first
+    whole_reads: int = 0  # of operands, each in loops of its own
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,17 @@ class Use:
     @property
     def level(self) -> int:
         """How many of the loops are around the read, once it is hoisted as far as it can be."""
-        variables = {variable for index in self.position for variable in index.variables}
-        return max([self.floor, *(level for level, loop in enumerate(self.loops, 1) if loop in variables)])
+        return _level(self.position, self.loops, self.floor)
 
     @property
     def evaluations(self) -> float:
         return self.share * math.prod(_work(loop.extent) for loop in self.loops[: self.level])
+
+
+@lru_cache(maxsize=4096)
+def _level(position: Position, loops: tuple[Variable, ...], floor: int) -> int:
+    variables = {variable for index in position for variable in index.variables}
+    return max([floor, *(level for level, loop in enumerate(loops, 1) if loop in variables)])
 
 
 def fuse(module: ir.Module, options: Options) -> None:
@@ -275,7 +282,7 @@ class _Fuser:
             group.ops.append(op)
             return
         shape = shape_of(_computed(op))
-        rows, columns = Variable(math.prod(shape[:-1])), Variable(math.prod(shape[-1:]))
+        rows, columns = shared_variable("row", math.prod(shape[:-1])), shared_variable("column", math.prod(shape[-1:]))
         group = Group(op, Index.of(rows) * columns.extent + Index.of(columns))
         self.groups.append(group)
         if isinstance(op, Masked):
@@ -301,15 +308,16 @@ class _Fuser:
 
     def _read(self, op: ir.OpView, use: Use) -> None:
         level = use.level
-        is_indirect = isinstance(op, placed.ConcatOp | placed.GatherOp | placed.DynamicSliceOp)
-        for operand, position, loops, share in reads(op, use.position):
-            inner = replace(use, position=position, share=use.share * share, depth=use.depth + 1)
-            if loops:
-                inner = replace(inner, loops=use.loops[:level] + loops)
-            if is_indirect:
-                inner = replace(inner, floor=level, is_indirect=True)
+        is_barrier = isinstance(op, placed.ConcatOp | placed.GatherOp | placed.DynamicSliceOp)
+        floor, is_indirect = (level, True) if is_barrier else (use.floor, use.is_indirect)
+        for operand, position, added, share in reads(op, use.position):
+            loops = use.loops[:level] + added if added else use.loops
             # Equal reads are one read, whatever loops lie inside the level at which it is made.
-            self.uses[operand][replace(inner, loops=inner.loops[: inner.level])] = None
+            loops = loops[: _level(position, loops, floor)]
+            inner = Use(
+                use.group, position, loops, floor, use.share * share, is_indirect, use.views_only, use.depth + 1
+            )
+            self.uses[operand][inner] = None
 
     def _read_factors(self, op: placed.MatmulOp | placed.PackedMatmulOp, group: Group) -> None:
         """A CPU kernel reads panels and long runs, a library evenly spaced elements, and a GPU kernel any view."""
@@ -334,7 +342,8 @@ class _Fuser:
             self._read_operand(op.rhs, group, views_only=upper(extents_of(op)[1]) > FEW_ROWS)
 
     def _read_operand(self, operand: ir.Value, group: Group, views_only: bool = True) -> None:
-        loops = tuple(map(Variable, shape_of(operand)))
+        group.whole_reads += 1
+        loops = tuple(shared_variable((group.whole_reads, dim), size) for dim, size in enumerate(shape_of(operand)))
         self.uses[operand][Use(group, tuple(map(Index.of, loops)), loops, views_only=views_only)] = None
 
     def _read_whole(self, op: ir.OpView, group: Group) -> None:

@@ -89,6 +89,7 @@ class _Localiser:
     def __init__(self, workers: list[Worker], numbers: dict[Worker, int]) -> None:
         self.workers, self.numbers, self.coordinates = workers, numbers, Coordinates(workers)
         self.shards: dict[ir.Value, ir.Value] = {}  # of the values that live on these workers
+        self.types: dict[ir.Type, ir.Type] = {}  # of the shards, by the whole's
         self.next_id = 0
 
     def localise(self, function: func.FuncOp, name: str) -> None:
@@ -114,8 +115,10 @@ class _Localiser:
         return self.workers[0] in layout_of(value).placement
 
     def _type(self, value: ir.Value) -> ir.Type:
-        shape = self.coordinates.local_shape(layout_of(value), shape_of(value), self.workers[0].rank)
-        return tensor_type(shape, dtype_of(value))
+        if (known := self.types.get(value.type)) is None:
+            shape = self.coordinates.local_shape(layout_of(value), shape_of(value), self.workers[0].rank)
+            known = self.types[value.type] = tensor_type(shape, dtype_of(value))
+        return known
 
     def _localise_op(self, op: ir.OpView) -> None:
         if isinstance(op, placed.BoxingOp):

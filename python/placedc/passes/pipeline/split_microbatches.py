@@ -11,6 +11,7 @@ is computed correctly, but nothing after it can start before everything ahead of
 A batch whose size varies has as many microbatches in every call. In a small call, the last ones are empty.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from mlir import ir
@@ -30,7 +31,7 @@ from placedc.ir.rules import before_broadcast, factors_of, rule
 from placedc.ir.shrink import shrunk_copy
 from placedc.ir.stages import set_microbatch
 from placedc.ir.types import dtype_of, integer, sbp_from, set_where, shape_of, tensor_type, to_attribute, where_of
-from placedc.layout import Layout, Partial, Placement, Sbp, Split
+from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split
 from placedc.passes.options import Options
 from placedc.sizes import length, span, upper
 
@@ -125,9 +126,7 @@ class _Splitter:
             self.wholes[op.result] = self._adopt(build.cast(total, dtype_of(op.result)), op.result, self.count - 1)
 
     def _type(self, value: ir.Value, sbp: Sbp, number: int) -> ir.Type:
-        return tensor_type(
-            Layout(self.time, (sbp,)).local_shape(shape_of(value), number), dtype_of(value), where_of(value)
-        )
+        return tensor_type(_piece_shape(self.time, sbp, shape_of(value), number), dtype_of(value), where_of(value))
 
     def _as(self, value: ir.Value, sbp: Sbp) -> list[ir.Value]:
         if not isinstance(sbp, Split):
@@ -193,6 +192,11 @@ class _Splitter:
             if number is not None:
                 set_microbatch(op, number)
         return value
+
+
+@lru_cache(maxsize=4096)
+def _piece_shape(time: Placement, sbp: Sbp, shape: Shape, number: int) -> Shape:
+    return Layout(time, (sbp,)).local_shape(shape, number)
 
 
 def _is_plain(axes: tuple[Sbp, ...]) -> bool:

@@ -8,7 +8,7 @@ replicated is split if all its users would slice it the same way, and so is a we
 What `search-sbp` chose overrules both.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 
 from mlir import ir
@@ -57,7 +57,8 @@ class _Inference:
         self.layouts: dict[ir.Value, Layout] = {}
         self.given: set[ir.Value] = set()  # whose layout is not ours to choose
         self.needs: dict[ir.OpView, list[Layout]] = {}
-        self.boxed: dict[ir.Value, list[Layout]] = {}  # further layouts that earlier ops have paid for
+        self.boxed: dict[ir.Value, frozenset[Layout]] = {}  # further layouts that earlier ops have paid for
+        self.choices: dict[Hashable, list[Signature]] = {}  # by all that they follow from, which layers repeat
         self.signatures: dict[ir.OpView, tuple[Factors, list[Signature]]] = {}
         self.keys: dict[ir.Value, str] = {}
 
@@ -127,10 +128,21 @@ class _Inference:
         else:
             self._choose(op)
         for operand, layout in zip(op.operands, self.needs.get(op, []), strict=True):
-            self.boxed.setdefault(operand, []).append(layout)
+            self.boxed[operand] = self.boxed.get(operand, frozenset()) | {layout}
 
     def _choose(self, op: ir.OpView) -> None:
         factors = factors_of(op)
+        key = factors, tuple(op.results.types), tuple(map(self._situation, op.operands))
+        if (chosen := self.choices.get(key)) is None:
+            chosen = self.choices[key] = self._cheapest(op, factors)
+        self._adopt(op, factors, self.overrides.signatures(op, factors, list(chosen)))
+
+    def _situation(self, value: ir.Value) -> Hashable:
+        """All that the cost of boxing the value depends on."""
+        source = (op.dims, self._situation(op.input)) if isinstance(op := producer(value), placed.BroadcastOp) else None
+        return value.type, self.layouts[value], self.boxed.get(value), source
+
+    def _cheapest(self, op: ir.OpView, factors: Factors) -> list[Signature]:
         mesh = placement_of(anchor_of(op)).mesh
         chosen = [factors.replicated()] * len(mesh)
         for axis, ranks in enumerate(mesh):
@@ -141,7 +153,7 @@ class _Inference:
             if len(options) > 1:
                 options.sort(key=lambda option: self._cost(op, option, axis, ranks))
             chosen[axis] = options[0]
-        self._adopt(op, factors, self.overrides.signatures(op, factors, chosen))
+        return chosen
 
     def _cost(self, op: ir.OpView, signature: Signature, axis: int, ranks: int) -> int:
         pairs = zip(op.operands, signature.operands, strict=True)
@@ -151,7 +163,7 @@ class _Inference:
         have = self.layouts[value]
         if isinstance(op := producer(value), placed.BroadcastOp):  # insert-boxing boxes what is broadcast instead
             return self._boxing_cost(op.input, before_broadcast(op, wanted), axis, ranks)
-        versions = [have, *(layout for layout in self.boxed.get(value, []) if layout.placement == have.placement)]
+        versions = [have, *(layout for layout in self.boxed.get(value, ()) if layout.placement == have.placement)]
         moved = min(moved_on_axis(shape_of(value), layout.sbp[axis], wanted, ranks) for layout in versions)
         return moved * dtype_of(value).itemsize
 

@@ -44,7 +44,7 @@ def fuse_prologues(module: ir.Module, options: "Options") -> None:
                 if all(_can_compute(reader, position, op) for reader, position in readers):
                     for reader in dict.fromkeys(reader for reader, _ in readers):
                         _inline(op, reader)
-    clean_up(module)
+        clean_up(function)
 
 
 def _is_small(op: ir.OpView) -> TypeGuard[placed.KernelOp]:

@@ -35,7 +35,7 @@ def merge_matmuls(module: ir.Module, options: "Options") -> None:
             if len(run) > 1:
                 with before(run[0]):
                     _merge(run)
-    clean_up(module)
+        clean_up(function)
 
 
 def _is_weight(value: ir.Value) -> bool:

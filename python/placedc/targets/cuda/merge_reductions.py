@@ -43,7 +43,7 @@ def merge_reductions(module: ir.Module, options: "Options") -> None:
             _Merger(function, least).run()
         for kernel in filter(is_rows, body_ops(function)):
             drop_unused_results(kernel)
-    clean_up(module)
+        clean_up(function)
 
 
 def _elements(value: ir.Value) -> int:

@@ -26,11 +26,12 @@ if TYPE_CHECKING:
 
 
 def narrow_factors(module: ir.Module, options: "Options") -> None:
-    for op in (op for function in cuda_functions(module) for op in body_ops(function)):
-        if isinstance(op, placed.MatmulOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
-            with before(op):
-                _narrow(op)
-    clean_up(module)
+    for function in cuda_functions(module):
+        for op in body_ops(function):
+            if isinstance(op, placed.MatmulOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
+                with before(op):
+                    _narrow(op)
+        clean_up(function)
 
 
 def _narrow(op: placed.MatmulOp) -> None:

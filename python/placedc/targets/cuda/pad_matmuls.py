@@ -37,7 +37,7 @@ def pad_matmuls(module: ir.Module, options: "Options") -> None:
             if isinstance(op, placed.MatmulOp) and _is_worth_padding(op):
                 with before(op):
                     (_pad_channels if factors_of(op)[0].has_windows else _pad_matrices)(op)
-    clean_up(module)
+        clean_up(function)
 
 
 def _is_worth_padding(op: placed.MatmulOp) -> bool:

@@ -30,7 +30,7 @@ def save_softmax(module: ir.Module, options: "Options") -> None:
             if isinstance(op, placed.AttentionGradientOp) and not len(op.saved):
                 with before(op):
                     replace(op, _with_saved(op))
-    clean_up(module)
+        clean_up(function)
 
 
 def _with_saved(op: placed.AttentionGradientOp) -> ir.Value:

@@ -39,7 +39,7 @@ def split_keys(module: ir.Module, options: "Options") -> None:
             if isinstance(op, placed.KernelOp) and (splits := _splits(op)) > 1:
                 with before(op):
                     replace(op, _in_two_steps(op, splits))
-    clean_up(module)
+        clean_up(function)
 
 
 def _splits(kernel: placed.KernelOp) -> int:

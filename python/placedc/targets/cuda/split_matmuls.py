@@ -37,7 +37,7 @@ def split_matmuls(module: ir.Module, options: "Options") -> None:
             if isinstance(op, placed.MatmulOp) and (parts := _count_parts(op)) > 1:
                 with before(op):
                     replace(op, _in_parts(op, parts))
-    clean_up(module)
+        clean_up(function)
 
 
 def _count_parts(op: placed.MatmulOp) -> int:
