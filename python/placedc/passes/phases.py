@@ -13,6 +13,7 @@ from placedc.passes.link.lower_exchanges import lower_exchanges
 from placedc.passes.link.plan_memory import plan_memory
 from placedc.passes.link.verify import verify_link
 from placedc.passes.link.verify_schedule import verify_schedule
+from placedc.passes.local.alias_slices import alias_slices
 from placedc.passes.local.bound_keys import bound_keys
 from placedc.passes.local.fold_constants import fold_constants
 from placedc.passes.local.fuse import fuse
@@ -159,6 +160,7 @@ LOCAL = Phase(
         split_keys,
         merge_reductions,
         fuse_horizontally,
+        alias_slices,
     ),
     (verify_local,),
 )
