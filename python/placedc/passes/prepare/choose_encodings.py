@@ -14,7 +14,7 @@ from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 from placedc.plan.block_format import BlockFormat
 from placedc.plan.encoding import Encoding, Precision
-from placedc.sizes import divides, surely_less
+from placedc.sizes import Size, divides, surely_less
 
 # The longer block that divides a weight's depth is used. Activations get a scale for as many elements.
 BLOCKS = (64, 32)
@@ -69,7 +69,9 @@ def choose_encodings(ops: Sequence[ir.OpView], options: Options) -> dict[str, En
             encodings.setdefault(key, encoding)
     for key, table in tables.items():
         if block := next((block for block in BLOCKS if divides(block, shape_of(table)[1])), None):
-            format_ = _format(precision, block, is_head=False)
+            # No matmul reads it, so further scales are free. Positions and the like are too few to need 4 bits.
+            is_narrow = precision == "int4" and _is_vocabulary(*shape_of(table))
+            format_ = _format(precision, block, is_head=False) if is_narrow else BlockFormat(8, block, run=32)
             encodings.setdefault(key, Encoding(precision, 0, dtype_of(table).name, 1, format_))
     return encodings
 
@@ -109,10 +111,14 @@ def _tables(ops: Sequence[ir.OpView]) -> dict[str, ir.Value]:
 
 
 def _heads(ops: Sequence[ir.OpView], products: Sequence[Product]) -> set[str]:
-    """The weights that give logits, for far more words than they have inputs. No later matmul evens their errors out."""
+    """The weights that give logits. No later matmul evens their errors out."""
     feeding: set[ir.Value] = set()
     for op in reversed(ops):
         if isinstance(op, placed.MatmulOp) or not feeding.isdisjoint(op.results):
             feeding.update(op.operands)
     last = ((x.weight.key.value, shape_of(x.op.rhs)) for x in products if x.op.result not in feeding)
-    return {key for key, (*_, depth, columns) in last if surely_less(2 * depth, columns)}
+    return {key for key, (*_, depth, columns) in last if _is_vocabulary(columns, depth)}
+
+
+def _is_vocabulary(words: Size, width: Size) -> bool:
+    return surely_less(2 * width, words)

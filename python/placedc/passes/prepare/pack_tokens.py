@@ -208,7 +208,7 @@ class _Packer:
         if (value, tokens) not in self.packed:
             op = None if value in self.dense or self.hollow.get(value) else producer(value)
             places = _places(op, len(op.operands), tokens) if op and not isinstance(op, Masked) else []
-            if op and places and _is_local(op, places) and any(places[:-1]):
+            if op and places and _is_local(op, places) and (any(places[:-1]) or isinstance(op, placed.BroadcastOp)):
                 with op.location:
                     self._copy_packed(op, places)
             else:

@@ -1,5 +1,7 @@
 """Rounds activations to int8, in a kernel of their own or at the end of the matmul that makes them."""
 
+from collections.abc import Callable
+
 from mlir.dialects import arith, vector
 
 from placedc import dtypes
@@ -46,14 +48,26 @@ def store_group(frame: Frame, op: placed.QuantizeOp, offsets: Index) -> None:
 def _rounded(x: Register, grouping: Grouping) -> tuple[Register, list[Register]]:
     """The words of the codes, and the others."""
     # As integers, infinities and NaNs are the largest. They reach the scale, and so the matmul's result.
-    peak = scalars.combine_lanes(_bits(x) & 0x7FFFFFFF, _larger).at_least(_LEAST_PEAK)
-    peak = elements.bitcast(peak, dtypes.INT32, dtypes.FLOAT32)
+    peak = _in_every_lane(_bits(x) & 0x7FFFFFFF, _larger)
+    peak = elements.bitcast(_larger(peak, peak.like(_LEAST_PEAK)), dtypes.INT32, dtypes.FLOAT32)
+    peak = scalars.lane_of(peak, 0)
     rounder = peak.like(_ROUNDER)
-    steps = _bits(x * (peak.like(127) / peak) + rounder)
+    steps = _bits(x.multiply_add(peak.like(127) / peak, rounder))
     spans = (steps.shuffle(steps, range(i, i + grouping.span)) for i in range(0, grouping.group, grouping.span))
-    sums = [_bits(rounder) * grouping.span - scalars.combine_lanes(span, Register.__add__) for span in spans]
+    sums = [
+        _bits(rounder) * grouping.span - scalars.lane_of(_in_every_lane(span, Register.__add__), 0) for span in spans
+    ]
     codes = vector.bitcast(shaped(integer_type(32), grouping.scale_at), steps.resize(integer_type(8)).value)
     return Register(codes), [_bits(peak * (1 / 127)), *sums]
+
+
+def _in_every_lane(x: Register, combine: Callable[[Register, Register], Register]) -> Register:
+    """All the lanes combined, in each of four. Taking integers out of vectors on the way would be slower."""
+    while x.lanes > 4:
+        x = combine(x.shuffle(x, range(x.lanes // 2)), x.shuffle(x, range(x.lanes // 2, x.lanes)))
+    for picks in ([2, 3, 0, 1], [1, 0, 3, 2]):
+        x = combine(x, x.shuffle(x, picks))
+    return x
 
 
 def _bits(x: Register) -> Register:
