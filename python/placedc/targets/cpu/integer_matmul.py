@@ -7,8 +7,6 @@ Codes of under 8 bits are unpacked to bytes, and sub-scales are multiplied into 
 spans. With several tiles of rows that is done once for all of them, into scratch memory.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from placedc import dtypes
@@ -21,7 +19,7 @@ from placedc.ir.index import Index
 from placedc.ir.kernels import find_op
 from placedc.ir.quantized import Grouping, format_from
 from placedc.plan.block_format import WORD_BYTES, Field, byte_mask
-from placedc.sizes import is_static, upper
+from placedc.sizes import upper
 from placedc.targets.cpu.dots import dot_for
 from placedc.targets.cpu.frame import Frame
 from placedc.targets.cpu.matmul import Matmul
@@ -30,8 +28,8 @@ from placedc.targets.cpu.tiles import multiply_tile
 
 # With more rows, a tile has no registers left to unpack with.
 FEW_ROWS = 2
-# Of the loop over a span. With fewer, LLVM spills sums or addresses.
-ROUNDS = 4
+# To hide the latency of a dot product.
+MIN_SUMS = 10
 _EACH_BYTE = byte_mask(1)
 
 
@@ -55,7 +53,6 @@ class IntegerMatmul(Matmul):
         # The byte that stands for zero.
         self.zero = format_.zero if not self.fills_byte else 128 if self.dot.largest else 0
         super().__init__(frame)
-        self.partial = frame.scratch(2 * self.tile_rows * self.width, dtypes.FLOAT32)
         self.is_staged = upper(self.rows) > FEW_ROWS and (format_.bits < 8 or format_.run > 0)
         if self.is_staged:
             weights = self.block_depth * format_.block * self.width
@@ -67,7 +64,9 @@ class IntegerMatmul(Matmul):
 
     def _tile_rows(self) -> int:
         free = self.frame.target.registers - self.vectors * self.dot.weight_registers - self.dot.temporaries - 1
-        return min(free // self.vectors, MAX_TILE_ROWS)
+        # Sums in f32 that stay in registers too make a tile 12% faster, if it still has enough of them.
+        rows = free // (2 * self.vectors)
+        return min(rows if rows * self.vectors >= MIN_SUMS else free // self.vectors, MAX_TILE_ROWS)
 
     def _work(self) -> int:
         return self.format.block // WORD_BYTES
@@ -133,32 +132,20 @@ class IntegerMatmul(Matmul):
         nest, span = self.nest, self.grouping.span
         starts, stop = self._left_starts(rows, layer, run)
 
-        steps, spans = self.block_depth // self.runs_in_block, self.format.block // span
-
-        def places(count: Index) -> list[Index]:
-            """After this many spans. LLVM would take sums that stayed in one place for registers, and spill them."""
-            return [count % 2 * (len(sums) * self.lanes) + self._vector(number) for number in range(len(sums))]
-
-        for place, total in zip(places(Index()), sums, strict=True):
-            self.partial[place] = total
-        with nest.loop(steps, stop=stop) as step:
+        def add_block(step: Index, sums: Registers) -> Registers:
             self._prefetch(ahead, step)
-            with nest.loop(spans) as number:
-                lefts, count = [start + step * self.left_step for start in starts], step * spans + number
-                adders = self._span(lefts, weights + step * self.width, number * span)
-                for old, new, add in zip(places(count), places(count + 1), adders, strict=True):
-                    self.partial[new] = add(self.partial[old])
-        done = Index(steps) if stop is None else nest.bind(stop, steps + 1)
-        return [self.partial[place] for place in places(done * spans)]
+            lefts, block = [start + step * self.left_step for start in starts], weights + step * self.width
+            return nest.fold(self.format.block // span, sums, lambda n, x: self._add_span(x, lefts, block, n * span))
 
-    def _span(self, lefts: list[Index], block: Index, within: Index) -> Iterator[Callable[[Register], Register]]:
-        """For each vector of a tile's sums, what adds a span's products. `lefts` has where each row's block starts."""
+        return nest.fold(self.block_depth // self.runs_in_block, sums, add_block, stop=stop)
+
+    def _add_span(self, sums: Registers, lefts: list[Index], block: Index, within: Index) -> Registers:
+        """`lefts` has where each row's groups for the block start."""
         grouping, columns = self.grouping, range(self.vectors)
         group, first = divmod(within, grouping.group)
         groups = [left + group * grouping.words for left in lefts]
         negated = [self.lhs[start + grouping.scale_at + 1 + first // grouping.span] for start in groups]
         steps = grouping.span // WORD_BYTES
-        is_rare = len(lefts) < self.tile_rows and not is_static(self.rows)
         totals = multiply_tile(
             self.nest,
             [[total.splat(self.lanes) * self.zero] * self.vectors for total in negated],
@@ -166,15 +153,13 @@ class IntegerMatmul(Matmul):
             lambda row, k: self.lhs[groups[row] + first // WORD_BYTES + k],
             lambda k, v: self._weights(block, within + k * WORD_BYTES, v),
             multiply_add=self.dot.multiply_add,
-            is_rare=is_rare,
-            unroll=steps if upper(self.rows) <= FEW_ROWS else steps // ROUNDS,
+            # Unrolled, the shifts that unpack are constants. A full tile gains nothing, and LLVM may spill its sums.
+            unroll=steps if upper(self.rows) <= FEW_ROWS else 1,
         )
-        scalings = [self._scaling(block, within, v) for v in columns]
+        results, scalings = list[Register](), [self._scaling(block, within, v) for v in columns]
         for start, line, negated_sum in zip(groups, totals, negated, strict=True):
             scale = elements.bitcast(self.lhs[start + grouping.scale_at], dtypes.INT32, dtypes.FLOAT32)
-            yield from (partial(_add_scaled, *pair, scale, negated_sum) for pair in zip(line, scalings, strict=True))
-
-
-def _add_scaled(total: Register, scaling: Scaling, scale: Register, negated_sum: Register, sums: Register) -> Register:
-    sums = as_float(total).multiply_add(scaling.factor * scale if scaling.factor else scale, sums)
-    return scaling.minimum.multiply_add(as_float(negated_sum) * scale, sums) if scaling.minimum else sums
+            for total, (factor, minimum) in zip(line, scalings, strict=True):
+                result = as_float(total).multiply_add(factor * scale if factor else scale, sums[len(results)])
+                results.append(minimum.multiply_add(as_float(negated_sum) * scale, result) if minimum else result)
+        return results
