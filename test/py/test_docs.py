@@ -80,7 +80,8 @@ GIVEN = {
 
 def run_python(code, path, names):
     if "from mpi4py" in code:
-        path.write_text(f"import numpy\nids, mask = numpy.load('inputs.npz').values()\n{code}")
+        inputs = "import numpy\nids, mask = numpy.load('inputs.npz').values()\n" * Path("inputs.npz").exists()
+        path.write_text(inputs + code)
         subprocess.run([MPIEXEC, "-n", "2", sys.executable, path], check=True, timeout=120)
     else:
         path.write_text(code)

@@ -95,6 +95,8 @@ def compile(
     `progress` shows a bar on long compiles; by default, only on a terminal.
     """
     examples = entry_examples(args, kwargs, entries, dynamic_shapes, max_sizes)
+    if placement is None and stages is None and layout is None:
+        placement = example_placement(examples, has_mesh=ranks is None)
     request = layout_request(
         placement,
         sbp,
@@ -109,7 +111,6 @@ def compile(
         cpu,
         precision,
         padding,
-        example_placement(examples),
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))

@@ -75,21 +75,10 @@ def compile_training(
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and 0 < clip_grad_norm < math.inf):
         raise CompileError(f"`clip_grad_norm` must be a positive number, not {clip_grad_norm!r}")
     examples = entry_examples(args, kwargs, entries, dynamic_shapes)
+    if placement is None and stages is None and layout is None:
+        placement = example_placement(examples, has_mesh=ranks is None)
     request = layout_request(
-        placement,
-        sbp,
-        auto,
-        stages,
-        stage_of,
-        microbatches,
-        memory_limit,
-        hardware,
-        layout,
-        ranks,
-        cpu,
-        None,
-        padding,
-        example_placement(examples),
+        placement, sbp, auto, stages, stage_of, microbatches, memory_limit, hardware, layout, ranks, cpu, None, padding
     )
     for options in request.candidates:
         _require_schedule(schedule, options)

@@ -35,10 +35,10 @@ def entry_examples(
     return {name: _example(*(*given, {})[:3]) for name, given in entries.items()}
 
 
-def example_placement(examples: Mapping[str, Example]) -> Placement | None:
-    """That of the first GlobalTensor."""
+def example_placement(examples: Mapping[str, Example], has_mesh: bool) -> Placement | str | None:
+    """That of the first GlobalTensor, or only its device type if the meshes are to be searched for."""
     tensors = (x for example in examples.values() for x in global_tensors_in((example.args, example.kwargs)))
-    return next((x.placement for x in tensors), None)
+    return next((x.placement if has_mesh else x.placement.device for x in tensors), None)
 
 
 def _example(args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: object) -> Example:

@@ -50,7 +50,6 @@ def layout_request(
     cpu: str,
     precision: str | None,
     padding: str | None,
-    of_examples: layouts.Placement | None = None,
 ) -> Request:
     if not isinstance(padding, str | None):
         raise CompileError(f"`padding` must be the name of the input that marks it, such as 'mask', not {padding!r}")
@@ -69,13 +68,11 @@ def layout_request(
         stage_of, figures = stage_of or file.stage_of or None, file.hardware
         memory_limit = (file.memory_limit or None) if memory_limit is None else memory_limit
         chosen = (file.tensors, file.ops) if file.tensors or file.ops else None
-    device = of_examples.device if of_examples else "cpu"
+    device = "cpu"
     if ranks is not None:
         if isinstance(placement, str) and ":" not in placement:
             device, placement = placement, None
         _refuse("ranks", {**by_hand, "placement": placement, "stage_of": stage_of})
-    elif placement is None and stages is None:
-        placement = of_examples
     options = replace(
         pass_options(placement, cpu, stages, microbatches, memory_limit, precision),
         search=auto or ranks is not None,
