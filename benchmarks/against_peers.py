@@ -86,13 +86,13 @@ def compare(workload: str, contenders: list[str], peer_python: str, rounds: int,
             for server in servers:
                 server.rounds.append(server.time(server.calls))
         remarks = [f"\n{server.name}: {remark}" for server in servers if (remark := server.ask("remark"))]
-    print(f"\n| {workload} | ms | times as long as the first | error | set-up, s |\n| --- | --- | --- | --- | --- |")
+    print(f"\n| {workload} | ms | times as long as the first | error | mean distance | set-up, s |")
+    print("| --- " * 6 + "|")
     for server in servers:
         ratio = statistics.median(theirs / ours for theirs, ours in zip(server.rounds, servers[0].rounds, strict=True))
         milliseconds, report = 1000 * statistics.median(server.rounds), server.report
-        print(
-            f"| {server.name} | {milliseconds:.2f} | {ratio:.2f} | {report['error']:.0e} | {report['setup']:.1f} |",
-        )
+        errors = f"{report['error']:.0e} | {report['distance']:.2g}"
+        print(f"| {server.name} | {milliseconds:.2f} | {ratio:.2f} | {errors} | {report['setup']:.1f} |")
     print(*remarks, sep="\n", flush=True)
 
 

@@ -91,23 +91,49 @@ def _onnx_file(job) -> str:
     return str(path)
 
 
-def onnx_runtime(job):
+def _dynamic_int8(job) -> str:
+    import onnx
+    from onnxruntime import quantization
+
+    path = job.built / "dynamic-int8.onnx"
+    if not path.exists():
+        model = onnx.load(_onnx_file(job))
+        del model.graph.value_info[:]  # the exporter's shapes contradict the quantiser's
+        quantization.quantize_dynamic(model, path)
+    return str(path)
+
+
+def _calibrated_int8(job) -> str:
+    """NNCF calibrates on the very input that is timed."""
+    import nncf
+    import openvino
+
+    path = job.built / "calibrated-int8.xml"
+    if not path.exists():
+        kind = nncf.ModelType.TRANSFORMER if job.dynamic_shapes else None
+        samples = nncf.Dataset([tuple(job.arrays)])
+        model = nncf.quantize(openvino.Core().read_model(_onnx_file(job)), samples, model_type=kind, subset_size=1)
+        openvino.save_model(model, path, compress_to_fp16=False)
+    return str(path)
+
+
+def onnx_runtime(job, file=_onnx_file):
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = CORES
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = onnxruntime.InferenceSession(_onnx_file(job), options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file(job), options, providers=["CPUExecutionProvider"])
     names, example = [port.name for port in session.get_inputs()], job.arrays
     return lambda arrays=example: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
-def openvino(job, precision="f32"):
+def openvino(job, precision="f32", file=_onnx_file):
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": CORES, "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(_onnx_file(job), "CPU", settings).create_infer_request()
+    request = openvino.Core().compile_model(file(job), "CPU", settings).create_infer_request()
     example = job.arrays
     return lambda arrays=example: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
@@ -195,6 +221,9 @@ CONTENDERS = {
     "placedc-pipeline": Contender(PlacedcPipeline),
     "placedc-bf16": Contender(placedc_bf16, tolerance=0.1),
     "openvino-bf16": Contender(functools.partial(openvino, precision="bf16"), tolerance=0.1),
+    "placedc-w8a8": Contender(functools.partial(_placedc, precision="w8a8"), tolerance=0.2),
+    "openvino-int8": Contender(functools.partial(openvino, file=_calibrated_int8), tolerance=1),
+    "openvino-int8-bf16": Contender(functools.partial(openvino, precision="bf16", file=_calibrated_int8), tolerance=1),
     "dtensor-aot-inductor": Contender(dtensor_aot_inductor, CORES),
     "eager": Contender(eager),
     "onnx-runtime": Contender(onnx_runtime),
@@ -204,6 +233,9 @@ CONTENDERS = {
     "torch-pipelining": Contender(torch_pipelining, CORES),
     "placedc-padded": Contender(requests(_placedc, padding="attention_mask")),
     "placedc-padded-bf16": Contender(requests(_placedc, padding="attention_mask", precision="bf16"), tolerance=0.1),
+    "placedc-padded-w8a8": Contender(requests(_placedc, padding="attention_mask", precision="w8a8"), tolerance=0.2),
+    "onnx-runtime-each-text-int8": Contender(requests(onnx_runtime, True, file=_dynamic_int8), tolerance=1),
+    "openvino-each-text-int8": Contender(requests(openvino, True, file=_calibrated_int8), tolerance=1),
     "onnx-runtime-padded": Contender(requests(onnx_runtime)),
     "onnx-runtime-each-text": Contender(requests(onnx_runtime, one_by_one=True)),
     "openvino-padded": Contender(requests(openvino)),

@@ -1,5 +1,6 @@
 """Writes a Llama-style model as a GGUF file, and times it with llama.cpp's own benchmark."""
 
+import functools
 import json
 import subprocess
 from pathlib import Path
@@ -28,7 +29,7 @@ def write_gguf(model: transformers.LlamaForCausalLM, precision: str, path: Path)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        values = parameter.detach().numpy()
+        values = parameter.detach().float().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, and transformers halves
             values = values.reshape(-1, 2, config.head_dim // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         stored = kind if values.ndim == 2 else gguf.GGMLQuantizationType.F32
@@ -40,14 +41,25 @@ def write_gguf(model: transformers.LlamaForCausalLM, precision: str, path: Path)
     partial.replace(path)
 
 
+def quantize(program: Path, source: Path, kind: str, path: Path) -> None:
+    """With llama-quantize, which gives the head more bits than the rest."""
+    subprocess.run([program, source, partial := path.with_suffix(".partial"), kind], capture_output=True, check=True)
+    partial.replace(path)
+
+
+def bench(program: Path, model: Path, threads: int, *options: object) -> list[dict[str, float]]:
+    command = [program, "-m", model, "-t", threads, "-r", 1, "-o", "json", *options]
+    return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
+
+
+def best(tests: list[dict[str, float]], kind: str) -> float:
+    """Tokens a second, of the tests with an `n_prompt` or of those with an `n_gen`."""
+    return max(test["avg_ts"] for test in tests if test[kind])
+
+
 def tokens_per_second(program: Path, model: Path, threads: int, prompt: int, new: int) -> tuple[float, float]:
     """Of prefill and of decoding, each at the best of a few settings."""
-
-    def run(*options: object) -> list[dict[str, float]]:
-        command = [program, "-m", model, "-t", threads, "-p", prompt, "-r", 1, "-o", "json", *options]
-        return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
-
+    run = functools.partial(bench, program, model, threads, "-p", prompt)
     # A build with BLAS keeps to its own kernels only for small batches, and they can be the faster.
     tests = run("-n", new, "-fa", "0,1") + run("-n", 0, "-fa", 1, "-ub", 16)
-    prefill, decode = (max(test["avg_ts"] for test in tests if test[key]) for key in ("n_prompt", "n_gen"))
-    return prefill, decode
+    return best(tests, "n_prompt"), best(tests, "n_gen")

@@ -12,6 +12,10 @@ from contenders import CONTENDERS, CORES, Job
 from workloads import WORKLOADS
 
 
+def norm(x: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(x, axis=-1)
+
+
 def main(contender: str, workload: str, folder: str, built: str, rank: str) -> None:
     # Libraries print what they like, so replies go to the real standard output and all else to standard error.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -27,7 +31,8 @@ def main(contender: str, workload: str, folder: str, built: str, rank: str) -> N
     result = call()
     seconds = time.perf_counter() - start
     error = None if result is None else float(np.abs(np.asarray(result) - expected).max() / np.abs(expected).max())
-    print(json.dumps({"setup": seconds, "error": error}), file=replies)
+    distance = None if result is None else float(np.mean(norm(np.asarray(result) - expected) / norm(expected)))
+    print(json.dumps({"setup": seconds, "error": error, "distance": distance}), file=replies)
 
     for line in sys.stdin:
         if line.strip() == "remark":

@@ -37,23 +37,18 @@ Stored = tuple[str, Shape]  # a weight's key and the shape of a shard
 
 def pack_weights(module: ir.Module, options: "Options") -> None:
     ops = [op for function in functions(module) if device_of(function) == "cpu" for op in body_ops(function)]
-    blocks = {op: found for op in ops if isinstance(op, placed.MatmulOp) and (found := _blocks_for(op))}
-    matmuls = [
-        (op, _as_packing(blocks[op].words if op in blocks else op.rhs, options.cpu))
-        for op in ops
-        if isinstance(op, placed.MatmulOp)
-    ]
+    matmuls = [(op, *_stored_right(op, options.cpu)) for op in ops if isinstance(op, placed.MatmulOp)]
     parameters = [op for op in ops if isinstance(op, placed.ParameterOp)]
     packings: dict[Stored, Packing] = {}
-    for _, found in matmuls:
+    for _, _, found in matmuls:
         if found:
             packings.setdefault(_stored(found[0]), found[1])
     packed = {op: _store_packed(op, packings[_stored(op)]) for op in parameters if _stored(op) in packings}
-    for op, found in matmuls:
+    for op, blocks, found in matmuls:
         with before(op):
             panels = packed[found[0]] if found and packings[_stored(found[0])] == found[1] else None
-            if op in blocks:
-                words, format_ = blocks[op]
+            if blocks:
+                words, format_ = blocks
                 _multiply_blocks(op, panels or _pack(words, _panel_width(words, options.cpu)), format_)
             elif found and panels:
                 _multiply(op, panels, found[1].interleave > 1)
@@ -65,9 +60,12 @@ def pack_weights(module: ir.Module, options: "Options") -> None:
     clean_up(module)
 
 
-def _blocks_for(op: placed.MatmulOp) -> Blocks | None:
+def _stored_right(
+    op: placed.MatmulOp, target: CpuTarget
+) -> tuple[Blocks | None, tuple[placed.ParameterOp, Packing] | None]:
     with before(op):
-        return blocks_of(op.rhs)
+        blocks = blocks_of(op.rhs)
+    return blocks, _as_packing(blocks.words if blocks else op.rhs, target)
 
 
 def _multiply_blocks(op: placed.MatmulOp, panels: ir.Value, format_: BlockFormat) -> None:
