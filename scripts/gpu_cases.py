@@ -7,12 +7,16 @@ checked and timed, and STREAMING is only timed. `gpu_kinds.py` says what a case 
 from functools import partial
 
 import torch
-from gpu_kinds import TOLERANCES, Case, Decoding, Rounded, Training, TwoGpus  # noqa: F401
+from gpu_kinds import TOLERANCES, Case, Decoding, Given, Rounded, Training, TwoGpus  # noqa: F401
 from gpu_models import Function, gpt2_loss, language_model, llama, resnet
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
+from placedc.plan.block_format import BlockFormat
+
+# Of Q8_0, Q4_0, Q5_K and Q6_K.
+GGUF_FORMATS = tuple(BlockFormat(*x) for x in ((8, 64, 32), (4, 64, 32), (5, 256, 256, 32, True), (6, 256, 256, 16)))
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -109,6 +113,14 @@ def quantized(rows):
 
     layers = {"gate": nn.Linear(576, 96), "up": nn.Linear(576, 96), "down": nn.Linear(96, 37)}
     return Function(run, table=nn.Embedding(50, 576), **layers), (torch.randint(50, (rows,)),)
+
+
+def each_format(rows):
+    def run(x, layers):
+        return [layer(x) for layer in layers]
+
+    layers = nn.ModuleList(nn.Linear(512, 24, bias=False) for _ in GGUF_FORMATS)
+    return Function(run, layers=layers), (torch.randn(rows, 512),)
 
 
 def few_queries():
@@ -246,6 +258,8 @@ KERNELS = {
         for name, rows, slack in (("few-rows", 2, 1), ("tiled-matmuls", 21, 100))
         for precision in ("int4", "w8a8")
     },
+    "few-rows-gguf": Given(partial(each_format, 1), formats=GGUF_FORMATS),
+    "tiled-matmuls-gguf": Given(partial(each_format, 21), slack=100, formats=GGUF_FORMATS),
     "few-queries-fp32": Case(few_queries),
     "few-of-any-size": Case(few_of_any_size, torch.bfloat16, (FEW_SIZES,)),
     "tiled-matmuls-fp32": Case(tiled_matmuls),

@@ -11,11 +11,14 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from gpu_models import RandomBlocks
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import placedc as pc
+from placedc.plan.block_format import BlockFormat
 from placedc.runtime.transports.cuda import machine, schedule
 
 # Of an output's largest value, against the same model and inputs in fp32 or wider.
@@ -126,6 +129,23 @@ class Rounded(Case):
     def _errors(self, run, reference, draw, where):
         reference.load_state_dict({name: torch.from_numpy(x) for name, x in run.state_dict().items()})
         return super()._errors(run, reference, draw, where)
+
+
+@dataclass(frozen=True)
+class Given(Rounded):
+    """Its weights come in blocks, each in the next of these formats."""
+
+    formats: tuple[BlockFormat, ...] = ()
+
+    def load(self, plan, model, **options):
+        return pc.load(plan, weights=self._weights(model), **options)
+
+    def _compile(self, model, inputs, **options):
+        return pc.compile(model.to("meta"), inputs, weights=self._weights(model), **options)
+
+    def _weights(self, model):
+        pairs, rng = zip(model.named_parameters(), self.formats, strict=True), np.random.default_rng(0)
+        return {name: RandomBlocks(format_, tuple(x.shape), rng) for (name, x), format_ in pairs}
 
 
 @dataclass(frozen=True)

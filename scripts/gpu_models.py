@@ -1,5 +1,6 @@
 """Models from transformers with random weights, each with a function that draws its inputs."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -54,3 +55,27 @@ def resnet(batch):
 
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
     return Function(lambda x, model: model(x).logits, model=model), lambda call: (torch.randn(batch, 3, 224, 224),)
+
+
+def random_numbers(format_, rows, depth, rng):
+    """They reach the ends of every range."""
+    subscales = (-15, 17) if format_.fits_byte else (-128, 128)
+    limits = {"codes": (0, 2**format_.bits), "subscales": subscales, "minimums": (0, 64)}
+    return {
+        name: rng.integers(*limits[name], shape) if name in limits else rng.normal(size=shape).astype(np.float16)
+        for name, shape in ((field.name, (rows, depth // field.span)) for field in format_.fields)
+    }
+
+
+class RandomBlocks:
+    """A weight that comes in blocks, as a GGUF file's does."""
+
+    def __init__(self, format_, shape, rng):
+        self.narrow_form, self.shape = format_, shape
+        self._words = format_.pack(random_numbers(format_, *shape, rng))
+
+    def words(self, rows):
+        return self._words[rows]
+
+    def __getitem__(self, box):
+        return self.narrow_form.dequantize(self._words)[box]

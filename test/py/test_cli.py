@@ -62,6 +62,13 @@ def test_run(saved, inputs, tmp_path):
     assert_matches(np.load(tmp_path / "out.npz")["scores"], saved[1])
 
 
+def test_verify_reports_what_a_precision_costs(capsys):
+    assert main(["compile", "model.pt2", "-o", "int8.plan", "--precision", "int8"]) == 0
+    assert main(["verify", "model.pt2", "int8.plan"]) == 0
+    assert 0 < float(re.search(r"int8 costs: an RMS error of (\S+)%", capsys.readouterr().out)[1]) < 1
+    assert main(["verify", "other.pt2", "int8.plan"]) == 1
+
+
 def test_verify_tells_the_right_model_from_another(capsys):
     assert main(["verify", "model.pt2", "model.plan"]) == 0
     assert main(["verify", "model.pt2", "model.plan", "named.npz"]) == 0

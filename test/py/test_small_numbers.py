@@ -6,21 +6,20 @@ import re
 import numpy as np
 import pytest
 import torch
+from gpu_models import RandomBlocks, random_numbers
 from mlir import ir
 from torch import nn
 from torch.export import Dim
 
 import placedc as pc
 from compare import assert_matches
-from placedc import dtypes
 from placedc.errors import PlanError
 from placedc.frontend.importer import import_model
-from placedc.frontend.weights import Weight, WeightTable
 from placedc.ir.dialect import new_context, placed
 from placedc.ir.functions import body_ops, functions
 from placedc.passes.options import Options
 from placedc.passes.phases import PHASES, steps_of
-from placedc.plan.block_format import BlockFormat, Quantized
+from placedc.plan.block_format import BlockFormat
 from placedc.plan.cpu_features import host_architecture, host_features
 from placedc.plan.encoding import Encoding
 from placedc.targets.cpu.backend import generate_module
@@ -53,16 +52,6 @@ def as_rounded(model, run):
             group, dim = 32 if depth % 64 else 64, 1 if isinstance(layer, nn.Conv2d) else -1
             layer.register_forward_pre_hook(lambda _, x, group=group, dim=dim: rounded_activations(x[0], group, dim))
     return model
-
-
-def random_numbers(format_, rows, depth, rng):
-    """They reach the ends of every range."""
-    subscales = (-15, 17) if format_.fits_byte else (-128, 128)
-    limits = {"codes": (0, 2**format_.bits), "subscales": subscales, "minimums": (0, 64)}
-    return {
-        name: rng.integers(*limits[name], shape) if name in limits else rng.normal(size=shape).astype(np.float16)
-        for name, shape in ((field.name, (rows, depth // field.span)) for field in format_.fields)
-    }
 
 
 class Each(nn.ModuleList):
@@ -105,16 +94,12 @@ def test_every_format_on_every_dot_product(dot, monkeypatch):
     monkeypatch.setattr(CpuTarget, "named", lambda _: CpuTarget(host_architecture(), features, 2**17))
     formats = FORMATS if dot == "native" else FORMATS[::3] if dot == "avx2" else FORMATS[-1:]
     model, rng = Each(nn.Linear(768, 37, bias=False) for _ in formats), np.random.default_rng(0)
-    given = {f"{n}.weight": Quantized(x, x.pack(random_numbers(x, 37, 768, rng))) for n, x in enumerate(formats)}
+    given = {f"{n}.weight": RandomBlocks(x, (37, 768), rng) for n, x in enumerate(formats)}
     inputs = {"one": torch.randn(1, 768).sign(), "many": torch.randn(9 if dot == "native" else 3, 768) ** 3}
-    weights = {key: Weight(x.shape, dtypes.FLOAT32, x, (key,)) for key, x in given.items()}
-    monkeypatch.setattr(WeightTable, "weights", lambda _: weights)
-    plan = pc.compile(model, entries={name: ((x,), {}) for name, x in inputs.items()})
+    plan = pc.compile(model.to("meta"), entries={name: ((x,), {}) for name, x in inputs.items()}, weights=given)
     with pc.load(plan) as run:
         for x in inputs.values():
-            weights = (
-                (weight.format, torch.as_tensor(weight.format.dequantize(weight.words))) for weight in given.values()
-            )
+            weights = ((weight.narrow_form, torch.as_tensor(weight[:, :])) for weight in given.values())
             assert_matches(run(x), [rounded_activations(x, min(f.block, 64)) @ w.T for f, w in weights], 1e-5)
 
 

@@ -1,11 +1,11 @@
-"""Compile an exported program, or a Hugging Face language model, to a plan."""
+"""Compile an exported program, or a language model, to a plan."""
 
 import argparse
 import functools
 from collections.abc import Callable
 
 import placedc
-from placedc.cli.loading import named_number
+from placedc.cli.loading import is_language_model, named_number
 from placedc.cli.tensor_files import require_output
 from placedc.errors import CompileError
 from placedc.layout import as_sbp
@@ -13,7 +13,9 @@ from placedc.plan.encoding import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .pt2 file from torch.export.save, or hf:MODEL with a hub id or a folder")
+    parser.add_argument(
+        "model", help="a .pt2 file from torch.export.save, hf:MODEL with a hub id or a folder, or a .gguf file"
+    )
     parser.add_argument("-o", "--output", required=True, metavar="PLAN", help="the file to write")
     parser.add_argument(
         "--max",
@@ -41,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save-layout", metavar="TOML", help="write the plan's layout")
     parser.add_argument("--padding", metavar="INPUT", help="the mask whose zeros mark padding, which is not computed")
     parser.add_argument("--precision", choices=PRECISIONS, help="of matmuls with weights (default: the model's)")
-    parser.add_argument("--cache-length", type=int, metavar="N", help="for hf:MODEL, the most tokens in one text")
+    parser.add_argument(
+        "--cache-length", type=int, metavar="N", help="for a language model, the most tokens in one text"
+    )
     parser.add_argument("--text-only", action="store_true", help="for hf:MODEL, drop its encoders of images and sound")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
@@ -75,13 +79,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _compiler(arguments: argparse.Namespace) -> Callable[..., placedc.Plan]:
-    if (name := arguments.model.removeprefix("hf:")) != arguments.model:
+    if is_language_model(arguments.model):
         if arguments.max or arguments.static or arguments.padding:
             raise CompileError("--max, --static and --padding are only for a .pt2 file")
         options = {"cache_length": arguments.cache_length, "text_only": arguments.text_only}
-        return functools.partial(placedc.compile_generator, name, **options)
+        return functools.partial(placedc.compile_generator, arguments.model.removeprefix("hf:"), **options)
     if arguments.cache_length is not None or arguments.text_only:
-        raise CompileError("--cache-length and --text-only are only for hf:MODEL")
+        raise CompileError("--cache-length and --text-only are only for hf:MODEL and .gguf files")
     if arguments.max and arguments.static:
         raise CompileError("give either --max or --static, not both")
     bounds, dynamic_shapes = dict(arguments.max), dict[str, object]() if arguments.static else None

@@ -11,6 +11,7 @@ from placedc.cli.tensor_files import match_inputs, read_tensors
 from placedc.errors import InputError
 from placedc.plan.call_sizes import sizes_of_call
 from placedc.plan.manifest import Entry, Manifest, PlacedTensor
+from placedc.plan.paths import is_gguf
 from placedc.plan.signature import Signature
 
 
@@ -37,6 +38,10 @@ def named_number(option: str) -> tuple[str, int]:
     if not number.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"expected NAME=N, such as batch=8, and not {option!r}")
     return name.strip(), int(number)
+
+
+def is_language_model(name: str) -> bool:
+    return name.startswith("hf:") or is_gguf(name)
 
 
 def load(plan: placedc.Plan | str, arguments: argparse.Namespace, **options: Any) -> placedc.Runner:

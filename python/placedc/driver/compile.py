@@ -32,7 +32,7 @@ from placedc.passes.options import Options
 from placedc.passes.phases import GLOBAL_PHASES, LOCAL_PHASES, PHASES, Phase, name_of
 from placedc.passes.prepare.narrow_weights import encodings_of
 from placedc.passes.shard.layout_overrides import take_chosen
-from placedc.plan.block_format import Quantized
+from placedc.plan.encoding import has_blocks, narrow_forms
 from placedc.plan.footprint import footprints
 from placedc.plan.manifest import CpuCode, Manifest
 from placedc.plan.storing import store
@@ -114,7 +114,13 @@ def compile(
     )
     claims, gpus = StageClaims(request.candidates[0].stages, request.stage_of), GpuTarget.named(gpu)
     imported = functools.cache(lambda context: import_model(model, examples, request.sbp, claims))
-    supply = Supply(model, init, weights)
+    supply, formats = Supply(model, init, weights), narrow_forms(weights)
+    if precision is not None and has_blocks(formats):
+        raise CompileError(
+            f"the weights are quantised already, and precision={precision!r} would round them again: "
+            "leave it out, or compile a file of F16, BF16 or F32 weights"
+        )
+    request = replace(request, candidates=[replace(options, formats=formats) for options in request.candidates])
     with supply.constants():
         plan = build_plan(lambda _: imported(ir.Context.current), request, gpus, dump_ir, progress)
     return supply.complete(plan, progress)
@@ -162,8 +168,6 @@ def _build(
                 options = best_arrangement(import_module, request.candidates)
             imported = import_module(options)
             module = imported.module
-            given = {key: x.value.format for key, x in imported.weights.items() if isinstance(x.value, Quantized)}
-            options = replace(options, formats={**options.formats, **given})
             tracker.dump(module)
         run_phases(GLOBAL_PHASES)
         described, boxings = describe_entries(module, imported.signatures, options.hardware), describe_boxings(module)

@@ -18,7 +18,7 @@ from placedc.driver.compile import compile
 from placedc.driver.weights import Supply
 from placedc.errors import CompileError
 from placedc.frontend.rotary import Scaling, scalings_of
-from placedc.plan.encoding import INTEGER_PRECISIONS
+from placedc.plan.encoding import narrow_forms, rounds_activations
 from placedc.text.description import Description
 
 try:
@@ -44,8 +44,8 @@ def compile_generator(
 ) -> Plan:
     """Compiles a causal language model from transformers to a plan for `pc.load_generator`.
 
-    `model` is a hub id or a folder, whose weights are read as fp32 only when the plan is saved or loaded; or a
-    loaded model, which keeps its dtype and needs its `tokenizer`.
+    `model` is a hub id or a folder, whose weights are read as fp32 only when the plan is saved or loaded; a .gguf
+    file, whose weights stay as it has them; or a loaded model, which keeps its dtype and needs its `tokenizer`.
     `cache_length` is the most tokens in one text: by default 2048, or fewer if the model allows no more.
     There is an entry for single tokens, and one for any number up to the largest of `chunk_sizes`. A model whose own
     code fixes that number gets an entry for each of them instead.
@@ -70,7 +70,8 @@ def compile_generator(
         sbp = _with_own_splits(model, sbp or {}, options)
     supply = Supply(model, options.get("init"), options.get("weights"))
     with supply.constants(), experts_by(model, "batched_mm"):
-        decoder = CachedDecoder(model, length, narrow_cache=options.get("precision") in INTEGER_PRECISIONS)
+        is_rounded = rounds_activations(options.get("precision"), narrow_forms(options.get("weights")))
+        decoder = CachedDecoder(model, length, narrow_cache=is_rounded)
         with decoder.traceable():
             plan, names = _compile_entries(functools.partial(compile, decoder, sbp=sbp, **options), sizes, scalars)
     stops = model.generation_config.eos_token_id

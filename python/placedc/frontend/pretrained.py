@@ -13,24 +13,32 @@ from transformers.initialization import meta_device_safe_creation_ops
 
 from placedc.errors import CompileError
 from placedc.formatting import first_names
+from placedc.frontend.gguf.model import model_of
+from placedc.frontend.gguf.tokenizer import tokenizer_of
 from placedc.frontend.recipes import build
 from placedc.frontend.recipes.conversions import convert
 from placedc.frontend.tensors import element_of
-from placedc.plan.lazy_array import LazyArray, are_equal
+from placedc.plan.gguf.file import GgufFile
+from placedc.plan.lazy_array import LazyArray, are_equal, read_whole
 from placedc.plan.model_files import find_tensors, finder
+from placedc.plan.paths import is_gguf
 from placedc.plan.recipe import Inputs, Made
 from placedc.plan.safetensors_file import FileTensor
 
 Name = str | os.PathLike[str]
 
 _MEDIA_CONFIG = re.compile(r"vision|visual|image|audio|speech|vq")
+_PACKED_METHODS = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
 _CROSS_ATTENTION = re.compile(r"(?:^|\.)(?:encoder_attn|cross_?att\w*)$")
 
 
 def load_model(name: Name, text_only: bool) -> tuple[transformers.PreTrainedModel, dict[str, LazyArray] | None]:
     """In fp32, on the meta device, and its unread weights. Only what is not in plain safetensors is loaded whole."""
+    if is_gguf(name):
+        return model_of(GgufFile(name))
     # The config comes first: a class for the decoder alone rewrites it to say that there is no encoder.
     _require_no_encoder(config := _load(name, transformers.AutoConfig), os.fspath(name), text_only)
+    _require_unpacked(config, os.fspath(name))
     if _is_plain(name, config) and (tensors := find_tensors(name, CompileError)) is not None:
         model = _structure(name, config)
         if (weights := _weights(name, model, tensors)) is not None:
@@ -92,7 +100,16 @@ def _require_complete(name: Name, model: Any, missing: Collection[str], mismatch
 
 
 def load_tokenizer(name: Name) -> Any:
-    return _load(name, transformers.AutoTokenizer)
+    return tokenizer_of(GgufFile(name)) if is_gguf(name) else _load(name, transformers.AutoTokenizer)
+
+
+def load_reference(name: Name) -> transformers.PreTrainedModel:
+    """With all its weights in memory as fp32, for PyTorch to run."""
+    model, weights = load_model(name, text_only=True)
+    if weights is None:
+        return model
+    values = {key: torch.tensor(read_whole(weight)) for key, weight in weights.items()}
+    return type(model).from_pretrained(None, config=model.config, state_dict=values, dtype=torch.float32)
 
 
 def require_causal_model(model: object, text_only: bool) -> None:
@@ -102,6 +119,7 @@ def require_causal_model(model: object, text_only: bool) -> None:
             f"a language model is a hub id, a folder or a model from transformers.AutoModelForCausalLM, not a {kind}"
         )
     _require_no_encoder(model.config, kind, text_only)
+    _require_unpacked(model.config, kind)
     if layers := [name for name, _ in model.named_modules() if _CROSS_ATTENTION.search(name)]:
         raise _needs_encoder(f"{kind} attends to an encoder's output in {layers[0]}")
     if model.training:
@@ -116,6 +134,19 @@ def _require_no_encoder(config: transformers.PreTrainedConfig, name: str, text_o
         raise CompileError(
             f"{name} has an encoder for images or sound ({media[0]}), and a generator's plan would drop the encoder: "
             "if all your prompts are text, pass text_only=True (--text-only)"
+        )
+
+
+def _require_unpacked(config: transformers.PreTrainedConfig, name: str) -> None:
+    """These methods multiply with kernels of their own. transformers turns some others back into floats."""
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    settings = found if isinstance(found, Mapping) else found.to_dict() if found else {}
+    is_old = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # from before they were named
+    method = "bitsandbytes" if is_old else settings.get("quant_method")
+    if method := next((shown for key, shown in _PACKED_METHODS.items() if method == key), None):
+        raise CompileError(
+            f"{name} is quantised with {method}, which is not supported: "
+            "compile the original model with precision='int4' (--precision int4), or a GGUF file of it"
         )
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from placedc.layout import Placement
-from placedc.plan.block_format import BlockFormat
-from placedc.plan.encoding import INTEGER_PRECISIONS, Precision
+from placedc.plan.encoding import NarrowForm, Precision, rounds_activations
 from placedc.plan.hardware import BUILT_IN, Hardware
 from placedc.targets.cpu.target import CpuTarget
 
@@ -23,11 +22,11 @@ class Options:
     search: bool = False  # for the layouts that the user left open
     budget: int | None = None  # for the search's estimate of memory, where it is not the limit
     chosen: tuple[dict[str, str], dict[str, str]] | None = None  # of tensors and of ops, by an earlier search
-    formats: Mapping[str, BlockFormat] = field(default_factory=dict)  # by key, of the weights that come quantised
+    formats: Mapping[str, NarrowForm] = field(default_factory=dict)  # by key, of the weights that come narrow
 
     @property
     def rounds_activations(self) -> bool:
-        return self.precision in INTEGER_PRECISIONS or bool(self.formats)
+        return rounds_activations(self.precision, self.formats)
 
     @property
     def is_automatic(self) -> bool:

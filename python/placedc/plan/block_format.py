@@ -115,17 +115,6 @@ class BlockFormat(NamedTuple):
         return blocks[:, field.start : field.start + self.block // field.span * field.bits // 8]
 
 
-class Quantized(NamedTuple):
-    """A weight that is in blocks already, which lie along its last dimension. It is stored as it is."""
-
-    format: BlockFormat
-    words: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.words.shape[:-1], self.words.shape[-1] // self.format.words * self.format.block
-
-
 def byte_mask(bits: int) -> int:
     """The lowest bits of each byte of a word."""
     return ((1 << bits) - 1) * 0x01010101

@@ -2,23 +2,51 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args, runtime_checkable
 
 import numpy as np
 
 from placedc import dtypes
+from placedc.arrays import without_loss
 from placedc.errors import PlacedError
-from placedc.plan.block_format import BlockFormat, Quantized
+from placedc.plan.block_format import BlockFormat
 from placedc.plan.rounding import can_round, round_blocks, round_channels
 
 Precision = Literal["bf16", "int8", "w8a8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
-INTEGER_PRECISIONS = ("w8a8", "int4")  # these round activations too, and attention and its cache to bf16
+NarrowForm = BlockFormat | Literal["bf16", "f16"]
+_HALVES = {"bf16": dtypes.BFLOAT16, "f16": dtypes.FLOAT16}
 
 # Rounding makes a dozen passes over its weights, so it takes as many at a time as stay in the second-level cache.
 PIECE = 1 << 17
+
+
+@runtime_checkable
+class NarrowArray(Protocol):
+    """A lazy array that a plan should store as its file does, and not as the floats that it gives."""
+
+    @property
+    def narrow_form(self) -> NarrowForm | None: ...
+
+    def words(self, rows: slice) -> np.ndarray:
+        """If that form is blocks, which lie along the rows of a matrix."""
+
+
+def narrow_forms(weights: object) -> dict[str, NarrowForm]:
+    """By name, those of weights as a user gives them."""
+    items = weights.items() if isinstance(weights, dict) else ()
+    return {name: x.narrow_form for name, x in items if isinstance(x, NarrowArray) and x.narrow_form}
+
+
+def has_blocks(forms: Mapping[str, NarrowForm]) -> bool:
+    return any(isinstance(form, BlockFormat) for form in forms.values())
+
+
+def rounds_activations(precision: object, forms: Mapping[str, NarrowForm]) -> bool:
+    """To int8 for matmuls, and to bf16 for attention and its cache."""
+    return precision in ("w8a8", "int4") or has_blocks(forms)
 
 
 def scale_key(key: str) -> str:
@@ -35,13 +63,13 @@ class Part(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """A weight is stored as bf16, as int8, or as the int32 words of a `format`, whose blocks lie along `depth`.
+    """A weight is stored as bf16, f16 or int8, or as the int32 words of a `format`, whose blocks lie along `depth`.
 
     A position along `channel` is a column of the matmul's result. Each is encoded by itself, so `encode` and `decode`
     take any piece of a weight that is cut along that dimension.
     """
 
-    precision: Precision
+    precision: Precision | Literal["f16"]
     channel: int
     dtype_name: str  # in the model
     depth: int = 0
@@ -49,12 +77,12 @@ class Encoding(NamedTuple):
 
     @property
     def stored_dtype(self) -> dtypes.DType:
-        return dtypes.INT32 if self.format else dtypes.BFLOAT16 if self.precision == "bf16" else dtypes.INT8
+        return dtypes.INT32 if self.format else _HALVES.get(self.precision, dtypes.INT8)
 
     @property
     def has_channel_scales(self) -> bool:
         """They are f32, and a weight of their own."""
-        return not self.format.run if self.format else self.precision != "bf16"
+        return not self.format.run if self.format else self.precision not in _HALVES
 
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return self._rescaled(shape, self.format.block, self.format.words) if self.format else shape
@@ -69,13 +97,11 @@ class Encoding(NamedTuple):
             parts[scale_key(key)] = Part((shape[self.channel],), dtypes.FLOAT32, 0)
         return parts
 
-    def encode(self, key: str, weight: np.ndarray | Quantized, error: type[PlacedError]) -> dict[str, np.ndarray]:
+    def encode(self, key: str, weight: np.ndarray, error: type[PlacedError]) -> dict[str, np.ndarray]:
         """What is stored, by key."""
-        if isinstance(weight, Quantized):
-            if (weight.format, len(weight.shape) - 1) == (self.format, self.depth):
-                return {key: weight.words}
-            weight = weight.format.dequantize(weight.words)
-        if self.stored_dtype == dtypes.BFLOAT16:
+        if self.precision == "f16":  # no precision asks for it, so it must not round
+            return {key: without_loss(weight, dtypes.FLOAT16, f"the weight {key}", error)}
+        if self.precision == "bf16":
             return {key: weight.astype(dtypes.BFLOAT16)}
         if self.format and not can_round(self.format):
             raise error(f"the weight {key} was compiled from a quantised file, and takes only values in its format")
@@ -117,3 +143,8 @@ class Encoding(NamedTuple):
 
     def _rescaled(self, shape: tuple[int, ...], old: int, new: int) -> tuple[int, ...]:
         return tuple(size // old * new if dim == self.depth else size for dim, size in enumerate(shape))
+
+
+def coarsest_precision(encodings: Iterable[Encoding]) -> Precision | None:
+    used = {encoding.precision for encoding in encodings}
+    return next((precision for precision in reversed(PRECISIONS) if precision in used), None)

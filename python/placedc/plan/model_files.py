@@ -9,7 +9,8 @@ from pathlib import Path
 import msgspec
 
 from placedc.errors import PlacedError
-from placedc.plan.paths import PathLike, as_path, explained
+from placedc.plan.lazy_array import LazyArray
+from placedc.plan.paths import PathLike, as_path, explained, is_gguf
 from placedc.plan.safetensors_file import FileTensor, SafetensorsFile
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -54,8 +55,15 @@ class _Shards(Mapping[str, FileTensor]):
         return len(self._homes)
 
 
-def open_tensors(given: PathLike, error: type[PlacedError]) -> Mapping[str, FileTensor]:
-    """From a file, an index, a folder or a hub id."""
+def open_tensors(given: PathLike, error: type[PlacedError]) -> Mapping[str, LazyArray]:
+    """From a safetensors or GGUF file, an index, a folder or a hub id."""
+    if is_gguf(given):
+        try:
+            from placedc.plan.gguf.file import GgufFile
+            from placedc.plan.gguf.tensors import GgufTensors
+        except ImportError:
+            raise error(f"reading {given} needs `pip install gguf`") from None
+        return GgufTensors(GgufFile(given, error))
     if (tensors := find_tensors(given, error)) is None:
         raise error(f"{given} has neither {SINGLE} nor {INDEX}: name the safetensors file, or save the model as one")
     return tensors
@@ -73,7 +81,7 @@ def find_tensors(given: PathLike, error: type[PlacedError]) -> Mapping[str, File
 
 
 def is_from_transformers(given: PathLike) -> bool:
-    return not os.path.isfile(given) or os.path.isfile(Path(given).with_name("config.json"))
+    return not os.path.isfile(given) or (os.path.isfile(Path(given).with_name("config.json")) and not is_gguf(given))
 
 
 def finder(given: PathLike, error: type[PlacedError]) -> Finder | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from placedc.errors import PlacedError
 
 PathLike = str | os.PathLike[str]
+GGUF_MAGIC = b"GGUF"
 
 _NO_RIGHTS = "Check its permissions, or choose another place"
 _NO_ROOM = "Make room, or choose another place"
@@ -45,3 +46,15 @@ def explained(action: str, error: type[PlacedError]) -> Iterator[None]:
     except OSError as cause:
         advice = _ADVICE.get(cause.errno or 0, "Check the path")
         raise error(f"cannot {action}: {cause.strerror or cause}. {advice}") from None
+
+
+def is_gguf(name: object) -> bool:
+    """By its name, or else by how it starts: some tools keep such files under a hash."""
+    if not isinstance(name, str | os.PathLike):
+        return False
+    if os.fspath(name).lower().endswith(".gguf"):
+        return True
+    if not (os.path.isfile(name) and os.access(name, os.R_OK)):
+        return False
+    with open(name, "rb") as file:
+        return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC

@@ -10,7 +10,8 @@ from placedc import dtypes
 from placedc.arrays import reserve, round_up, without_loss
 from placedc.errors import PlacedError
 from placedc.layout.shards import held_ranges
-from placedc.plan.lazy_array import LazyArray, Runs, replaced, runs_within, slabs
+from placedc.plan.encoding import Encoding, NarrowArray
+from placedc.plan.lazy_array import Box, LazyArray, Runs, replaced, runs_within, slabs
 from placedc.plan.manifest import Manifest, Shard
 from placedc.plan.weights import read_shard, storage_order, stored_keys
 
@@ -70,12 +71,20 @@ def _encoded(
         if not (held := [run for writer in writers for run in writer.runs_in(slab[dim])]):
             continue
         channels = slice(min(run.start for run in held), max(run.stop for run in held))
-        values = weight[replaced(slab, dim, channels)]
-        if isinstance(values, np.ndarray) and not dtypes.is_float(values.dtype.newbyteorder("=")):
-            raise error(f"the weight {key} is {values.dtype}, and the plan needs floats")
-        stored = encoding.encode(key, values, error)
+        stored = _encode(encoding, key, weight, replaced(slab, dim, channels), error)
         for writer in writers:
             yield from writer.take(stored[writer.key], channels, origin=channels.start)
+
+
+def _encode(
+    encoding: Encoding, key: str, weight: LazyArray, box: Box, error: type[PlacedError]
+) -> dict[str, np.ndarray]:
+    is_in_rows = encoding.format is not None and encoding.channel == 0
+    if is_in_rows and isinstance(weight, NarrowArray) and weight.narrow_form == encoding.format:
+        return {key: weight.words(box[0])}
+    if not dtypes.is_float((values := weight[box]).dtype.newbyteorder("=")):
+        raise error(f"the weight {key} is {values.dtype}, and the plan needs floats")
+    return encoding.encode(key, values, error)
 
 
 class _Writer:

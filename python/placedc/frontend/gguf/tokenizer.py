@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
-from placedc.frontend.gguf.file import GgufFile
+from placedc.plan.gguf.file import GgufFile
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
@@ -92,7 +92,7 @@ def _vocabulary(tokens: list[str]) -> dict[str, int]:
 
 def _added_tokens(file: GgufFile, tokens: list[str], types: list[int]) -> list[AddedToken]:
     """Those that are never cut. Phi-3's swallow the white space that follows, which the file has no setting for."""
-    is_phi3 = file.setting("general.architecture", str) == "phi3" and _setting(file, "model", str) == "llama"
+    is_phi3 = file.architecture == "phi3" and _setting(file, "model", str) == "llama"
 
     def added(token: str, kind: int) -> AddedToken:
         swallows = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")

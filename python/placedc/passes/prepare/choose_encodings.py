@@ -13,7 +13,7 @@ from placedc.ir.quantized import follow
 from placedc.ir.types import dtype_of, shape_of, size_of
 from placedc.passes.options import Options
 from placedc.plan.block_format import BlockFormat
-from placedc.plan.encoding import Encoding, Precision
+from placedc.plan.encoding import Encoding, NarrowForm, Precision
 from placedc.sizes import Size, divides, surely_less
 
 # The longer block that divides a weight's depth is used. Activations get a scale for as many elements.
@@ -52,14 +52,18 @@ def picks_rows(op: ir.OpView) -> bool:
 
 
 def choose_encodings(ops: Sequence[ir.OpView], options: Options) -> dict[str, Encoding]:
-    encodings = {
+    """A precision may narrow a weight that comes in 16 bits, but blocks stay as they are."""
+    given = {
         op.key.value: _as_given(op, options.formats[op.key.value])
         for op in ops
         if isinstance(op, placed.ParameterOp) and op.key.value in options.formats
     }
-    precision = options.precision
-    if precision is None:
-        return encodings
+    chosen = _for_precision(ops, options.precision) if options.precision else {}
+    return given | chosen | {key: encoding for key, encoding in given.items() if encoding.format}
+
+
+def _for_precision(ops: Sequence[ir.OpView], precision: Precision) -> dict[str, Encoding]:
+    encodings: dict[str, Encoding] = {}
     products = list(filter(None, map(as_product, ops)))
     tables = _tables(ops) if precision in ("w8a8", "int4") else {}
     heads = _heads(ops, products)
@@ -76,8 +80,10 @@ def choose_encodings(ops: Sequence[ir.OpView], options: Options) -> dict[str, En
     return encodings
 
 
-def _as_given(op: placed.ParameterOp, format_: BlockFormat) -> Encoding:
+def _as_given(op: placed.ParameterOp, format_: NarrowForm) -> Encoding:
     rank = len(shape_of(op.result))
+    if isinstance(format_, str):
+        return Encoding(format_, rank - 2, dtype_of(op.result).name)
     return Encoding("w8a8" if format_.bits == 8 else "int4", rank - 2, dtype_of(op.result).name, rank - 1, format_)
 
 

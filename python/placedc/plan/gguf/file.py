@@ -14,10 +14,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from placedc.arrays import round_up
-from placedc.errors import CompileError
-from placedc.plan.paths import PathLike
+from placedc.errors import CompileError, PlacedError
+from placedc.plan.paths import GGUF_MAGIC, PathLike, explained
 
-_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _MAX_RANK = 4
 _REQUIRED = object()
@@ -41,14 +40,12 @@ class TensorEntry(NamedTuple):
 class GgufFile:
     """It stays open, so its tensors can be read later even if another file has taken its name."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = os.fspath(path)
+    def __init__(self, path: PathLike, error: type[PlacedError] = CompileError) -> None:
+        self.path, self.error = os.fspath(path), error
         self.settings: dict[str, Any] = {}
         self.tensors: dict[str, TensorEntry] = {}
-        try:
+        with explained(f"read {self.path}", error):
             self._stream: BinaryIO = open(path, "rb")  # noqa: SIM115
-        except OSError as error:
-            raise CompileError(f"cannot read {self.path}: {error.strerror}") from None
         weakref.finalize(self, self._stream.close)
         self._size = os.fstat(self._stream.fileno()).st_size
         self._read_header()
@@ -68,6 +65,23 @@ class GgufFile:
             raise self.unsupported(f"a {type(value).__name__} for the setting {key}")
         return value
 
+    def own_setting(self, key: str, kind: type, *default: object) -> Any:
+        """One under the architecture's name."""
+        return self.setting(f"{self.architecture}.{key}", kind, *default)
+
+    def count(self, key: str, *default: int) -> int:
+        if (value := self.own_setting(key, int, *default)) < 1:
+            raise self.damaged(f"{self.architecture}.{key} is {value}")
+        return value
+
+    @property
+    def architecture(self) -> str:
+        return self.setting("general.architecture", str)
+
+    @property
+    def head_size(self) -> int:
+        return self.count("attention.key_length", self.count("embedding_length") // self.count("attention.head_count"))
+
     def read_rows(self, name: str, rows: range) -> np.ndarray:
         """The bytes of a run of a tensor's rows, as [rows, bytes]."""
         entry = self.tensors[name]
@@ -79,15 +93,15 @@ class GgufFile:
             rest, start = rest[count:], start + count
         return result
 
-    def damaged(self, fault: str) -> CompileError:
-        return CompileError(f"the GGUF file {self.path} is damaged: {fault}. Download or convert it again")
+    def damaged(self, fault: str) -> PlacedError:
+        return self.error(f"the GGUF file {self.path} is damaged: {fault}. Download or convert it again")
 
-    def unsupported(self, what: str, remedy: str = "compile the model that it was made from") -> CompileError:
-        return CompileError(f"the GGUF file {self.path} has {what}, which is not supported: {remedy}")
+    def unsupported(self, what: str, remedy: str = "compile the model that it was made from") -> PlacedError:
+        return self.error(f"the GGUF file {self.path} has {what}, which is not supported: {remedy}")
 
     def _read_header(self) -> None:
-        if self._stream.read(len(_MAGIC)) != _MAGIC:
-            raise CompileError(f"{self.path} is not a GGUF file, or is damaged: it does not start with 'GGUF'")
+        if self._stream.read(len(GGUF_MAGIC)) != GGUF_MAGIC:
+            raise self.error(f"{self.path} is not a GGUF file, or is damaged: it does not start with 'GGUF'")
         version, tensors, settings = self._numbers("<IQQ")
         if version not in _VERSIONS:
             raise self.unsupported(f"version {version}" if version & 0xFFFF else "big-endian numbers")
@@ -105,7 +119,7 @@ class GgufFile:
 
     def _require_whole(self) -> None:
         if (count := self.setting("split.count", int, 1)) > 1:
-            raise CompileError(
+            raise self.error(
                 f"{self.path} is one of the {count} parts of a split GGUF file: "
                 "join them with `llama-gguf-split --merge`"
             )
