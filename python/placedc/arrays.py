@@ -59,10 +59,12 @@ def address_of(array: np.ndarray) -> int:
 
 def why_unwritable(array: np.ndarray) -> str:
     """Empty if each of its elements can be given a value of its own."""
-    if not array.flags.writeable:
-        return "read-only"
-    repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
-    return "expanded: pass a copy" if repeats and array.size else ""
+    return why_unwritable_strides(array.shape, array.strides) if array.flags.writeable else "read-only"
+
+
+def why_unwritable_strides(shape: Sequence[int], strides: Sequence[int]) -> str:
+    repeats = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    return "expanded: pass a copy" if repeats and all(shape) else ""
 
 
 def _aligned(raw: np.ndarray, size: int, alignment: int) -> np.ndarray:

@@ -215,6 +215,8 @@ def test_a_device_array_that_the_model_mutates(standin):
             run(whole[4:], x, ids + 1)
         with pytest.raises(pc.InputError, match="cannot share memory"):
             run(whole[:4], whole[3:7], ids)
+        with pytest.raises(pc.InputError, match="expanded"):
+            run(Tensor.of(standin.arrays, torch.zeros(1)).expand(4), x, ids)
     np.testing.assert_array_equal(whole.memory, np.pad(x, (0, 4)) + np.stack([x, 0 * x], 1).ravel())
 
 

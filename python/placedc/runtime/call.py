@@ -97,7 +97,7 @@ class Call:
 
     def _require_mutable(self, values: Sequence[Any]) -> None:
         for position, changed in self.mutated.items():
-            if isinstance(value := values[position], ndarray) and (reason := arrays.why_unwritable(value)):
+            if reason := changed.why_unwritable(value := values[position]):
                 raise InputError(f"the model changes `{changed.name}` in place, but it is {reason}")
             for other, buffers in self.inputs:
                 if other != position and changed.overlap(value, values[other]):

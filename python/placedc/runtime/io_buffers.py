@@ -152,6 +152,10 @@ class IoBuffers:
         else:
             accepted.copy_(self.read())
 
+    def why_unwritable(self, value: Any) -> str:
+        """Empty if the model may change this accepted value in place."""
+        return arrays.why_unwritable(value) if isinstance(value, ndarray) else ""
+
     def overlap(self, a: Any, b: Any) -> bool:
         """Whether two accepted values share memory."""
         return np.shares_memory(a, b) if isinstance(a, ndarray) and isinstance(b, ndarray) else a is b

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from placedc.arrays import why_unwritable_strides
 from placedc.layout import broadcast
 from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.manifest import PlacedTensor
@@ -141,6 +142,11 @@ class DeviceBuffers(IoBuffers):
             self._moving = self._shards if self._gpus else ()
             self._fetch_now()
         super().copy_to(given, accepted)
+
+    def why_unwritable(self, value: Any) -> str:
+        if isinstance(value, DeviceArray):
+            return why_unwritable_strides(value.shape, value.strides)
+        return super().why_unwritable(value)
 
     def overlap(self, a: Any, b: Any) -> bool:
         if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
