@@ -29,6 +29,13 @@ def test_a_llama_layer_is_eight_launches_that_fill_the_gpu():
     assert not any(usage.spilled for usage in code.usage)
 
 
+def test_a_kernel_does_not_spill_while_there_are_registers_to_spare():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.RMSNorm(4096), torch.nn.Linear(4096, 6144, bias=False)).bfloat16()
+    plan = pc.compile(model, (torch.zeros(1, 4096).bfloat16(),), placement="cuda:0", gpu="sm_90")
+    assert not any(usage.spilled for usage in plan.manifest.cuda.usage)
+
+
 def test_decoding_reads_the_weights_once_and_only_the_live_cache(interpreter):
     case = gpu_cases.Decoding(lambda: gpu_cases.llama(1, 1, 256, 4, 96), torch.bfloat16, DECODE_ONLY)
     model, _ = case.build()

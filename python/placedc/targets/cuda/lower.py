@@ -11,7 +11,7 @@ from mlir.dialects import llvm
 from placedc.codegen.toolchain import cuda_toolkit_file, finish_tool, llvm_tool, run_tool
 from placedc.ir.rewrite import run_passes
 from placedc.targets.cuda.overlap import with_overlap
-from placedc.targets.cuda.target import OLDEST
+from placedc.targets.cuda.target import OLDEST, REGISTERS
 from placedc.targets.cuda.warp_groups import with_warp_groups
 
 # `canonicalize` is slow on the repeated ops that `cse` removes.
@@ -29,6 +29,7 @@ _NO_JUMP_TABLES = "-min-jump-table-entries=1000000"  # a combo's branches stay d
 _USAGE = re.compile(
     r"entry function '(?P<symbol>\w+)'.*?(?P<spilled>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers", re.S
 )
+_UNBOUNDED_ENTRY = re.compile(rb"\.entry (?P<symbol>\w+)\([^)]*\)\s+\.maxntid (?P<threads>\d+).*\n(?=\{)")
 
 
 def to_llvm_ir(module: ir.Module) -> str:
@@ -52,7 +53,20 @@ class Cubin(NamedTuple):
 
 
 def to_cubin(ptx: bytes, architecture: int) -> Cubin:
+    """Left to itself, ptxas may spill to fit one more block on a multiprocessor. It is then asked for one fewer."""
     ptx, name = with_warp_groups(with_overlap(ptx, architecture), architecture)
+    cubin = _assemble(ptx, name)
+
+    def with_room(entry: re.Match[bytes]) -> bytes:
+        registers, spilled = cubin.usage[entry["symbol"].decode()]
+        resident = REGISTERS // (registers * int(entry["threads"]))
+        return entry[0] + b".minnctapersm %d\n" % (resident - 1) if spilled and resident > 1 else entry[0]
+
+    roomier = _UNBOUNDED_ENTRY.sub(with_room, ptx)
+    return cubin if roomier == ptx else _assemble(roomier, name)
+
+
+def _assemble(ptx: bytes, name: str) -> Cubin:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernels.ptx"), Path(folder, "kernels.cubin")
         source.write_bytes(ptx)

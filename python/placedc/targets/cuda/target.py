@@ -11,6 +11,7 @@ OLDEST = 80  # the first with bf16, and with the tensor-core shape that attentio
 
 WARP = 32
 MULTIPROCESSORS = 132  # of an H100
+REGISTERS = 64 * 1024  # of a multiprocessor
 VECTOR_BYTES = 16  # the widest access of one thread
 STATIC_SHARED_BYTES = 48 * 1024  # a block gets more shared memory than this only if its launch asks
 MAX_SHARED_BYTES = 99 * 1024  # of a block on sm_89, which has the least
