@@ -21,6 +21,7 @@ class MLIRError(Exception):
 
 class Context:
     current: ClassVar[Context | None]
+    def __init__(self, load_on_create_dialects: Sequence[str] | None = None) -> None: ...
     def __enter__(self) -> Self: ...
 
 class Location:

@@ -95,10 +95,20 @@ def _cost(got: np.ndarray, wanted: np.ndarray) -> str:
     if not dtypes.is_float(wanted.dtype):
         return f"{np.mean(got != wanted):.1%} of the values differ"
     got, wanted = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (got, wanted))
-    cost = f"an RMS error of {np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1):.2%} of the values' RMS"
+    cost = f"an RMS error of {_norm(got - wanted) / (_norm(wanted) or 1):.2%} of the values' RMS"
     if got.ndim < 2 or got.shape[-1] < 2:
         return cost
-    return f"{cost}; top-1 agreement along the last dimension {np.mean(got.argmax(-1) == wanted.argmax(-1)):.1%}"
+    agrees = got.argmax(-1) == wanted.argmax(-1)
+    return f"{cost}; top-1 agreement along the last dimension {agrees.mean():.1%}"
+
+
+def _norm(x: np.ndarray) -> float:
+    return float(np.linalg.norm(x))
+
+
+def _largest(x: np.ndarray) -> float:
+    magnitudes = np.abs(x)
+    return magnitudes.max(initial=0)
 
 
 def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -117,7 +127,7 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
     finite = np.isfinite(wanted)
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
         return math.inf
-    return np.abs(got[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1)
+    return _largest(got[finite] - wanted[finite]) / (_largest(wanted[finite]) or 1)
 
 
 def _run_in_torch(program: Any, entry: FlatEntry, inputs: list[np.ndarray]) -> list[np.ndarray]:

@@ -161,7 +161,10 @@ def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array) -> Array:
 
 
 def _masked_sum(op: placed.MaskedSumOp, shape: Shape, mask: Array, x: Array, enabled: Array) -> Array:
-    return np.where(mask[..., None], _wide(x)[..., None, :, :], 0).sum(-2) if enabled else np.zeros(shape, x.dtype)
+    if not enabled:
+        return np.zeros(shape, x.dtype)
+    terms = np.where(mask[..., None], _wide(x)[..., None, :, :], 0)
+    return terms.sum(-2)
 
 
 def _attention(op: placed.AttentionOp, shape: Shape, query: Array, key: Array, value: Array, *terms: Array) -> Array:
@@ -178,9 +181,10 @@ def _attention_runs(scores: Array, is_open: Array, value: Array, splits: int) ->
     runs = []
     for keys in np.array_split(np.arange(value.shape[2]), splits):
         top = scores[..., keys].max(-1, keepdims=True, initial=-np.inf)
-        weights = np.where(top == -np.inf, 0, np.exp(scores[..., keys] - top))
+        shifted = scores[..., keys] - top
+        weights = _unless_all_masked(top, np.exp(shifted))
         sums = _over_open_keys(weights, value[:, :, keys], np.broadcast_to(is_open, scores.shape)[..., keys])
-        runs.append(np.concatenate([sums, weights.sum(-1, keepdims=True), top], -1))
+        runs.append(np.concatenate([sums, _row_sums(weights), top], -1))
     return np.stack(runs, -1)
 
 
@@ -188,7 +192,7 @@ def _attention_gradient(op: placed.AttentionGradientOp, shape: Shape, *operands:
     gradient, query, key, value = (_wide(x).swapaxes(1, 2) for x in operands[:4])
     weights, is_open = _attention_weights(op, query, key, operands[4 + len(op.saved) :])
     of_weights = np.where(is_open, gradient @ value.mT, 0)
-    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) * op.scale.value
+    of_scores = weights * (of_weights - _row_sums(weights * of_weights)) * op.scale.value
     results = {
         "query": _over_open_keys(of_scores, key, is_open),
         "key": of_scores.mT @ query,
@@ -203,8 +207,10 @@ def _attention_statistics(
     query, key = (_wide(x).swapaxes(1, 2) for x in (query, key.repeat(query.shape[2] // key.shape[2], 2)))
     scores, _ = _attention_scores(op, query, key, rest[1:])
     top = scores.max(-1, keepdims=True)
-    found = np.concatenate([top, np.log(np.exp(scores - top).sum(-1, keepdims=True))], -1)
-    return np.where(top == -np.inf, 0, found).swapaxes(1, 2)
+    weights = np.exp(scores - top)
+    logarithm = np.log(_row_sums(weights))
+    found = np.concatenate([top, logarithm], -1)
+    return _unless_all_masked(top, found).swapaxes(1, 2)
 
 
 def _attention_scores(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
@@ -214,21 +220,33 @@ def _attention_scores(op: Masked, query: Array, key: Array, terms: Sequence[Arra
         mask = evaluate_mask(op, terms[: len(op.terms)], lambda step, operands: evaluate(step, operands, ()))
     bias = (np.where(mask, 0, -np.inf) if mask.dtype == dtypes.BOOL else mask).astype(query.dtype)
     is_open = bias != -np.inf
-    return np.where(is_open, query @ key.mT * op.scale.value + bias, -np.inf), is_open
+    scores = query @ key.mT * op.scale.value + bias
+    return np.where(is_open, scores, -np.inf), is_open
 
 
 def _attention_weights(op: Masked, query: Array, key: Array, terms: Sequence[Array]) -> tuple[Array, Array]:
     scores, is_open = _attention_scores(op, query, key, terms)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
-    return np.where(top == -np.inf, 0, weights / weights.sum(-1, keepdims=True)), is_open
+    return _unless_all_masked(top, weights / _row_sums(weights)), is_open
+
+
+def _row_sums(x: Array) -> Array:
+    return x.sum(-1, keepdims=True)
+
+
+def _unless_all_masked(top: Array, x: Array) -> Array:
+    """Zeros in the rows whose largest score is minus infinity."""
+    return np.where(top == -np.inf, 0, x)
 
 
 def _over_open_keys(weights: Array, rows: Array, is_open: Array) -> Array:
     """weights @ rows, to which a masked row adds nothing, whatever it holds."""
     if np.isfinite(rows).all():
         return weights @ rows
-    return np.where(is_open[..., None], weights[..., None] * rows[:, :, None], 0).sum(-2)
+    terms = weights[..., None] * rows[:, :, None]
+    terms = np.where(is_open[..., None], terms, 0)
+    return terms.sum(-2)
 
 
 def _picks(x: Array, indices: Sequence[Array], batch: int) -> tuple[Array, tuple[Array, ...]]:

@@ -46,7 +46,7 @@ def tensor_type(shape: Sequence[Size], dtype: DType, where: Layout | Placement |
 
 
 @memoized
-def _tensor_type(context: ir.Context, shape: Shape, dtype: DType, where: Layout | Placement | None) -> ir.Type:
+def _tensor_type(context: ir.Context | None, shape: Shape, dtype: DType, where: Layout | Placement | None) -> ir.Type:
     if is_static(*shape):
         return ir.RankedTensorType.get(
             static_shape(shape), element_type(dtype), None if where is None else to_attribute(where)
@@ -130,7 +130,7 @@ def to_attribute(value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
 
 
 @memoized
-def _attribute(context: ir.Context, value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
+def _attribute(context: ir.Context | None, value: Layout | Placement | tuple[Sbp, ...]) -> ir.Attribute:
     # The bindings have no constructors for a dialect's own attributes; their syntax is the interface.
     return ir.Attribute.parse(_syntax(value))
 

@@ -8,6 +8,7 @@ from mlir.dialects._ods_common import _cext
 
 import placedc.ir.dialect.placed as placed
 from placedc.ir import memo
+from placedc.ir.downcast import downcast
 
 __all__ = ["cpu_has", "load_dialects", "new_context", "placed"]
 
@@ -35,7 +36,7 @@ def new_context() -> ir.Context:
 def load_dialects(*names: str) -> None:
     """Builders need theirs to be loaded. The parser and MLIR's passes load their own."""
     for name in names:
-        ir.Context.current.get_dialect_descriptor(name)
+        downcast(ir.Context.current, ir.Context).get_dialect_descriptor(name)
 
 
 def cpu_has(triple: str, cpu: str, feature: str) -> bool:

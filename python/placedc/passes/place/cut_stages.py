@@ -122,7 +122,9 @@ class _Program:
                 corners[previous + 1, span + 1] += most_bytes(weight) / ranks
                 corners[span + 1, span + 1] -= most_bytes(weight) / ranks
         alive = np.maximum.reduceat(self.crossing, self.places) / microbatches
-        most_alive = np.maximum.accumulate(np.triu(np.tile(alive, (count, 1))), axis=1)
+        repeated = np.tile(alive, (count, 1))
+        from_each_start = np.triu(repeated)
+        most_alive = np.maximum.accumulate(from_each_start, axis=1)
         return corners.cumsum(0).cumsum(1)[:count, :count] + most_alive
 
 
