@@ -29,7 +29,7 @@ class BlockReader:
     def integer(self, name: FieldName) -> Register:
         """A sub-scale or a minimum."""
         word, shift = self._locate(*self._fields(name))
-        return Register(arith.shrsi(*aligned(word >> shift << 24, 24)))
+        return Register(arith.shrsi(*aligned(word << -shift + 24, 24)))
 
     def factor(self, *names: FieldName) -> Register | None:
         """The product in f32 of those of these fields that the format has."""

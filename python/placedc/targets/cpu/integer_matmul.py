@@ -17,7 +17,7 @@ from placedc.codegen.register import Register, integer_type
 from placedc.ir.dialect import placed
 from placedc.ir.index import Index
 from placedc.ir.kernels import find_op
-from placedc.ir.quantized import Grouping, format_from
+from placedc.ir.quantized import MAX_GROUP, Grouping, format_from
 from placedc.plan.block_format import WORD_BYTES, Field, byte_mask
 from placedc.sizes import upper
 from placedc.targets.cpu.dots import dot_for
@@ -123,7 +123,8 @@ class IntegerMatmul(Matmul):
     def _scaling(self, block: Index, within: Index, v: int) -> Scaling:
         if not self.is_staged:
             return self._unpack_scaling(block, within, v)
-        kinds = enumerate((self.format.run, self.format.has_minimums))
+        has_factor = self.format.run or (self.format.group and not self.format.fits_byte)
+        kinds = enumerate((has_factor, self.format.has_minimums))
         return Scaling(*(self.scalings[self._scaling_at(block, within, v, n)] if has else None for n, has in kinds))
 
     def _add_run(
@@ -135,7 +136,8 @@ class IntegerMatmul(Matmul):
         def add_block(step: Index, sums: Registers) -> Registers:
             self._prefetch(ahead, step)
             lefts, block = [start + step * self.left_step for start in starts], weights + step * self.width
-            return nest.fold(self.format.block // span, sums, lambda n, x: self._add_span(x, lefts, block, n * span))
+            fold = nest.fold_unrolled if upper(self.rows) <= FEW_ROWS and self.format.block <= MAX_GROUP else nest.fold
+            return fold(self.format.block // span, sums, lambda n, x: self._add_span(x, lefts, block, n * span))
 
         return nest.fold(self.block_depth // self.runs_in_block, sums, add_block, stop=stop)
 

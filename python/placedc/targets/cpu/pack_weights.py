@@ -24,8 +24,9 @@ from placedc.ir.types import dtype_of, integers, shape_of, tensor_type
 from placedc.layout import Shape
 from placedc.plan.block_format import BlockFormat
 from placedc.plan.packing import Packing
-from placedc.sizes import ceil_div, estimate, round_up, static, static_shape
+from placedc.sizes import ceil_div, estimate, round_up, static, static_shape, upper
 from placedc.targets.cpu.implicit_gemm import quantized_left, with_casts_on_image
+from placedc.targets.cpu.integer_matmul import FEW_ROWS
 from placedc.targets.cpu.target import CpuTarget
 from placedc.targets.cuda.gemm import extents_of
 
@@ -69,6 +70,8 @@ def _stored_right(
 
 
 def _multiply_blocks(op: placed.MatmulOp, panels: ir.Value, format_: BlockFormat) -> None:
+    if upper(extents_of(op)[1]) <= FEW_ROWS:  # scaling a few sums takes fewer instructions than scaling every code
+        format_ = format_._replace(fits_byte=False)
     lhs = quantized_left(with_casts_on_image(op.lhs), format_)
     replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels, format=format_attribute(format_)).result)
 
