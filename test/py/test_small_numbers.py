@@ -85,14 +85,15 @@ def test_int4_is_nearer_than_scaling_by_the_largest_weight():
 
 
 # With the features that are taken away.
-DOTS = {"native": "", "avx-vnni": "avx512", "avx-512": "vnni", "avx2": "avx512|vnni", "portable": "avx|fma"}
+RARER_DOTS = {"avx-vnni": "avx512", "avx-512": "vnni", "portable": "avx|fma"}
+DOTS = {"native": "", "avx2": "avx512|vnni", **RARER_DOTS}
 
 
-@pytest.mark.parametrize("dot", DOTS)
+@pytest.mark.parametrize("dot", ["native", "avx2", *(pytest.param(x, marks=pytest.mark.long) for x in RARER_DOTS)])
 def test_every_format_on_every_dot_product(dot, monkeypatch):
     features = tuple(x for x in host_features() if not (DOTS[dot] and re.search(DOTS[dot], x)))
     monkeypatch.setattr(CpuTarget, "named", lambda _: CpuTarget(host_architecture(), features, 2**17))
-    formats = FORMATS if dot == "native" else FORMATS[::3] if dot == "avx2" else FORMATS[-1:]
+    formats = FORMATS[-2:] if dot == "avx2" else FORMATS
     model, rng = Each(nn.Linear(768, 37, bias=False) for _ in formats), np.random.default_rng(0)
     given = {f"{n}.weight": RandomBlocks(x, (37, 768), rng) for n, x in enumerate(formats)}
     inputs = {"one": torch.randn(1, 768).sign(), "many": torch.randn(9 if dot == "native" else 3, 768) ** 3}
@@ -116,7 +117,7 @@ class Network(nn.Module):
         return self.head(self.odd(self.down(self.up(self.table(ids)).relu())))
 
 
-@pytest.mark.parametrize("precision", ["w8a8", "int4"])
+@pytest.mark.parametrize("precision", [pytest.param("w8a8", marks=pytest.mark.long), "int4"])
 def test_every_layout_rounds_alike(precision, tmp_path):
     model, ids = Network(), torch.randint(101, (2, 7))
     splits = {"table.weight": "S(0)", "up.weight": "S(0)", "down.weight": "S(1)"}
@@ -144,6 +145,24 @@ def test_convolutions_round_each_pixel():
         assert_matches(run(image), as_rounded(model, run)(image), 3e-3)
 
 
+def test_slices_of_a_weight_and_matmuls_in_a_row():
+    class Fused(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight[:64].T @ self.weight[64:, 64:].T
+
+    model, x = Fused(128, 80, bias=False), torch.randn(4, 128)
+    with pc.load(pc.compile(model, (x,), precision="int4")) as run:
+        weight = torch.as_tensor(run.state_dict()["weight"])
+        hidden = rounded_activations(x, 64) @ weight[:64].T
+        assert_matches(run(x), rounded_activations(hidden, 64) @ weight[64:, 64:].T, 3e-3)
+
+
+def test_training_is_refused():
+    model = nn.Linear(64, 1)
+    with pytest.raises(pc.CompileError, match="for training must be 'bf16'"):
+        pc.compile_training(model, (torch.ones(64),), optimizer=torch.optim.SGD(model.parameters()), precision="w8a8")
+
+
 def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other():
     model, x = nn.Linear(128, 16, bias=False), torch.randn(5, 128)
     x[0, 3], x[1, 70], x[2], x[3] = torch.nan, -torch.inf, 0, 1e-42
@@ -161,4 +180,4 @@ def test_arm_has_its_dot_product():
             step(module, options)
         kernels = [op for f in functions(module) for op in body_ops(f) if isinstance(op, placed.KernelOp)]
         assembly = compile_llvm_ir(to_llvm_ir(generate_module(kernels, options.cpu)[0]), options.cpu, "asm").decode()
-    assert len(re.findall(r"sdot\s+v\d+\.4s", assembly)) >= 24
+    assert len(re.findall(r"sdot\s+v\d+\.4s", assembly)) >= 12

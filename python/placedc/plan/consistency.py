@@ -41,6 +41,9 @@ def _problems(manifest: Manifest) -> Iterator[str]:
     for shard in manifest.shards:
         if shard.tensor.name not in manifest.weights or not _is_sound(shard):
             yield f"a shard of `{shard.tensor.name}` does not fit its weight"
+    for key, encoding in manifest.encodings.items():
+        if not all(encoding.fits(manifest.shards[number].tensor.shape) for number in manifest.shards_of.get(key, ())):
+            yield f"`{key}` does not fit its encoding"
     for entry in manifest.entries:
         if not _has_signature(entry):
             yield f"the signature of `{entry.name}` does not fit its tensors"

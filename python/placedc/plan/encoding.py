@@ -90,6 +90,14 @@ class Encoding(NamedTuple):
     def model_shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
         return self._rescaled(stored, self.format.words, self.format.block) if self.format else stored
 
+    def fits(self, stored: tuple[int, ...]) -> bool:
+        """Whether a weight can be stored in this shape."""
+        dims = range(len(stored))
+        if not self.format:
+            return self.channel in dims
+        are_apart = self.channel in dims and self.depth in dims and self.channel != self.depth
+        return are_apart and self.format.is_sound and stored[self.depth] % self.format.words == 0
+
     def parts(self, key: str, shape: tuple[int, ...]) -> dict[str, Part]:
         """What a weight of this shape is stored as, by key."""
         parts = {key: Part(self.stored_shape(shape), self.stored_dtype, self.channel)}

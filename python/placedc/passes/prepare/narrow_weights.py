@@ -10,7 +10,6 @@ Everything else is computed in the model's own types. A lookup in such a weight 
 """
 
 import math
-from dataclasses import replace as with_fields
 from typing import cast
 
 from mlir import ir
@@ -91,17 +90,19 @@ class _Narrow:
         with before(op):
             stored = copy_op(op, [], [tensor_type(encoding.stored_shape(shape), encoding.stored_dtype)])
             if sbp := asked_sbp(op):
-                downcast(stored, placed.ParameterOp).sbp = to_attribute(tuple(map(self._in_words, sbp)))
+                downcast(stored, placed.ParameterOp).sbp = to_attribute(self._in_words(sbp))
             self.stored = stored.result
             if encoding.has_channel_scales:
                 self.scale = build.parameter(scale_key(op.key.value), [shape[self.channel]], dtypes.FLOAT32)
 
-    def _in_words(self, sbp: Sbp) -> Sbp:
-        """A split of the blocks gives each rank whole ones. Any other layout of them would mean nothing."""
-        format_, shape = self.encoding.format, shape_of(self.op.result)
-        if not format_ or not isinstance(sbp, Split) or sbp.dim % len(shape) != self.encoding.depth or sbp.unit == 1:
-            return sbp
-        return with_fields(sbp, unit=math.lcm(static(sbp.unit), format_.block) // format_.block * format_.words)
+    def _in_words(self, axes: tuple[Sbp, ...]) -> tuple[Sbp, ...]:
+        """A split of the blocks gives each rank whole ones. `refine-splits` sees to that if it is a plain S(d)."""
+        format_, depth = self.encoding.format, self.encoding.depth
+        splits = [sbp for sbp in axes if isinstance(sbp, Split) and sbp.dim == depth]
+        if not format_ or (splits == [Split(depth)] and shape_of(self.op.result)[depth] != format_.block):
+            return axes
+        units = {sbp: math.lcm(static(sbp.unit), format_.block) // format_.block * format_.words for sbp in splits}
+        return tuple(Split(depth, sbp.outer, units[sbp]) if sbp in splits else sbp for sbp in axes)
 
     def _unscaled(self) -> ir.Value:
         """Each use has a `dequantize` of its own, so that the words are what moves if their layouts differ."""
