@@ -72,6 +72,7 @@ GIVEN = {
     "auto-layout.md": a_saved_plan,
     "cuda.md": a_gpu_and_a_model,
     "generation.md": a_language_model_under_the_hubs_name,
+    "large-models.md": a_language_model_under_the_hubs_name,
     "many-hosts.md": a_saved_plan,
     "pipelines.md": a_gpt2,
     "training.md": a_model_to_train,

@@ -98,6 +98,12 @@ def test_one_seed_gives_the_same_weights_under_every_layout(tmp_path, monkeypatc
         assert not np.isin(other.state_dict()["a.bias"], weights["a.bias"]).any()
         real.load_state_dict({name: torch.from_numpy(x) for name, x in weights.items()})
         np.testing.assert_allclose([one(X), three(X)], real(X).item(), rtol=1e-5)
+        three.reset_state()
+        np.testing.assert_equal(three.state_dict(), weights)
+        other.load_state_dict(weights)
+        other(X)
+        other.reset_state()
+        np.testing.assert_equal(other.state_dict(), weights)
 
 
 def test_a_constant_that_cannot_be_made_again_is_asked_for():
@@ -117,6 +123,7 @@ def test_a_constant_that_cannot_be_made_again_is_asked_for():
         (lambda m: (m.bias.zero_(), m.weight[1:].normal_()), "does not fill all of weight"),
         (lambda m: (m.bias.zero_(), nn.init.orthogonal_(m.weight)), "fills weight by way of aten.linalg_qr"),
         (lambda m: m.bias.fill_(m.weight.normal_().std().item()), "takes a number from a tensor"),
+        (lambda m: m.bias.fill_(torch.zeros(2).uniform_().tolist()[0]), "takes a number from a tensor"),
         (lambda m: m.absent, "raised AttributeError"),
         ("xavier", "must be a function"),
     ],

@@ -34,7 +34,7 @@ class Layers(nn.Module):
         return self.down(self.up(self.table(ids)).relu()) @ self.matrix * self.gain
 
 
-@pytest.mark.parametrize("precision", [None, "int4"])
+@pytest.mark.parametrize("precision", [pytest.param(None, marks=pytest.mark.long), "int4"])
 def test_a_streamed_plan_is_the_one_that_the_whole_model_gives(precision, tmp_path, monkeypatch):
     real, file, ids = Layers().bfloat16(), tmp_path / "weights.safetensors", torch.arange(3)
     safetensors.torch.save_file(real.state_dict(), file)
@@ -43,6 +43,7 @@ def test_a_streamed_plan_is_the_one_that_the_whole_model_gives(precision, tmp_pa
     whole = pc.compile(real.float(), ids, **options)
     monkeypatch.setattr(lazy_array, "SLAB_ELEMENTS", 7000)
     plan = pc.compile(real.to("meta"), ids, weights=file, **options)
+    contents = file.read_bytes()
     file.unlink()
     tracemalloc.start()
     plan.save(tmp_path / "plan")
@@ -52,6 +53,10 @@ def test_a_streamed_plan_is_the_one_that_the_whole_model_gives(precision, tmp_pa
     np.testing.assert_equal(pc.Plan.open(tmp_path / "plan").stored, whole.stored)
     with pc.load(plan) as streamed, pc.load(whole) as run:
         assert torch.equal(streamed(ids), run(ids))
+        run.save_state(tmp_path / "checkpoint")
+        with pc.load(pc.compile(real, ids), weights=safetensors.torch.load(contents)) as plain:
+            plain.load_state(tmp_path / "checkpoint")
+            np.testing.assert_equal(plain.state_dict(), run.state_dict())
     os.mkfifo(tmp_path / "pipe")
     (writer := threading.Thread(target=plan.save, args=[tmp_path / "pipe"])).start()
     assert (tmp_path / "pipe").read_bytes() == (tmp_path / "plan").read_bytes()

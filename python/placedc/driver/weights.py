@@ -1,7 +1,7 @@
 """Where a plan's weights come from, if not from the model: a checkpoint, or `init`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import msgspec
 import torch
@@ -51,10 +51,12 @@ class Supply:
         manifest = plan.manifest
         named = {key: names for key, names in manifest.weights.items() if names}
         if self._model is not None and len(parts := pretrained_parts(self._model)) == 1:
-            from placedc.frontend.recipes.conversions import conversions_of
+            # A model that the library cannot save must still compile. `weights` then needs the module's own names.
+            with suppress(Exception):
+                from placedc.frontend.recipes.conversions import conversions_of
 
-            ((path, part),) = parts.items()
-            manifest.attachments[CONVERSIONS] = msgspec.json.encode(conversions_of(part, path)).decode()
+                ((path, part),) = parts.items()
+                manifest.attachments[CONVERSIONS] = msgspec.json.encode(conversions_of(part, path)).decode()
         if self._weights is not None:
             plan.unread = Unread(find_weights(self._weights, manifest, named, CompileError), watching(progress))
             supplied = list(named)

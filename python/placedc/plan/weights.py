@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from placedc import dtypes
-from placedc.layout import Layout
+from placedc.layout import Layout, split
 from placedc.layout.shards import COMBINE, held_ranges, index_of
-from placedc.plan.lazy_array import Box, LazyArray, Runs, box_shape, read_runs, runs_within
+from placedc.plan.encoding import Encoding
+from placedc.plan.lazy_array import Box, LazyArray, Runs, box_shape, read_runs, replaced, runs_within, whole_box
 from placedc.plan.manifest import Manifest, PlacedTensor, Shard
 from placedc.plan.paths import PathLike
 
@@ -30,8 +31,8 @@ def model_tensor(manifest: Manifest, key: str) -> PlacedTensor:
     tensor, encoding = manifest.shards[manifest.shards_of[key][-1]].tensor, manifest.encodings.get(key)
     if not encoding:
         return tensor
-    # The splits of a weight in blocks count words.
-    layout = Layout.replicated(tensor.layout.placement) if encoding.format else tensor.layout
+    # Its own splits may count words. Whole channels can be decoded by themselves.
+    layout = Layout(tensor.layout.placement, (split(encoding.channel),) * len(tensor.layout.sbp))
     return PlacedTensor.of(key, manifest.model_shape(key), dtypes.named(encoding.dtype_name), layout)
 
 
@@ -84,6 +85,23 @@ class Joined:
                 _, combiner = tensor.contents(rank)
                 values[index] = COMBINE[combiner](values[index], found) if combiner else found
         return values
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """An encoded weight as the model has it."""
+
+    key: str
+    encoding: Encoding
+    shape: tuple[int, ...]
+    stored: Mapping[str, np.ndarray]
+
+    def __getitem__(self, box: Box) -> np.ndarray:
+        dim, parts = self.encoding.channel, self.encoding.parts(self.key, self.shape)
+        indices = {key: replaced(whole_box(part.shape), part.channel, box[dim]) for key, part in parts.items()}
+        return self.encoding.decode(self.key, lambda key: self.stored[key][indices[key]])[
+            replaced(box, dim, slice(None))
+        ]
 
 
 def stored_weight(key: str, manifest: Manifest, stored: Mapping[int, np.ndarray]) -> Joined:

@@ -13,9 +13,10 @@ from placedc.compiled import Plan
 from placedc.errors import InputError, PlanError
 from placedc.plan.file import PlanFile
 from placedc.plan.footprint import host_bytes
+from placedc.plan.lazy_array import LazyArray
 from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
-from placedc.plan.storing import store
+from placedc.plan.storing import shards_filled_by, store
 from placedc.plan.weights import INIT, Weights
 from placedc.runtime.affinity import UNBOUND, Cpus, Threads, bound_to, dealt_affinities, given_affinities
 from placedc.runtime.capacity import available_cores, default_threads, require_memory
@@ -62,10 +63,12 @@ def load(
 
             make = partial(CudaMachine, driver=Driver(), wanted=devices)  # without a GPU, no weight is read
         team = _threads(source.manifest, threads, cpus, cores, world)
+        initial = _initial(source.manifest, first_seed) if weights is None else {}
         with _on_their_node(team):
-            read = _read(source, weights, world, first_seed)
+            read = _read(source, weights, initial, world)
         machine = make(*read, team, world)
         on_failure.callback(machine.close)
+        machine.initial = initial
         runner = Runner(machine)
         machine.place_weights()
         return machine, runner
@@ -115,12 +118,21 @@ def _on_their_node(threads: Threads) -> AbstractContextManager[None]:
     return bound_to(cores) if len(nodes) == 1 and None not in nodes else nullcontext()
 
 
+def _initial(manifest: Manifest, seed: int) -> dict[str, LazyArray]:
+    if INIT not in manifest.attachments:
+        return {}
+    from placedc.runtime.state.weights import initial_weights
+
+    return initial_weights(manifest, seed)
+
+
 def _read(
-    source: Plan | PlanFile, weights: Weights | None, world: World, seed: int
+    source: Plan | PlanFile, weights: Weights | None, initial: Mapping[str, LazyArray], world: World
 ) -> tuple[Plan, dict[int, np.ndarray]]:
     """The plan, and the shards that this process holds. It reads no others, nor any that `weights` replace."""
     manifest = source.manifest
-    held = world.job.held_shards(manifest) if world.job else range(len(manifest.shards))
+    remade = shards_filled_by(manifest, initial.keys() & manifest.states.keys())  # a reset needs no copy of these
+    held = [number for number in world.held_shards(manifest) if number not in remade]
     require_memory(host_bytes(manifest, held, world.job.rank if world.job else None))
     keys = {number: manifest.shards[number].tensor.name for number in held}
     if isinstance(source, PlanFile):
@@ -132,10 +144,8 @@ def _read(
         shards |= shards_from(weights, manifest, held)
     elif source.unread:
         shards |= store(manifest, source.unread.weights, held, PlanError, source.unread.watch)
-    elif INIT in manifest.attachments:
-        from placedc.runtime.state.weights import initial_shards
-
-        shards |= initial_shards(manifest, held, seed)
+    elif initial:
+        shards |= store(manifest, initial, held, PlanError)
     if lacking := [key for number, key in keys.items() if number not in shards]:
         raise PlanError(f"the plan has no values for its weights, such as {lacking[0]}: give them as `weights`")
     return source, shards

@@ -8,6 +8,7 @@ import numpy as np
 from placedc.arrays import reserve
 from placedc.compiled import Plan
 from placedc.plan.footprint import host_bytes
+from placedc.plan.lazy_array import LazyArray
 from placedc.plan.manifest import PlacedTensor
 from placedc.plan.program import Program, Role, Run, Slot
 from placedc.runtime.affinity import Threads
@@ -32,6 +33,7 @@ class Machine:
 
     def __init__(self, plan: Plan, shards: dict[int, np.ndarray], threads: Threads, world: World) -> None:
         self.manifest, self.shards, self.world = plan.manifest, shards, world
+        self.initial: Mapping[str, LazyArray] = {}  # by key, the first values of states that are not in `shards`
         self._programs: dict[int, list[Program]] = {}  # of each worker that is here
         for program in self.manifest.programs:
             for worker in (x for x in program.workers if world.holds(self.manifest.workers[x].rank)):

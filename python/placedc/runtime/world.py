@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from placedc.errors import InputError
+from placedc.plan.manifest import Manifest
 from placedc.runtime.buffers import Binding
 from placedc.runtime.schedule import Transport
 from placedc.runtime.transports.threads import ThreadTransport
@@ -18,6 +19,9 @@ class World:
 
     def holds(self, rank: int) -> bool:
         return True
+
+    def held_shards(self, manifest: Manifest) -> list[int]:
+        return list(range(len(manifest.shards)))
 
     def place_on_host(self, rank: int) -> int:
         """How many lower ranks run on the same host."""

@@ -16,7 +16,7 @@ import torch
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from placedc.arrays import torch_to_numpy
 from placedc.errors import CompileError
@@ -42,7 +42,7 @@ class Tracer(TorchDispatchMode):
     def tracing(self) -> Iterator[None]:
         by_inverse = mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", _truncated_normal)
         on_cpu = torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext()
-        with by_inverse, on_cpu, torch.inference_mode(False), torch.no_grad(), _AsIfReal(), self:
+        with by_inverse, on_cpu, torch.inference_mode(False), torch.no_grad(), _AsIfReal(self), self:
             yield
 
     def is_written(self, tensor: torch.Tensor) -> bool:
@@ -54,6 +54,15 @@ class Tracer(TorchDispatchMode):
             return Constant.of(torch_to_numpy(tensor))
         root, steps = self._route(tensor)
         return functools.reduce(lambda x, step: step.read(x), steps, self._root_recipe(root))
+
+    def value(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For Python to read."""
+        with _disable_current_modes():
+            if not self._is_lazy(tensor):
+                return tensor
+            if not is_constant(recipe := self.read(tensor)):
+                raise CompileError("it takes a number from a tensor whose values are not known until the plan is loaded")
+            return value_of(recipe, tensor)
 
     def write(self, tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
         root, steps = self._route(tensor)
@@ -75,8 +84,8 @@ class Tracer(TorchDispatchMode):
 
     def _compute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         name, is_random = op.overloadpacket.__name__, torch.Tag.nondeterministic_seeded in op.tags
-        if op is torch.ops.aten._local_scalar_dense.default and not is_constant(self.read(args[0])):
-            raise CompileError("it takes a number from a tensor whose values are not known until the plan is loaded")
+        if op is torch.ops.aten._local_scalar_dense.default:
+            return self.value(args[0]).item()
         target = kwargs.get("out", args[0]) if op._schema.is_mutable else None
         is_held = target is not None and not self._protected.isdisjoint(map(storage_of, pytree.tree_leaves(target)))
         lazy = [x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, torch.Tensor) and self._is_lazy(x)]
@@ -148,12 +157,18 @@ def value_of(recipe: Recipe, like: torch.Tensor) -> torch.Tensor:
 class _AsIfReal(TorchFunctionMode):
     """Catches what never reaches the dispatcher."""
 
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == torch.Tensor.is_meta.__get__:  # type: ignore[attr-defined]
             return False  # or some of torch.nn.init would quietly do nothing
         if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             args[0].data.copy_(args[1])
             return None
+        if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            args = self._tracer.value(args[0]), *args[1:]
         if function == torch.Tensor.new_tensor:
             function, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, **(kwargs or {})}
         is_from_data = function in (torch.tensor, torch.as_tensor, torch.asarray)

@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
     """What this process holds of one."""
 
     id: str
-    states: dict[str, GlobalTensor]  # by key
+    states: dict[str, LazyArray]  # by key: verified, and to be read one at a time
     shards: dict[int, np.ndarray] | None  # of the weights that no call changes; None if they were not saved
 
 
@@ -93,7 +93,9 @@ def read_checkpoint(path: PathLike, manifest: Manifest, world: World, numbers: C
             return read(tensor, names_of(key)[0])
 
         held = {key: x for key, x in manifest.states.items() if any(map(world.holds, x.layout.placement.ranks))}
-        states = {key: own_shards(read_state(key, tensor), tensor, world) for key, tensor in held.items()}
+        states = {key: read_state(key, tensor) for key, tensor in held.items()}
+        for key, tensor in held.items():  # a trial, since to keep them all would double this process's memory
+            own_shards(states[key], tensor, world)
         if not index.has_weights:
             return Checkpoint(index.id, states, None)
         fixed = {number for number in numbers if manifest.shards[number].tensor.name not in manifest.states}

@@ -11,7 +11,7 @@ from placedc.layout.global_tensor import GlobalTensor
 from placedc.plan.lazy_array import LazyArray, read_whole
 from placedc.plan.paths import PathLike
 from placedc.plan.signature import LEARNING_RATES, RANDOM_STATE
-from placedc.plan.weights import Weights, stored_weight
+from placedc.plan.weights import Decoded, Weights, stored_keys, stored_weight
 from placedc.runtime.machine import Machine
 from placedc.runtime.state.checkpoints import own_shards, read_checkpoint, save_checkpoint
 from placedc.runtime.state.weights import shards_from
@@ -41,6 +41,7 @@ class Variables:
 
     def load_state_dict(self, weights: Weights) -> None:
         self._replace_shards(self._world.together("loads a state_dict", lambda: self._shards_from(weights)))
+        self._machine.initial = {}
         self._restore(key for key in self._states if self._manifest.weights[key])
 
     def reset(self) -> None:
@@ -61,7 +62,7 @@ class Variables:
         if saved.shards is not None:
             self._replace_shards(self._machine.shards | saved.shards)
         for key, value in saved.states.items():
-            self._states[key].write(value)
+            self._states[key].write(own_shards(value, self._states[key].tensor, self._world))
 
     def _learning_rates(self, rate: object) -> np.ndarray:
         if LEARNING_RATES not in self._states:
@@ -78,11 +79,11 @@ class Variables:
             if (state := self._states[key]).of_rank and key in self._manifest.zeroed:
                 state.write(np.broadcast_to(np.zeros((), state.dtype), state.shape))
             elif state.of_rank:
-                first = stored_weight(key, self._manifest, self._machine.shards)
+                first = self._machine.initial.get(key) or stored_weight(key, self._manifest, self._machine.shards)
                 state.write(own_shards(first, state.tensor, self._world))
 
     def _shards_from(self, weights: Weights) -> Shards:
-        return self._machine.shards | shards_from(weights, self._manifest, self._machine.shards)
+        return self._machine.shards | shards_from(weights, self._manifest, self._world.held_shards(self._manifest))
 
     def _replace_shards(self, shards: Shards) -> None:
         before = self._machine.shards
@@ -97,15 +98,18 @@ class Variables:
     def _saved_value(self, key: str) -> LazyArray | GlobalTensor:
         if key in self._states:
             return self._states[key].held_shards()
-        if key in self._manifest.encodings:  # a rank may lack the scales of its own codes
-            return self._whole_value(key)
+        if key in self._manifest.encodings:  # no rank need hold whole channels, or the scales of its own codes
+            return self._decoded(key)
         return stored_weight(key, self._manifest, self._machine.shards)
 
     def _whole_value(self, key: str) -> np.ndarray:
         if key in self._states:
             return self._states[key].read()
-        encoding = self._manifest.encodings.get(key)
-        return encoding.decode(key, self._as_stored) if encoding else self._as_stored(key)
+        return read_whole(self._decoded(key)) if key in self._manifest.encodings else self._as_stored(key)
+
+    def _decoded(self, key: str) -> LazyArray:
+        stored = {part: self._as_stored(part) for part in stored_keys(self._manifest, key)}
+        return Decoded(key, self._manifest.encodings[key], self._manifest.model_shape(key), stored)
 
     def _as_stored(self, key: str) -> np.ndarray:
         job, shards = self._world.job, self._machine.shards

@@ -29,10 +29,9 @@ def shards_from(given: Weights, manifest: Manifest, numbers: Collection[int]) ->
     return store(manifest, find_weights(given, manifest, keys_behind(manifest, numbers), PlanError), numbers, PlanError)
 
 
-def initial_shards(manifest: Manifest, numbers: Collection[int], seed: int) -> dict[int, np.ndarray]:
-    """By number, the bytes of those of these shards that the plan's `init` fills."""
-    recipes = _attached(manifest, INIT, dict[str, Recipe])
-    return store(manifest, {key: Made(x, Inputs(seed=seed)) for key, x in recipes.items()}, numbers, PlanError)
+def initial_weights(manifest: Manifest, seed: int) -> dict[str, LazyArray]:
+    """By key, those that the plan's `init` fills."""
+    return {key: Made(x, Inputs(seed=seed)) for key, x in _attached(manifest, INIT, dict[str, Recipe]).items()}
 
 
 def find_weights(
