@@ -1,7 +1,6 @@
 """The checks of scripts/check_large_models.py, on models just large enough for their memory to show."""
 
 import pytest
-
 from check_large_models import check_generation, check_training
 
 

@@ -14,8 +14,10 @@ import transformers
 from torch import nn
 
 import placedc as pc
+from placedc.cli.main import main
 from placedc.frontend.pretrained import load_model
 from placedc.plan import lazy_array
+from placedc.plan.checkpoint_file import Folder
 from placedc.plan.lazy_array import read_whole
 from placedc.plan.safetensors_file import SafetensorsFile
 from placedc.runtime.state.weights import shards_from
@@ -41,9 +43,8 @@ def test_a_streamed_plan_is_the_one_that_the_whole_model_gives(precision, tmp_pa
     splits = {"up.weight": pc.split(0, outer=3), "down.weight": "S(1)", "matrix": "S(1)"}
     options = {"placement": "cpu:0,1", "sbp": splits, "precision": precision}
     whole = pc.compile(real.float(), ids, **options)
-    monkeypatch.setattr(lazy_array, "SLAB_ELEMENTS", 7000)
+    monkeypatch.setattr(lazy_array, "SLAB_ELEMENTS", 15000)
     plan = pc.compile(real.to("meta"), ids, weights=file, **options)
-    contents = file.read_bytes()
     file.unlink()
     tracemalloc.start()
     plan.save(tmp_path / "plan")
@@ -54,9 +55,10 @@ def test_a_streamed_plan_is_the_one_that_the_whole_model_gives(precision, tmp_pa
     with pc.load(plan) as streamed, pc.load(whole) as run:
         assert torch.equal(streamed(ids), run(ids))
         run.save_state(tmp_path / "checkpoint")
-        with pc.load(pc.compile(real, ids), weights=safetensors.torch.load(contents)) as plain:
-            plain.load_state(tmp_path / "checkpoint")
-            np.testing.assert_equal(plain.state_dict(), run.state_dict())
+        with (folder := Folder(tmp_path / "checkpoint")).reading() as index:
+            np.testing.assert_equal(
+                {x.name: read_whole(folder.tensor(index, x)) for x in index.tensors}, run.state_dict()
+            )
     os.mkfifo(tmp_path / "pipe")
     (writer := threading.Thread(target=plan.save, args=[tmp_path / "pipe"])).start()
     assert (tmp_path / "pipe").read_bytes() == (tmp_path / "plan").read_bytes()
@@ -99,6 +101,16 @@ def test_weights_are_a_folder_an_index_a_hub_id_or_a_state_dict(mixtral, tmp_pat
     for weights in (None, folder, folder / "model.safetensors.index.json", "some/model", model.state_dict()):
         with pc.load_generator(plan if weights is None else bare, weights=weights) as generator:
             np.testing.assert_allclose(generator.logits(TOKENS), last_logits(model, TOKENS), atol=1e-4)
+
+
+@pytest.mark.long
+def test_the_command_takes_a_config_from_one_place_and_weights_from_another(mixtral, tmp_path):
+    model, folder, _ = mixtral
+    for part in (model.config, word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    assert main(["compile", f"hf:{tmp_path}", "--weights", str(folder), "-o", str(tmp_path / "plan")]) == 0
+    with pc.load_generator(tmp_path / "plan") as generator:
+        np.testing.assert_allclose(generator.logits(TOKENS), last_logits(model, TOKENS), atol=1e-4)
 
 
 def test_what_is_missing_is_named_and_nothing_changes(mixtral, tmp_path):

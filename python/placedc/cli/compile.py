@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 import placedc
-from placedc.cli.loading import is_language_model, named_number
+from placedc.cli.loading import add_weights_argument, is_language_model, named_number
 from placedc.cli.tensor_files import require_output
 from placedc.errors import CompileError
 from placedc.layout import as_sbp
@@ -49,12 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text-only", action="store_true", help="for hf:MODEL, drop its encoders of images and sound")
     parser.add_argument("--cpu", default="native", help="an LLVM name such as x86-64-v3 (default: native)")
     parser.add_argument("--gpu", help="such as sm_90 or sm_80,sm_90 (default: sm_80,sm_89,sm_90,sm_100)")
+    add_weights_argument(parser, "model")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the plan")
     parser.add_argument("--dump-ir", metavar="FOLDER", help="write the IR after every pass")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    require_output(arguments.output, arguments.model, arguments.layout, arguments.hardware)
+    require_output(arguments.output, arguments.model, arguments.layout, arguments.hardware, arguments.weights)
     if arguments.save_layout:
         require_output(arguments.save_layout, arguments.model, arguments.output, arguments.hardware)
     plan = _compiler(arguments)(
@@ -70,6 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
         layout=arguments.layout,
         cpu=arguments.cpu,
         gpu=arguments.gpu,
+        weights=arguments.weights,
         dump_ir=arguments.dump_ir,
     )
     plan.save(arguments.output, weights=not arguments.no_weights)

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import placedc
-from placedc.cli.loading import add_thread_arguments
+from placedc.cli.loading import add_thread_arguments, add_weights_argument
 from placedc.cli.run import world_communicator
 from placedc.errors import InputError
 from placedc.text.generator import Prompt
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeat")
-    parser.add_argument("--weights", metavar="FILE", help="a .safetensors file to use in place of the plan's weights")
+    add_weights_argument(parser)
     add_thread_arguments(parser)
     parser.add_argument("--mpi", action="store_true", help="run one rank in each process that mpiexec has started")
 

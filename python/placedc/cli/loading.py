@@ -17,7 +17,7 @@ from placedc.plan.signature import Signature
 
 def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--entry", metavar="NAME", help="which entry to call, if the plan has several")
-    parser.add_argument("--weights", metavar="FILE", help="a .safetensors file to use in place of the plan's weights")
+    add_weights_argument(parser)
     add_thread_arguments(parser)
     parser.add_argument("--seed", type=int, metavar="N", help="makes random values repeat")
 
@@ -26,6 +26,11 @@ def add_thread_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="for all ranks together (default: one a core)")
     about = "the cores of each cpu rank, such as 0-7/8-15, or any (default: ranks are dealt over the NUMA nodes)"
     parser.add_argument("--cpus", metavar="CORES", help=about)
+
+
+def add_weights_argument(parser: argparse.ArgumentParser, whose: str = "plan") -> None:
+    about = f"a .safetensors file, an index, a folder or a hub id, to use in place of the {whose}'s weights"
+    parser.add_argument("--weights", metavar="FROM", help=about)
 
 
 def add_size_argument(parser: argparse.ArgumentParser, default: str) -> None:

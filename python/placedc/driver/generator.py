@@ -54,9 +54,9 @@ def compile_generator(
     The other options are those of `pc.compile`.
     """
     if isinstance(model, str | os.PathLike):
-        name, (model, weights) = model, load_model(model, text_only)
-        if options.get("weights") is None and options.get("init") is None:
-            options["weights"] = weights
+        is_supplied = options.get("weights") is not None or options.get("init") is not None
+        name, (model, weights) = model, load_model(model, text_only, with_weights=not is_supplied)
+        options = options if is_supplied else options | {"weights": weights}
         tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     require_causal_model(model, text_only)
     settings, scalings = tokenizer_settings(tokenizer), scalings_of(model)

@@ -32,13 +32,17 @@ _PACKED_METHODS = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}
 _CROSS_ATTENTION = re.compile(r"(?:^|\.)(?:encoder_attn|cross_?att\w*)$")
 
 
-def load_model(name: Name, text_only: bool) -> tuple[transformers.PreTrainedModel, dict[str, LazyArray] | None]:
+def load_model(
+    name: Name, text_only: bool, with_weights: bool = True
+) -> tuple[transformers.PreTrainedModel, dict[str, LazyArray] | None]:
     """In fp32, on the meta device, and its unread weights. Only what is not in plain safetensors is loaded whole."""
     if is_gguf(name):
         return model_of(GgufFile(name))
     # The config comes first: a class for the decoder alone rewrites it to say that there is no encoder.
     _require_no_encoder(config := _load(name, transformers.AutoConfig), os.fspath(name), text_only)
     _require_unpacked(config, os.fspath(name))
+    if not with_weights:
+        return _structure(name, config), None
     if _is_plain(name, config) and (tensors := find_tensors(name, CompileError)) is not None:
         model = _structure(name, config)
         if (weights := _weights(name, model, tensors)) is not None:

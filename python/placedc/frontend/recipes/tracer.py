@@ -61,7 +61,9 @@ class Tracer(TorchDispatchMode):
             if not self._is_lazy(tensor):
                 return tensor
             if not is_constant(recipe := self.read(tensor)):
-                raise CompileError("it takes a number from a tensor whose values are not known until the plan is loaded")
+                raise CompileError(
+                    "it takes a number from a tensor whose values are not known until the plan is loaded"
+                )
             return value_of(recipe, tensor)
 
     def write(self, tensor: torch.Tensor, recipe: Recipe) -> torch.Tensor:
