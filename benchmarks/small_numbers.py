@@ -21,8 +21,8 @@ import placedc as pc
 # Layers, width, feed-forward width, heads, heads of keys, words.
 SHAPES = {
     "552M": (8, 2048, 8192, 32, 8, 32000),
-    "400M-wide": (3, 3072, 8192, 24, 8, 32000),
-    "204M-deep": (16, 960, 2560, 15, 5, 49152),
+    "250M-wide": (3, 2560, 6912, 20, 4, 16384),
+    "165M-deep": (12, 960, 2560, 15, 5, 49152),
 }
 RIVALS = {"int4": "Q4_0", "w8a8": "Q8_0"}
 PROMPT, NEW, LONG, CACHE = 512, 48, 3072, 4096

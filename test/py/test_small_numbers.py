@@ -40,7 +40,8 @@ FORMATS = [
 def rounded_activations(x, group, dim=-1):
     groups = x.movedim(dim, -1).unflatten(-1, (-1, group))
     peak = groups.abs().amax(-1, keepdim=True).clamp(min=2**-120)
-    return ((groups * (torch.tensor(127.0) / peak)).round() * (peak / 127)).flatten(-2).movedim(-1, dim)
+    codes = (groups.double() * (torch.tensor(127.0) / peak)).round().float()  # the product is not rounded first
+    return (codes * (peak / 127)).flatten(-2).movedim(-1, dim)
 
 
 def as_rounded(model, run):
@@ -80,6 +81,8 @@ def test_int4_is_nearer_than_scaling_by_the_largest_weight():
     scales = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
     plain = np.square(np.rint(groups / scales).clip(-8, 7) * scales - groups).sum()
     assert np.square(encoding.decode("w", stored.__getitem__) - weight).sum() < 0.8 * plain
+    again = encoding.encode("w", decoded := encoding.decode("w", stored.__getitem__), PlanError)
+    np.testing.assert_equal(encoding.decode("w", again.__getitem__), decoded)
     # A piece of the channels is rounded as it is in the whole.
     np.testing.assert_equal(encoding.encode("w", weight[5:9], PlanError), {key: x[5:9] for key, x in stored.items()})
 
@@ -134,7 +137,7 @@ def test_every_layout_rounds_alike(precision, tmp_path):
         assert_matches(whole(ids), model(ids).detach(), 0.03 if precision == "w8a8" else 0.2)
         split.save_state(tmp_path / "state")
         whole.load_state(tmp_path / "state")
-        assert_matches(whole(ids), expected(ids), 0.02)
+        assert_matches(whole(ids), expected(ids), 3e-3)
 
 
 def test_convolutions_round_each_pixel():

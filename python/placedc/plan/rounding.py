@@ -10,6 +10,7 @@ Numbers = dict[FieldName, np.ndarray]
 
 # Where a run's largest weight may go, in steps past the lowest code. Beyond 0 it is clipped, for the sake of the rest.
 _REACHES = (0, -0.5, 0.5, -1)
+_OFF_GRID = 1e-3
 
 
 def can_round(format_: BlockFormat) -> bool:
@@ -36,12 +37,19 @@ def round_blocks(weights: np.ndarray, format_: BlockFormat) -> tuple[Numbers, np
         candidates = ((peaks / -(format_.zero + reach)).astype(np.float16) for reach in _REACHES)
         scales = _best(groups, candidates, format_.zero)
         return {"codes": _codes(groups, scales, format_.zero, weights.shape), "scales": scales}, None
-    # The largest weight of a run takes the lowest code, under the highest sub-scale.
+    # A run's largest weight takes the lowest code and the highest sub-scale, so rounding again finds the same scale.
     runs = peaks.reshape(-1, (format_.run or weights.shape[1]) // span)
-    scales = (_peaks(runs, 1) / -128).astype(np.float16 if format_.run else np.float32)
+    tops = _peaks(runs, 1)
+    scales = (tops / -128).astype(np.float16 if format_.run else np.float32)
     units = _divisor(scales).repeat(runs.shape[1])
     groups /= units
     subscales = _best(groups, _subscales(peaks / units, format_.zero), format_.zero)
+    # Weights that were rounded before, as a checkpoint's are, must stay as they are. For them every sub-scale is tried.
+    most, firsts = 128 // format_.zero, groups[:, :: runs.shape[1]]
+    if (again := (np.abs(firsts - np.rint(firsts)).max(0) < _OFF_GRID).repeat(runs.shape[1])).any():
+        every = (np.full(again.sum(), subscale, np.float32) for subscale in range(1 - most, most + 1) if subscale)
+        subscales[again] = _best(np.compress(again, groups, 1), every, format_.zero)
+    subscales[peaks == tops.repeat(runs.shape[1])] = most
     numbers: Numbers = {"codes": _codes(groups, subscales, format_.zero, weights.shape), "subscales": subscales}
     return (numbers | {"scales": scales}, None) if format_.run else (numbers, scales)
 
