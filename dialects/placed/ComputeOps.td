@@ -102,9 +102,27 @@ def Placed_MatmulOp : Placed_ValueOp<"matmul"> {
   let description = [{
     The rank of `rhs` gives the number of batch dimensions. 16-bit floats accumulate in `f32`.
     The result of 16-bit operands may be `f32`, and is then not rounded.
+
+    With `groups`, which is [batch...], `rhs` is [groups, k, n], and each batch takes the matrix that its number picks.
+    A number out of range gives zeros. `group_count` is how many there are on all ranks together. `sort-groups` leaves
+    one batch dimension, no number out of range, and no `group_count`.
   }];
-  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs);
-  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, Optional<Placed_Indices>:$groups,
+                       OptionalAttr<I64Attr>:$group_count);
+  let assemblyFormat = [{
+    $lhs `,` $rhs (`by` `(` $groups^ `:` type($groups) `)`)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)
+  }];
+}
+
+def Placed_GroupedOuterOp : Placed_ValueOp<"grouped_outer"> {
+  let summary = "[rows..., k] and [rows..., n] -> [groups, k, n]: for each group, the sum of its rows' outer products";
+  let description = [{
+    That is the gradient of the matrices of a `matmul` with `groups`. `like` is those matrices. It is not read, but
+    keeps each gradient on the rank that has the matrix. A row whose group is out of range is dropped.
+  }];
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, Placed_Indices:$groups, Placed_Tensor:$like,
+                       I64Attr:$group_count);
+  let assemblyFormat = "$lhs `,` $rhs `by` $groups `like` $like attr-dict `:` type(operands) `->` type($result)";
 }
 
 def Placed_DequantizeOp : Placed_ValueOp<"dequantize"> {

@@ -16,6 +16,15 @@ def Placed_BoxingOp : Placed_ValueOp<"boxing"> {
   let assemblyFormat = "$input attr-dict `:` type($input) `to` type($result)";
 }
 
+def Placed_RelabelOp : Placed_ValueOp<"relabel"> {
+  let summary = "The same shards under another layout, with nothing sent";
+  let description = [{
+    It makes each rank's term of a partial sum seem broadcast, and back. In between, the replicas differ.
+  }];
+  let arguments = (ins Placed_Tensor:$input);
+  let assemblyFormat = "$input attr-dict `:` type($input) `to` type($result)";
+}
+
 def Placed_ToLocalOp : Placed_ValueOp<"to_local"> {
   let summary = "The shard that `rank` holds when the input has `layout`";
   let description = [{ The result lives on that rank alone. `local_map` is this op, then `from_local`. }];

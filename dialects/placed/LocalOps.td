@@ -102,9 +102,11 @@ def Placed_PackedMatmulOp : Placed_ValueOp<"packed_matmul"> {
     panel are multiplied at a time, and their elements alternate unless `rows_apart` is set. With a `format`, as
     `dequantize` has, the panels hold blocks of words and `lhs` is what `quantize` gives.
   }];
-  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, UnitAttr:$rows_apart,
+  let arguments = (ins Placed_Tensor:$lhs, Placed_Tensor:$rhs, Optional<Placed_Indices>:$groups, UnitAttr:$rows_apart,
                        OptionalAttr<DenseI64ArrayAttr>:$format);
-  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)";
+  let assemblyFormat = [{
+    $lhs `,` $rhs (`by` `(` $groups^ `:` type($groups) `)`)? attr-dict `:` type($lhs) `,` type($rhs) `->` type($result)
+  }];
 }
 
 def Placed_RepairProductOp : Placed_ValueOp<"repair_product", [AllTypesMatch<["estimate", "result"]>,

@@ -46,6 +46,9 @@ static bool hasLayout(Value value) {
   auto extents = dyn_cast_if_present<ExtentsAttr>(encoding);
   return isa_and_present<LayoutAttr>(extents ? extents.getWhere() : encoding);
 }
+static bool startsWith(ArrayRef<int64_t> sizes, ArrayRef<int64_t> first) {
+  return sizes.take_front(first.size()) == first;
+}
 static Shape join(ArrayRef<int64_t> a, ArrayRef<int64_t> b) {
   return llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(a, b));
 }
@@ -137,14 +140,30 @@ LogicalResult SortOp::verify() {
 
 LogicalResult MatmulOp::verify() {
   ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
-  if (rhs.size() < 2 || lhs.size() < rhs.size())
+  if (getGroups() && (rhs.size() != 3 || lhs.empty() || !startsWith(lhs.drop_back(), shapeOf(getGroups()))))
+    return emitOpError("needs a right operand of rank 3, and a group for each batch of the left one");
+  if (!getGroups() && (rhs.size() < 2 || lhs.size() < rhs.size()))
     return emitOpError("needs a right operand of rank 2 or more, and a left one of at least that rank");
-  Shape fitting = join(lhs.take_front(rhs.size() - 2), {lhs.back(), rhs.back()});
+  Shape fitting = join((getGroups() ? rhs : lhs).take_front(rhs.size() - 2), {lhs.back(), rhs.back()});
   Type element = elementOf(getLhs());
   bool isWidened = (element.isF16() || element.isBF16()) && elementOf(getResult()).isF32();
   Type result = isWidened ? elementOf(getResult()) : element;
   return failure(failed(expect(*this, "a right operand", getRhs(), fitting, element)) ||
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), rhs.back()), result)));
+}
+
+LogicalResult GroupedOuterOp::verify() {
+  ArrayRef<int64_t> rows = shapeOf(getGroups()), like = shapeOf(getLike());
+  if (like.size() != 3)
+    return emitOpError("needs matrices of rank 3");
+  Type element = elementOf(getLhs());
+  return failure(failed(expect(*this, "a left operand", getLhs(), join(rows, like[1]), element)) ||
+                 failed(expect(*this, "a right operand", getRhs(), join(rows, like[2]), element)) ||
+                 failed(expect(*this, "a result", getResult(), like, elementOf(getResult()))));
+}
+
+LogicalResult RelabelOp::verify() {
+  return expect(*this, "a result", getResult(), shapeOf(getInput()), elementOf(getInput()));
 }
 
 LogicalResult DequantizeOp::verify() {
@@ -388,7 +407,7 @@ LogicalResult PackedMatmulOp::verify() {
     return emitOpError("needs panels of rank 3 or more, and a left operand and a result to match");
   int64_t panels = varies(result.back()) ? rhs[rhs.size() - 3] : llvm::divideCeilSigned(result.back(), rhs.back());
   int64_t depth = getFormat() ? rhs[rhs.size() - 2] : lhs.back();
-  Shape fitting = join(lhs.take_front(rhs.size() - 3), {panels, depth, rhs.back()});
+  Shape fitting = join((getGroups() ? rhs : lhs).take_front(rhs.size() - 3), {panels, depth, rhs.back()});
   return failure(failed(expect(*this, "panels", getRhs(), fitting, elementOf(getRhs()))) ||
                  failed(expect(*this, "a result", getResult(), join(lhs.drop_back(), result.back()),
                                elementOf(getResult()))));

@@ -58,6 +58,10 @@ class Emitter:
             return self.at(op.input, view[op](op, position))
         return self.nest.cached(value, position, lambda: _emit[op](self, op, position))
 
+    def matrix_of(self, op: placed.MatmulOp | placed.PackedMatmulOp, batch: Index) -> Index:
+        """Which matrix of the right operand a batch is multiplied by."""
+        return batch if op.groups is None else self.nest.bind(self.at(op.groups, (batch,)), shape_of(op.rhs)[0])
+
     def look_up(self, op: placed.GatherOp | placed.ScatterOp, picks: Position) -> tuple[list[Index], Register]:
         """The indices of a gather or a scatter, forced into range, and whether they were in it."""
         indices, valid = [], constant(1, elements.register_type(dtypes.BOOL))

@@ -15,7 +15,7 @@ from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.types import dtype_of, integer, sbp_from, shape_of, size_attribute, tensor_type, where_of
 from placedc.layout import Layout, Sbp, Shape
-from placedc.sizes import Extent, Positions, Size, ceil_div, length, maximum, size_text, span
+from placedc.sizes import Extent, Positions, Size, ceil_div, length, maximum, size_text, span, static
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # The scalar function of each combiner.
@@ -141,8 +141,14 @@ def sort(x: ir.Value, descending: bool = False) -> ir.Value:
     return placed.SortOp(tensor_type(shape_of(x), dtypes.INT64), x, descending=descending).result
 
 
-def matmul(lhs: ir.Value, rhs: ir.Value) -> ir.Value:
-    return placed.MatmulOp(_like(lhs, (*shape_of(lhs)[:-1], shape_of(rhs)[-1])), lhs, rhs).result
+def matmul(lhs: ir.Value, rhs: ir.Value, groups: ir.Value | None = None) -> ir.Value:
+    result = _like(lhs, (*shape_of(lhs)[:-1], shape_of(rhs)[-1]))
+    count = None if groups is None else static(shape_of(rhs)[0])
+    return placed.MatmulOp(result, lhs, rhs, groups=groups, group_count=count).result
+
+
+def grouped_outer(lhs: ir.Value, rhs: ir.Value, groups: ir.Value, like: ir.Value) -> ir.Value:
+    return placed.GroupedOuterOp(_like(lhs, shape_of(like)), lhs, rhs, groups, like, static(shape_of(like)[0])).result
 
 
 def masked_sum(mask: ir.Value, x: ir.Value, enabled: ir.Value) -> ir.Value:

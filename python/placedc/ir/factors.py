@@ -20,6 +20,7 @@ class Factor(NamedTuple):
     combiner: str | None = None  # of a factor that the result lacks: splitting it leaves a partial
     splittable: bool = True
     contiguous: bool = False  # each rank's part must be one run
+    stays: bool = False  # if it is split, the other operands come to it, whatever that costs
 
 
 Dim = tuple[Factor, ...]  # most significant first; a dimension with no factors cannot be split

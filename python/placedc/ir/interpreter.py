@@ -154,10 +154,21 @@ def _sort(op: placed.SortOp, shape: Shape, x: Array) -> Array:
     return shape[-1] - 1 - np.argsort(_wide(x)[..., ::-1], kind="stable")[..., ::-1]
 
 
-def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array) -> Array:
+def _matmul(op: placed.MatmulOp, shape: Shape, lhs: Array, rhs: Array, groups: Array | None = None) -> Array:
+    if groups is not None:
+        result = np.zeros(shape, _wide(lhs).dtype)
+        for number, matrix in enumerate(rhs):
+            result[groups == number] = _wide(lhs[groups == number]) @ _wide(matrix)
+        return result
     batch = rhs.ndim - 2
     rows = lhs.reshape(*lhs.shape[:batch], math.prod(lhs.shape[batch:-1]), lhs.shape[-1])
     return (_wide(rows) @ _wide(rhs)).reshape(shape)
+
+
+def _grouped_outer(
+    op: placed.GroupedOuterOp, shape: Shape, lhs: Array, rhs: Array, groups: Array, like: Array
+) -> Array:
+    return np.reshape([_wide(lhs[groups == x]).T @ _wide(rhs[groups == x]) for x in range(len(like))], shape)
 
 
 def _masked_sum(op: placed.MaskedSumOp, shape: Shape, mask: Array, x: Array, enabled: Array) -> Array:
@@ -301,6 +312,7 @@ _SEMANTICS: dict[type, Callable[..., Any]] = {
     placed.ScanOp: lambda op, shape, x: COMBINE[op.combiner.value].accumulate(_wide(x), -1),
     placed.SortOp: _sort,
     placed.MatmulOp: _matmul,
+    placed.GroupedOuterOp: _grouped_outer,
     placed.DequantizeOp: lambda op, shape, words: format_from(op.format).dequantize(words, op.dim.value),
     placed.MaskedSumOp: _masked_sum,
     placed.AttentionOp: _attention,

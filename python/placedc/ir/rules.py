@@ -113,9 +113,24 @@ def along_last_dimension(op: placed.ScanOp | placed.SortOp) -> Factors:
 @rule(placed.MatmulOp)
 def matmul(op: placed.MatmulOp) -> Factors:
     lhs, rhs = shape_of(op.lhs), shape_of(op.rhs)
-    batch, m = each("b", rhs[:-2]), each("m", lhs[len(rhs) - 2 : -1])
-    k, n = each("k", lhs[-1:], "sum"), each("n", rhs[-1:])
-    return Factors((batch + m + k, batch + k + n), batch + m + n)
+    batch = each("b", rhs[:-2] if op.groups is None else shape_of(op.groups))
+    m, k, n = each("m", lhs[len(batch) : -1]), each("k", lhs[-1:], "sum"), each("n", rhs[-1:])
+    if op.groups is None:
+        return Factors((batch + m + k, batch + k + n), batch + m + n)
+    return Factors((batch + m + k, _experts(rhs[0], "sum") + k + n, batch), batch + m + n)
+
+
+@rule(placed.GroupedOuterOp)
+def grouped_outer(op: placed.GroupedOuterOp) -> Factors:
+    count, *matrix = shape_of(op.result)
+    rows, (k, n) = each("r", shape_of(op.groups), "sum"), each("d", matrix)
+    result = (*_experts(count, None), k, n)
+    return Factors(((*rows, k), (*rows, n), rows, result), result)
+
+
+def _experts(count: Size, combiner: str | None) -> Dims:
+    """As in a gather, a rank gives zeros for the rows of the experts that it lacks."""
+    return ((Factor("e", count, combiner, contiguous=True, stays=True),),)
 
 
 @rule(placed.DequantizeOp)

@@ -11,6 +11,8 @@ from placedc.ir.functions import body_ops, class_of
 from placedc.ir.types import shape_of, size_from, where_of
 from placedc.sizes import Size, Symbol, symbols_in
 
+BLOCK_COUNT = "placedc_blocks"  # and a number: the symbols of `sort-groups`
+
 
 def symbols_named_by(op: ir.OpView) -> list[Symbol]:
     """In its types, its attributes and its regions. An op that names any is no constant, whatever its operands."""

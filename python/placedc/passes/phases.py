@@ -27,6 +27,7 @@ from placedc.passes.local.overlap_exchanges import overlap_exchanges
 from placedc.passes.local.partition import partition
 from placedc.passes.local.scatter_in_place import scatter_in_place
 from placedc.passes.local.simplify import simplify
+from placedc.passes.local.sort_groups import sort_groups
 from placedc.passes.local.split_reductions import split_reductions
 from placedc.passes.local.undo_scatters import undo_scatters
 from placedc.passes.local.verify import verify_local
@@ -52,6 +53,7 @@ from placedc.passes.shard.bucket_boxings import bucket_boxings
 from placedc.passes.shard.commit_state import commit_state
 from placedc.passes.shard.infer_sbp import infer_sbp
 from placedc.passes.shard.insert_boxing import insert_boxing
+from placedc.passes.shard.keep_at_experts import keep_at_experts
 from placedc.passes.shard.narrow_matmuls import narrow_matmuls
 from placedc.passes.shard.search_sbp import search_sbp
 from placedc.passes.shard.verify import verify_shard
@@ -121,6 +123,7 @@ SHARD = Phase(
     (
         search_sbp,
         infer_sbp,
+        keep_at_experts,
         insert_boxing,
         commit_state,
         widen_partials,
@@ -135,6 +138,7 @@ LOCAL = Phase(
         outline_loops,
         partition,
         legalize,
+        sort_groups,
         simplify,
         hoist_slices,
         narrow_attention,

@@ -20,6 +20,8 @@ OP_LIFETIMES: dict[type, Lifetime] = {
     placed.ToLocalOp: Lifetime("import", "local"),
     placed.FromLocalOp: Lifetime("import", "local"),
     **dict.fromkeys(LOOP_OPS, Lifetime("import", "local")),
+    placed.GroupedOuterOp: Lifetime("import", "local"),
+    placed.RelabelOp: Lifetime("shard", "local"),
     placed.BoxingOp: Lifetime("shard", "local"),
     placed.PerWorkerOp: Lifetime("local"),
     placed.DynamicSliceOp: Lifetime("local"),

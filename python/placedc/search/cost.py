@@ -46,6 +46,10 @@ def op_seconds(op: ir.OpView, shapes: Sequence[Shape], device: Device, pieces: i
     flops, streamed, copied, touched = 0, 0, 0, sizes[-1]
     if isinstance(op, placed.MatmulOp):
         flops, streamed, copied = 2 * sizes[-1] * dims[0][-1], sizes[1] * pieces, sizes[1] * packs
+        if op.groups is not None:  # no more matrices are read than there are rows
+            streamed = min(streamed, sizes[2] * math.prod(dims[1][1:]))
+    elif isinstance(op, placed.GroupedOuterOp):
+        flops, streamed = 2 * sizes[0] * dims[1][-1], sizes[-1]
     elif isinstance(op, placed.AttentionOp):
         flops, streamed = 2 * (sizes[0] + sizes[-1]) * dims[1][1], sizes[1] + sizes[2]
     elif isinstance(op, placed.AttentionGradientOp):

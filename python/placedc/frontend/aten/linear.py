@@ -2,6 +2,10 @@
 
 import math
 
+import torch
+
+import placedc.frontend.experts  # noqa: F401 (defines the ops)
+from placedc import dtypes
 from placedc.frontend.aten.normalization import softmax_of
 from placedc.frontend.aten.random import dropped_out
 from placedc.frontend.aten.table import Call, aten, lowers
@@ -24,6 +28,17 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
         varying.pop()
     b = b.reshape((*varying, *b.shape[-2:])).expand((*batch[: len(varying)], *b.shape[-2:]))
     return a.expand((*batch, *a.shape[-2:])) @ b
+
+
+@lowers(torch.ops.placedc.routed_product)
+def routed_product(call: Call, rows: Value, matrices: Value, groups: Value) -> Value:
+    return Value(build.matmul(rows.spelt(groups.shape).ir, matrices.ir, groups.cast(dtypes.INT64).ir))
+
+
+@lowers(torch.ops.placedc.grouped_outer)
+def grouped_outer(call: Call, lhs: Value, rhs: Value, groups: Value, like: Value) -> Value:
+    lhs, rhs = lhs.spelt(groups.shape), rhs.spelt(groups.shape)
+    return Value(build.grouped_outer(lhs.ir, rhs.ir, groups.cast(dtypes.INT64).ir, like.ir))
 
 
 @lowers(aten.linear)

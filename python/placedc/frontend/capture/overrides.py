@@ -21,9 +21,11 @@ from placedc.frontend.capture.guards import sizes_as_ints
 from placedc.frontend.capture.randomness import GeneratorModel, refused_draws
 from placedc.frontend.capture.user_code import UserCode
 from placedc.frontend.differentiable import STAND_INS
+from placedc.frontend.experts import experts_replacements, grouped_mm
 from placedc.frontend.recurrent import RECURRENT
 
 _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
+_ALWAYS_REPLACED = {**RECURRENT, torch.ops.aten._grouped_mm.default: grouped_mm}
 
 
 @contextlib.contextmanager
@@ -69,12 +71,13 @@ def overridden(user_code: UserCode, generator: GeneratorModel, is_grad_enabled: 
         patch.object(function, "apply", classmethod(apply)),
         patch.object(torch.random, "default_generator", generator),
         *(replaced(*draw) for draw in refused_draws(user_code.recorder)),
+        *(replaced(*each) for each in experts_replacements()),
         replaced(torch.nn.modules.transformer, "_detect_is_causal_mask", transformer.trust_the_hint),
         replaced(encoder, "forward", functools.partial(transformer.encoder_forward, encoder.forward, wants_gradients)),
         replaced(torch.no_grad, "__enter__", enter_region),
         replaced(torch.no_grad, "__exit__", leave_region),
         *(replaced(FunctionalTensor, x, getattr(torch.Tensor, x)) for x in ("__bool__", "tolist", "cuda")),
-        *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *RECURRENT}),
+        *(_autograd_kernel(op) for op in {*whole_composites(), *STAND_INS, *_ALWAYS_REPLACED}),
     ]
     with contextlib.ExitStack() as stack:
         for context in contexts:
@@ -90,8 +93,8 @@ def _autograd_kernel(op: OpOverload) -> Iterator[None]:
     is_running = threading.local()
 
     def kernel(key: Any, *args: Any, **kwargs: Any) -> Any:
-        if op in RECURRENT:
-            return RECURRENT[op](*args, **kwargs)
+        if op in _ALWAYS_REPLACED:
+            return _ALWAYS_REPLACED[op](*args, **kwargs)
         tensors = (x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, torch.Tensor))
         is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if not is_differentiated and (op in whole_composites() or not op._can_decompose()):

@@ -5,6 +5,7 @@ After:   set_size "share" = (n + 1) // 2;  kernel rows (alias %a) : tensor<share
          set_size "share" = n // 2;        kernel rows (alias %b) : tensor<share>
 
 Equal kernels compile once. One that also names n itself stays as it is: its indices may depend on how the two relate.
+Each layer's number of blocks, from `sort-groups`, gives way to one symbol likewise.
 """
 
 import functools
@@ -20,28 +21,35 @@ from placedc.ir.dialect import placed
 from placedc.ir.downcast import downcast
 from placedc.ir.functions import body_ops, functions
 from placedc.ir.rewrite import before, users
-from placedc.ir.symbols import sizes_named_by
+from placedc.ir.symbols import BLOCK_COUNT, sizes_named_by
 from placedc.ir.types import dtype_of, shape_of, size_attribute, size_from, tensor_type
 from placedc.passes.options import Options
 from placedc.passes.verification import nested_ops
 from placedc.sizes import Extent, Size, SizeError, lower, symbol, symbols_in
 from placedc.sizes.arithmetic import substitute
-from placedc.sizes.extent import Floor, terms_of
+from placedc.sizes.extent import Atom, Floor, terms_of
 
 
 def abstract_shares(module: ir.Module, options: Options) -> None:
     named = list(map(_varying_kernels, functions(module)))
     shares = _shares(size for kernels in named for _, sizes in kernels for size in sizes)
-    for kernels in named if shares else ():
-        computed: dict[Floor, ir.Value] = {}
-        for kernel, sizes in kernels:
-            share = next((x for x in _quotients(sizes) if x in shares and _can_abstract(x, sizes)), None)
+    for function, kernels in zip(functions(module), named, strict=True):
+        computed = _block_counts(function)
+        counts = set(computed)
+        for kernel, sizes in kernels if shares or counts else ():
+            atoms = (*(x for x in symbols_in(sizes) if x in counts), *(x for x in _quotients(sizes) if x in shares))
+            share = next((x for x in atoms if _can_abstract(x, sizes)), None)
             if share is not None:
                 with before(kernel):
                     if share not in computed:
                         computed[share] = _compute(Extent.of(share))
                     build.set_size(_symbol_for(share), computed[share])
                     _rewrite(kernel, functools.partial(substitute, atoms={share: _symbol_for(share)}))
+
+
+def _block_counts(function: func.FuncOp) -> dict[Atom, ir.Value]:
+    setters = (op for op in body_ops(function) if isinstance(op, placed.SetSizeOp))
+    return {x: op.value for op in setters for x in symbols_in([size_from(op.symbol)]) if x.name.startswith(BLOCK_COUNT)}
 
 
 def _varying_kernels(function: func.FuncOp) -> list[tuple[placed.KernelOp, list[Extent]]]:
@@ -64,18 +72,18 @@ def _shares(sizes: Iterable[Extent]) -> set[Floor]:
     return {share for family in families.values() if len(family) > 1 for share in family if share.bounds[0] >= 0}
 
 
-def _symbol_for(share: Floor) -> Extent:
+def _symbol_for(share: Atom) -> Extent:
     return downcast(symbol("placedc_share", 0, share.bounds[1]), Extent)
 
 
-def _can_abstract(share: Floor, sizes: list[Extent]) -> bool:
+def _can_abstract(share: Atom, sizes: list[Extent]) -> bool:
     """The symbol may be 0 where the share cannot, and no size or divisor may then seem negative."""
     try:
         new = [substitute(size, {share: _symbol_for(share)}) for size in sizes]
     except SizeError:
         return False
     keeps_signs = all(lower(after) >= 0 for size, after in zip(sizes, new, strict=True) if lower(size) >= 0)
-    return keeps_signs and set(symbols_in(new)).isdisjoint(symbols_in([share.dividend, share.divisor]))
+    return keeps_signs and set(symbols_in(new)).isdisjoint(symbols_in([Extent.of(share)]))
 
 
 def _compute(size: Size) -> ir.Value:

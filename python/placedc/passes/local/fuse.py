@@ -321,6 +321,8 @@ class _Fuser:
 
     def _read_factors(self, op: placed.MatmulOp | placed.PackedMatmulOp, group: Group) -> None:
         """A CPU kernel reads panels and long runs, a library evenly spaced elements, and a GPU kernel any view."""
+        if op.groups is not None:
+            self._read_operand(op.groups, group)
         if isinstance(op, placed.PackedMatmulOp):
             left = left_of(op)
             self.opaque.add(left.source if is_worth_reading(op, left) else op.lhs)

@@ -129,7 +129,7 @@ class _Localiser:
                 self.shards[op.result] = new
         elif not self._holds(anchor_of(op)):
             return
-        elif isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
+        elif isinstance(op, placed.ToLocalOp | placed.FromLocalOp | placed.RelabelOp):
             self.shards[op.result] = next(self.shards[operand] for operand in op.operands if self._holds(operand))
         else:
             copy = shrunk_copy(op, self._operands(op), [self._type(result) for result in op.results])
@@ -139,15 +139,22 @@ class _Localiser:
 
     def _operands(self, op: ir.OpView) -> list[ir.Value]:
         operands = [self.shards[operand] for operand in op.operands]
-        if isinstance(op, placed.GatherOp | placed.ScatterOp):  # indices count from the start of the rank's own rows
-            layout, shape = layout_of(op.input), shape_of(op.input)
-            cuts = [self.coordinates.cuts(layout, shape, worker.rank) for worker in self.workers]
-            for dim, position in enumerate(range(len(operands) - len(op.indices), len(operands)), start=op.batch.value):
-                starts = [sum(cut.kept.start for cut in own if cut.dim == dim) for own in cuts]
-                if any(starts):
-                    start = build.expand(per_worker(starts), shape_of(operands[position]))
-                    operands[position] = build.elementwise("sub", operands[position], start)
+        for table, dim, position in _lookups(op):  # indices count from the start of the rank's own rows
+            cuts = (self.coordinates.cuts(layout_of(table), shape_of(table), worker.rank) for worker in self.workers)
+            if any(starts := [sum(cut.kept.start for cut in own if cut.dim == dim) for own in cuts]):
+                start = build.expand(per_worker(starts), shape_of(operands[position]))
+                operands[position] = build.elementwise("sub", operands[position], start)
         return operands
+
+
+def _lookups(op: ir.OpView) -> list[tuple[ir.Value, int, int]]:
+    """Each is a table, a dimension of it, and the position of the operand that has indices for that."""
+    if isinstance(op, placed.GatherOp | placed.ScatterOp):
+        first = len(op.operands) - len(op.indices)
+        return [(op.input, op.batch.value + number, first + number) for number in range(len(op.indices))]
+    if isinstance(op, placed.GroupedOuterOp):
+        return [(op.like, 0, 2)]
+    return [(op.rhs, 0, 2)] if isinstance(op, placed.MatmulOp) and op.groups is not None else []
 
 
 def _note_weight(op: placed.ParameterOp, shard: placed.ParameterOp) -> None:

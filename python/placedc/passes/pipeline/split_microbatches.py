@@ -109,7 +109,7 @@ class _Splitter:
         operands = [self._as(operand, sbp) for operand, sbp in zip(op.operands, signature.operands, strict=True)]
         results: list[ir.Value] = []
         # Terms of 16 bits could overflow, and their total would soon stop growing.
-        is_widened = isinstance(signature.result, Partial) and isinstance(op, placed.MatmulOp)
+        is_widened = isinstance(signature.result, Partial) and isinstance(op, placed.MatmulOp | placed.GroupedOuterOp)
         for number, pieces in enumerate(zip(*operands, strict=True)):
             copy = shrunk_copy(op, pieces, [self._type(result, signature.result, number) for result in op.results])
             if is_widened:

@@ -34,7 +34,7 @@ from placedc.search.cost import op_seconds
 
 # The search is quadratic in the number of places at which it may cut.
 MAX_PLACES = 768
-_HEAVY = (placed.MatmulOp, placed.AttentionOp, placed.ScanOp, placed.SortOp)
+_HEAVY = (placed.MatmulOp, placed.GroupedOuterOp, placed.AttentionOp, placed.ScanOp, placed.SortOp)
 
 
 def cut_stages(module: ir.Module, options: Options) -> None:

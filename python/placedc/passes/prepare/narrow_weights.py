@@ -116,7 +116,7 @@ class _Narrow:
             rhs = ViewChain(self.op.result, list(product.views)).applied_to(self._unscaled())
             # Sums of unscaled steps would overflow f16.
             dtype = dtypes.BFLOAT16 if dtype_of(rhs) == dtypes.BFLOAT16 else dtypes.FLOAT32
-            result = build.matmul(build.cast(product.op.lhs, dtype), build.cast(rhs, dtype))
+            result = build.matmul(build.cast(product.op.lhs, dtype), build.cast(rhs, dtype), product.op.groups)
             copy_stage(product.op, defining_op(result))
             replace(product.op, self._widened(result, self._scales_for(product), [len(shape_of(result)) - 1]))
 

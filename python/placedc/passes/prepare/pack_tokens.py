@@ -127,8 +127,9 @@ class _Packer:
 
     def _adds_nothing(self, op: ir.OpView, places: Places) -> bool:
         """Whether the op sums over tokens, and the terms of padding are zeros."""
-        if isinstance(op, placed.MatmulOp) or (isinstance(op, placed.ReduceOp) and op.combiner.value == "sum"):
-            fillers = (self.fillers.of(x, place) for x, place in zip(op.operands, places, strict=False) if place)
+        is_sum = isinstance(op, placed.ReduceOp) and op.combiner.value == "sum"
+        if is_sum or isinstance(op, placed.MatmulOp | placed.GroupedOuterOp):
+            fillers = (self.fillers.of(x, place) for x, place in zip(op.operands[:2], places, strict=False) if place)
             if zeros := [filler for filler in fillers if filler and filler.number == 0]:
                 self._check(min(zeros, key=lambda filler: len(filler.assumptions)))
                 return True

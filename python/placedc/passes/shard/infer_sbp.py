@@ -152,7 +152,7 @@ class _Inference:
             ]
             if len(options) > 1:
                 options.sort(key=lambda option: self._cost(op, option, axis, ranks))
-            chosen[axis] = options[0]
+            chosen[axis] = options[0] if options else factors.replicated()
         return chosen
 
     def _cost(self, op: ir.OpView, signature: Signature, axis: int, ranks: int) -> int:
@@ -234,6 +234,8 @@ def _candidates(factors: Factors, have: tuple[Sbp, ...]) -> tuple[Signature, ...
         if isinstance(sbp, Split)
         for choice in choices_near(dims, sbp)
     ]
+    if staying := [option for option in splits if option.factor and option.factor.stays]:
+        return (staying[0],)
     # A partial passes only if it is one already: making one of a bias would just put off the boxing.
     partials = [
         factors.passing(linear)

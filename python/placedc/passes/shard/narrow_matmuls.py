@@ -23,9 +23,9 @@ def narrow_matmuls(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         settings = settings_of(function)
         for op in body_ops(function) if settings and settings.matmuls == "bf16" else ():
-            if isinstance(op, placed.MatmulOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
+            if isinstance(op, placed.MatmulOp | placed.GroupedOuterOp) and dtype_of(op.lhs) == dtypes.FLOAT32:
                 with before(op):
-                    factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in op.operands]
+                    factors = [placed_cast(factor, dtypes.BFLOAT16) for factor in (op.lhs, op.rhs)]
                     product = copy_op(op, factors, [retyped(op.result, dtypes.BFLOAT16)]).result
                     replace(op, wide := placed_cast(product, dtypes.FLOAT32))
                 if isinstance(layout := where_of(wide), Layout) and layout.placement.device == "cuda":

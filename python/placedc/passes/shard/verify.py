@@ -46,7 +46,7 @@ def _require_rule(op: ir.OpView, layouts: tuple[Layout, ...]) -> None:
     """`layouts` are the operands', and then the result's."""
     if isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
         _require_shards(op, layouts)
-    elif isinstance(op, placed.ParameterOp | placed.BoxingOp) or _are_replicated(layouts):
+    elif isinstance(op, placed.ParameterOp | placed.BoxingOp | placed.RelabelOp) or _are_replicated(layouts):
         return
     elif any(layout.placement != layouts[0].placement for layout in layouts):
         found = " and ".join(dict.fromkeys(str(layout.placement) for layout in layouts))

@@ -45,6 +45,6 @@ def _is_partial(value: ir.Value) -> bool:
 
 def _carries_terms(op: ir.OpView) -> bool:
     """Whether an op on a partial sum passes it on, or combines it. A mapped function takes shards as they are typed."""
-    if isinstance(op, placed.ToLocalOp | placed.FromLocalOp):
+    if isinstance(op, placed.ToLocalOp | placed.FromLocalOp | placed.RelabelOp):
         return False
     return isinstance(op, placed.BoxingOp) or (len(op.results) == 1 and _is_partial(op.result))

@@ -69,7 +69,7 @@ class Matmul:
         # Offsets count a step of the depth, in either operand, as one element.
         self.left_step, self.right_step = self._step()
         self.depth, self.run = self.depth // self.right_step, self.left.run // self.left_step
-        self.batches, self.columns = product(batch), shape_of(op.result)[-1]
+        self.batches, self.columns = product(shape_of(op.result)[: len(batch)]), shape_of(op.result)[-1]
         self.rows = product(shape_of(op.result)[len(batch) : -1])
         self.dtype = dtypes.accumulator(dtype_of(op.result))
         self.lanes = min(target.lanes(self.dtype), self.width)
@@ -141,7 +141,8 @@ class Matmul:
 
     def _block(self, batch: Index, row_block: Index, layer: Index, panel: Index, first: Index, stop: Register) -> None:
         nest, top = self.nest, row_block * self.block_rows
-        weights = ((batch * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
+        matrix = self.frame.emitter.matrix_of(self.op, batch)
+        weights = ((matrix * self.panels + panel) * self.depth + self._depth_at(layer)) * self.width
         upcoming = self._upcoming(weights, layer, panel, first, stop)
         weights = self._stage(weights, layer)
         bottom = nest.compute(top + self.block_rows).at_most(nest.compute(self.rows))

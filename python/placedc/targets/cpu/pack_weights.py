@@ -48,6 +48,9 @@ def pack_weights(module: ir.Module, options: "Options") -> None:
     for op, blocks, found in matmuls:
         with before(op):
             panels = packed[found[0]] if found and packings[_stored(found[0])] == found[1] else None
+            if panels and op.groups is not None:
+                groups = shape_of(op.rhs)[0]
+                panels = build.reshape(panels, (groups, shape_of(panels)[0] // groups, *shape_of(panels)[1:]))
             if blocks:
                 words, format_ = blocks
                 _multiply_blocks(op, panels or _pack(words, _panel_width(words, options.cpu)), format_)
@@ -66,14 +69,15 @@ def _stored_right(
 ) -> tuple[Blocks | None, tuple[placed.ParameterOp, Packing] | None]:
     with before(op):
         blocks = blocks_of(op.rhs)
-    return blocks, _as_packing(blocks.words if blocks else op.rhs, target)
+    return blocks, _as_packing(blocks.words if blocks else op.rhs, op.groups is not None, target)
 
 
 def _multiply_blocks(op: placed.MatmulOp, panels: ir.Value, format_: BlockFormat) -> None:
     if upper(extents_of(op)[1]) <= FEW_ROWS:  # scaling a few sums takes fewer instructions than scaling every code
         format_ = format_._replace(fits_byte=False)
     lhs = quantized_left(with_casts_on_image(op.lhs), format_)
-    replace(op, placed.PackedMatmulOp(op.result.type, lhs, panels, format=format_attribute(format_)).result)
+    packed = placed.PackedMatmulOp(op.result.type, lhs, panels, groups=op.groups, format=format_attribute(format_))
+    replace(op, packed.result)
 
 
 def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool, rows_apart: bool = False) -> None:
@@ -84,7 +88,7 @@ def _multiply(op: placed.MatmulOp, panels: ir.Value, in_pairs: bool, rows_apart:
     readers = [user for user, _ in users(op.result)]
     is_widened = len(readers) == 1 and build.is_cast(readers[0]) and dtype_of(readers[0].result) == wide
     last = readers[0] if is_widened else op
-    replace(last, placed.PackedMatmulOp(last.result.type, lhs, panels, rows_apart=rows_apart).result)
+    replace(last, placed.PackedMatmulOp(last.result.type, lhs, panels, groups=op.groups, rows_apart=rows_apart).result)
 
 
 def _suits_pairs(rhs: ir.Value, target: CpuTarget) -> bool:
@@ -94,7 +98,7 @@ def _suits_pairs(rhs: ir.Value, target: CpuTarget) -> bool:
 def _is_thin(op: placed.MatmulOp) -> bool:
     """Whether panels would be mostly padding, or be packed to be read only once."""
     _, rows, _, columns = extents_of(op)
-    return 1 in (rows, columns)
+    return op.groups is None and 1 in (rows, columns)
 
 
 def _as_reduction(op: placed.MatmulOp) -> ir.Value:
@@ -114,8 +118,11 @@ def _panel_width(rhs: ir.Value, target: CpuTarget) -> int:
     return target.panel_width(estimate(shape_of(rhs)[-1]), dtypes.accumulator(dtype_of(rhs)))
 
 
-def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, Packing] | None:
-    """If `rhs` is a weight that is at most reshaped, transposed, reshaped and widened: the weight, and its packing."""
+def _as_packing(rhs: ir.Value, is_grouped: bool, target: CpuTarget) -> tuple[placed.ParameterOp, Packing] | None:
+    """If `rhs` is a weight that is at most reshaped, transposed, reshaped and widened: the weight, and its packing.
+
+    The matrices of groups lie side by side, so each must be whole panels.
+    """
 
     def through_reshapes(value: ir.Value) -> ir.Value:
         op = producer(value)
@@ -128,11 +135,17 @@ def _as_packing(rhs: ir.Value, target: CpuTarget) -> tuple[placed.ParameterOp, P
     if isinstance(op := producer(value), placed.TransposeOp):
         value, order = op.input, tuple(op.order)
     weight = producer(through_reshapes(value))
-    if len(shape_of(rhs)) != 2 or shape_of(rhs)[1] == 1 or not isinstance(weight, placed.ParameterOp):
+    if len(shape_of(rhs)) != 2 + is_grouped or shape_of(rhs)[-1] == 1 or not isinstance(weight, placed.ParameterOp):
         return None
     in_pairs = _suits_pairs(rhs, target) and dtype_of(weight.result) == dtypes.BFLOAT16
-    columns, shape = static(shape_of(rhs)[1]), static_shape(shape_of(value))
-    return weight, Packing(_panel_width(rhs, target), columns, 1 + in_pairs, shape, order)
+    columns, shape, width = static(shape_of(rhs)[-1]), static_shape(shape_of(value)), _panel_width(rhs, target)
+    if is_grouped:
+        lanes = target.lanes(dtypes.accumulator(dtype_of(rhs)))
+        if columns % lanes or tuple(shape[dim] for dim in order) != shape_of(rhs):
+            return None
+        width = next(fewer for fewer in range(width, 0, -lanes) if columns % fewer == 0)
+        columns, order = columns * shape[order[0]], (order[1], order[0], order[2])
+    return weight, Packing(width, columns, 1 + in_pairs, shape, order)
 
 
 def _store_packed(op: placed.ParameterOp, packing: Packing) -> ir.Value:

@@ -37,7 +37,8 @@ class Strided(NamedTuple):
 def extents_of(op: placed.MatmulOp) -> tuple[Size, Size, Size, Size]:
     """Batches, rows, depth and columns."""
     *batch, depth, columns = shape_of(op.rhs)
-    return product(batch), product(shape_of(op.lhs)[len(batch) : -1]), depth, columns
+    lhs = shape_of(op.lhs)
+    return product(lhs[: len(batch)]), product(lhs[len(batch) : -1]), depth, columns
 
 
 def is_tiled(op: placed.MatmulOp) -> bool:
@@ -47,7 +48,7 @@ def is_tiled(op: placed.MatmulOp) -> bool:
 
 def suits_library(op: placed.MatmulOp) -> bool:
     """Whether cuBLASLt multiplies faster than our own kernel. It has no way to read patches or blocks."""
-    if not is_tiled(op) or any(factor.has_windows or factor.runs for factor in factors_of(op)):
+    if op.groups is not None or not is_tiled(op) or any(factor.has_windows or factor.runs for factor in factors_of(op)):
         return False
     batches, rows, depth, columns, itemsize, widens, _ = problem_of(op)
     if not is_static(*extents_of(op)) or batches > MAX_BATCHES or (widens and rows < MANY_ROWS):

@@ -110,7 +110,7 @@ class _FewRows:
         self.reduction = Reduction(frame.nest, "sum", dtype_of(op.result))
         slices = static(size_of(op.result) // size_of(self.result))
         batches, rows, depth, columns = extents_of(op)
-        self.is_transposed = columns == 1 and rows != 1
+        self.is_transposed = columns == 1 and rows != 1 and op.groups is None
         self.small, large = (op.rhs, op.lhs) if self.is_transposed else (op.lhs, op.rhs)
         runs = None if self.is_transposed else quantized_runs(large, len(shape_of(large)) - 2)
         self.large = _QuantizedStream(frame, large, runs) if runs else _Stream(frame, large)
@@ -140,7 +140,7 @@ class _FewRows:
                 (self.small, self._small_at(Index(), Index(row), self._start(Index())[0]))
                 for row in range(tiles.height)
             ]
-        if not self.large.is_weight:
+        if not self.large.is_weight or self.op.groups is not None:
             self.frame.wait()
         self.emitter.preload(early, self.frame.weights)
         first = self._load(Index(), Index())
@@ -183,6 +183,7 @@ class _FewRows:
         """In the large operand, of the vectors in a tile of each slice."""
         tiles, (start, _) = self.tiles, self._start(step)
         batch, _, first, _ = self._task(turn * tiles.teams + self.team)
+        batch = self.emitter.matrix_of(self.op, batch)
         if tiles.is_across:
             places = [(start + k, first + self.nest.lanes(tiles.wide)) for k in range(tiles.deep)]
         else:

@@ -38,7 +38,7 @@ def _narrow(op: placed.MatmulOp) -> None:
     if is_tiled(op) and quantized_runs(op.rhs, len(shape_of(op.rhs)) - 2):
         op.operands[0], op.operands[1] = _rounded(op.lhs), build.cast(op.rhs, dtypes.BFLOAT16)
         return
-    factors = [_before_widening(operand) for operand in op.operands]
+    factors = [_before_widening(operand) for operand in (op.lhs, op.rhs)]
     floats = {dtype_of(factor) for factor in factors} - {dtypes.INT8}
     is_narrow = is_tiled(op) and floats in ({dtypes.BFLOAT16}, {dtypes.FLOAT16})
     for position, factor in enumerate(factors):

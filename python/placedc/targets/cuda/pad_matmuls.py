@@ -41,7 +41,8 @@ def pad_matmuls(module: ir.Module, options: "Options") -> None:
 
 
 def _is_worth_padding(op: placed.MatmulOp) -> bool:
-    return is_tiled(op) and not is_widened(op) and estimate(product(extents_of(op))) >= WORTH_COPIES
+    is_large = estimate(product(extents_of(op))) >= WORTH_COPIES
+    return op.groups is None and is_tiled(op) and not is_widened(op) and is_large
 
 
 def _lacking(size: Size, like: ir.Value) -> int:

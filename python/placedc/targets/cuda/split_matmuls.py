@@ -41,7 +41,7 @@ def split_matmuls(module: ir.Module, options: "Options") -> None:
 
 
 def _count_parts(op: placed.MatmulOp) -> int:
-    if not dtypes.is_float(dtype_of(op.result)) or suits_library(op):
+    if op.groups is not None or not dtypes.is_float(dtype_of(op.result)) or suits_library(op):
         return 1
     is_fixed = is_static(shape_of(op.lhs)[-1])
     if not is_tiled(op):

@@ -72,9 +72,12 @@ class TiledMatmul:
             self.batch, column, row = unflatten(block, (batches, across, down))
         self.first_row, self.first_column = row * tiling.rows, column * tiling.columns
         lhs, rhs = factors_of(self.op)
+        if self.op.groups is not None:
+            frame.wait()
+        matrix = DeviceEmitter(frame).matrix_of(self.op, self.batch)
         self.left = Ring(frame, lhs, tiling, 0, self.thread, self.batch, self.first_row)
         ring = QuantizedRing if rhs.runs else Ring
-        self.right = ring(frame, rhs, tiling, self.left.end, self.thread, self.batch, self.first_column)
+        self.right = ring(frame, rhs, tiling, self.left.end, self.thread, matrix, self.first_column)
         self.stride = tiling.columns + SUMS_PADDING
         self.sums = frame.overlay(0, tiling.rows * self.stride, dtype_of(self.op.result))
         # With a slot for every step nothing is overwritten. Otherwise one slot is being read while the others fill.
