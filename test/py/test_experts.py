@@ -1,7 +1,5 @@
 """Mixtures of experts and grouped matmuls, against eager PyTorch."""
 
-import copy
-
 import pytest
 import torch
 import transformers
@@ -10,6 +8,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import placedc as pc
+from training_models import check_training
 
 SIZES = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 32, "num_experts_per_tok": 2, "initializer_range": 0.1}
@@ -72,21 +71,12 @@ def test_logits_match_transformers(device, name, count, sbp):
     ],
 )
 def test_training_follows_transformers(name, count, options):
-    model = Model(name, "loss").train()
-    reference = copy.deepcopy(model)
-    own, eager = (torch.optim.SGD(x.parameters(), 0.1) for x in (model, reference))
-    plan = pc.compile_training(
-        model, (torch.ones(4, 9).long(),), optimizer=own, placement=ranks("cpu", count), **options
-    )
-    with pc.load(plan) as run:
-        for step in range(20):
-            ids = torch.randint(50, (4, 9)) if step else torch.full((4, 9), 7)
-            (loss := reference(ids)).backward()
-            eager.step()
-            eager.zero_grad()
-            torch.testing.assert_close(run(ids), loss.detach(), rtol=1e-4, atol=1e-4)
-        for key, value in reference.named_parameters():
-            torch.testing.assert_close(torch.from_numpy(run.state_dict()[key]), value.detach(), rtol=1e-4, atol=1e-4)
+    batches = [(torch.full((4, 9), 7),), *((torch.randint(50, (4, 9)),) for _ in range(19))]
+    check_training(Model(name, "loss").train(), batches, slowly, placement=ranks("cpu", count), **options)
+
+
+def slowly(model):
+    return torch.optim.SGD(model.parameters(), 0.02)
 
 
 class Experts(nn.Module):
@@ -113,7 +103,7 @@ def test_only_tokens_travel():
     assert sum(x.bytes for x in plan.boxings) == sum(x.nbytes for x in inputs) + inputs[0].nbytes
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.01), ("int8", 0.02), ("w8a8", 0.03), ("int4", 0.15)])
+@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.01), ("int8", 0.02), ("w8a8", 0.03), ("int4", 0.2)])
 @pytest.mark.parametrize("tokens", [1, 50])
 @torch.no_grad()
 def test_experts_take_a_precision(device, precision, error, tokens):

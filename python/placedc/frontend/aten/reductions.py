@@ -7,7 +7,8 @@ from placedc import dtypes
 from placedc.frontend.aten.pointwise import power
 from placedc.frontend.aten.table import Call, aten, lowers, prims
 from placedc.frontend.conditions import require
-from placedc.frontend.value import Value, apply, as_value, iota, positions, where
+from placedc.frontend.value import Value, apply, as_value, full, iota, positions, where
+from placedc.ir import build
 from placedc.sizes import is_static, upper
 
 Dims = int | list[int] | None
@@ -164,3 +165,15 @@ def pdist(call: Call, x: Value, order: float) -> Value:
     place = where(row < column, row * (-row + (2 * rows - 3)) / 2 + column - 1, -1)
     first, second = (iota(pairs).scatter("set", [place], index) for index in (row, column))
     return norm_of(x.gather(first) - x.gather(second), order)
+
+
+@lowers(aten.histc)
+def histc(call: Call, x: Value, bins: int, low: float, high: float) -> Value:
+    x, dims = x if x.is_float else x.cast(dtypes.FLOAT64), range(x.ndim)
+    first, last = as_value(low, x.dtype), as_value(high, x.dtype)
+    if low == high and x.size:
+        first, last = x.reduce("min", dims), x.reduce("max", dims)
+    call.check(Value(build.is_finite((last - first).ir)) & (first <= last), "the range of histc must be finite")
+    first, last = where(first.eq(last), first - 1, first), where(first.eq(last), last + 1, last)
+    places = ((x - first) * bins / (last - first)).cast(dtypes.INT64).min(bins - 1)
+    return full([bins], 0, dtypes.INT64).scatter("sum", [where((x >= first) & (x <= last), places, -1)], 1)

@@ -35,6 +35,7 @@ from placedc.ir.types import dtype_of, layout_from, placement_of, set_where, sha
 from placedc.layout import Layout, Partial, Placement, Sbp, Shape, Split, broadcast
 from placedc.layout.routes import moved_on_axis
 from placedc.passes.options import Options
+from placedc.passes.shard.context_parallel import ATTENTIONS, by_balance, resumed
 from placedc.passes.shard.layout_overrides import Overrides
 
 Settled = dict[tuple[str, Placement], Layout]  # weights and state, which all entries share
@@ -61,6 +62,7 @@ class _Inference:
         self.choices: dict[Hashable, list[Signature]] = {}  # by all that they follow from, which layers repeat
         self.signatures: dict[ir.OpView, tuple[Factors, list[Signature]]] = {}
         self.keys: dict[ir.Value, str] = {}
+        self.resumed: dict[ir.Value, Layout] = {}  # what an attention's users take its result for
 
     def slot_layouts(self) -> Slots:
         """A loop's slot should start as an iteration leaves it, or else it is boxed in each."""
@@ -136,21 +138,25 @@ class _Inference:
         if (chosen := self.choices.get(key)) is None:
             chosen = self.choices[key] = self._cheapest(op, factors)
         self._adopt(op, factors, self.overrides.signatures(op, factors, list(chosen)))
+        if isinstance(op, ATTENTIONS):
+            self.resumed[op.result] = resumed(op, self.layouts[op.result], list(map(self._apparent, op.operands)))
+
+    def _apparent(self, value: ir.Value) -> Layout:
+        return self.resumed.get(value) or self.layouts[value]
 
     def _situation(self, value: ir.Value) -> Hashable:
         """All that the cost of boxing the value depends on."""
         source = (op.dims, self._situation(op.input)) if isinstance(op := producer(value), placed.BroadcastOp) else None
-        return value.type, self.layouts[value], self.boxed.get(value), source
+        return value.type, self._apparent(value), self.boxed.get(value), source
 
     def _cheapest(self, op: ir.OpView, factors: Factors) -> list[Signature]:
         mesh = placement_of(anchor_of(op)).mesh
         chosen = [factors.replicated()] * len(mesh)
         for axis, ranks in enumerate(mesh):
-            have = tuple(self.layouts[operand].sbp[axis] for operand in op.operands)
-            options = [
-                option for option in _candidates(factors, have) if self._allows(op, factors, chosen, axis, option)
-            ]
-            if len(options) > 1:
+            have = tuple(self._apparent(operand).sbp[axis] for operand in op.operands)
+            balanced = by_balance(op, factors, have, ranks)
+            options = [x for x in balanced or _candidates(factors, have) if self._allows(op, factors, chosen, axis, x)]
+            if len(options) > 1 and not balanced:
                 options.sort(key=lambda option: self._cost(op, option, axis, ranks))
             chosen[axis] = options[0] if options else factors.replicated()
         return chosen
@@ -160,7 +166,7 @@ class _Inference:
         return sum(self._boxing_cost(operand, sbp, axis, ranks) for operand, sbp in pairs)
 
     def _boxing_cost(self, value: ir.Value, wanted: Sbp, axis: int, ranks: int) -> int:
-        have = self.layouts[value]
+        have = self._apparent(value)
         if isinstance(op := producer(value), placed.BroadcastOp):  # insert-boxing boxes what is broadcast instead
             return self._boxing_cost(op.input, before_broadcast(op, wanted), axis, ranks)
         versions = [have, *(layout for layout in self.boxed.get(value, ()) if layout.placement == have.placement)]

@@ -1,0 +1,47 @@
+"""Attention over a sequence that is split across ranks."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import placedc as pc
+from compare import check
+from placedc.plan.footprint import footprints
+from training_models import check_training
+
+
+class Attention(nn.Module):
+    def __init__(self, heads, groups):
+        super().__init__()
+        self.query, self.key, self.value = (nn.Linear(16, 8 * count) for count in (heads, groups, groups))
+        self.out = nn.Linear(8 * heads, 16)
+
+    def forward(self, x):
+        q, k, v = (part(x).unflatten(-1, (-1, 8)).transpose(1, 2) for part in (self.query, self.key, self.value))
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        y = self.out(y.transpose(1, 2).flatten(2))
+        return y.square().mean() if self.training else y
+
+
+@pytest.mark.parametrize(("heads", "groups", "gathers"), [(4, 2, False), (4, 1, True), (1, 1, True)])
+def test_heads_are_exchanged_where_there_are_enough(device, heads, groups, gathers):
+    model = Attention(heads, groups).eval()
+    plan = check(model, [torch.randn(1, 256, 16)], placement=f"{device}:0,1", sbp={"x": "S(1)"})
+    assert {x.kind for x in plan.boxings} == {"all-to-all", *["all-gather"] * gathers}
+
+
+@pytest.mark.parametrize(("heads", "length"), [(3, 50), (1, 384)])
+def test_training_follows_eager(heads, length):
+    batches = [(torch.randn(2, length, 16),) for _ in range(3)]
+    check_training(Attention(heads, 1), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})
+
+
+def test_the_ranks_share_the_memory():
+    model, x = Attention(4, 2), torch.randn(1, 4096, 16)
+
+    def peak(**options):
+        plan = pc.compile_training(model, (x,), optimizer=torch.optim.SGD(model.parameters(), 0.1), **options)
+        return max(x.working for x in footprints(plan.manifest).values())
+
+    assert peak(placement="cpu:0,1,2,3", sbp={"x": "S(1)"}) < 0.35 * peak()
