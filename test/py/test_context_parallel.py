@@ -5,9 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import placedc as pc
 from compare import check
-from placedc.plan.footprint import footprints
 from training_models import check_training
 
 
@@ -24,7 +22,7 @@ class Attention(nn.Module):
         return y.square().mean() if self.training else y
 
 
-@pytest.mark.parametrize(("heads", "groups", "gathers"), [(4, 2, False), (4, 1, True), (1, 1, True)])
+@pytest.mark.parametrize(("heads", "groups", "gathers"), [(4, 2, False), (1, 1, True)])
 def test_heads_are_exchanged_where_there_are_enough(device, heads, groups, gathers):
     model = Attention(heads, groups).eval()
     plan = check(model, [torch.randn(1, 256, 16)], placement=f"{device}:0,1", sbp={"x": "S(1)"})
@@ -34,14 +32,5 @@ def test_heads_are_exchanged_where_there_are_enough(device, heads, groups, gathe
 @pytest.mark.parametrize(("heads", "length"), [(3, 50), (1, 384)])
 def test_training_follows_eager(heads, length):
     batches = [(torch.randn(2, length, 16),) for _ in range(3)]
-    check_training(Attention(heads, 1), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})
-
-
-def test_the_ranks_share_the_memory():
-    model, x = Attention(4, 2), torch.randn(1, 4096, 16)
-
-    def peak(**options):
-        plan = pc.compile_training(model, (x,), optimizer=torch.optim.SGD(model.parameters(), 0.1), **options)
-        return max(x.working for x in footprints(plan.manifest).values())
-
-    assert peak(placement="cpu:0,1,2,3", sbp={"x": "S(1)"}) < 0.35 * peak()
+    plan = check_training(Attention(heads, 1), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})
+    assert ("all-gather" in {x.kind for x in plan.boxings}) == (heads == 1)

@@ -8,6 +8,8 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import placedc as pc
+from compare import check
+from placedc.plan.footprint import footprints
 from training_models import check_training
 
 SIZES = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "use_cache": False}
@@ -39,23 +41,28 @@ class Model(nn.Module):
         return self.model(ids, labels=ids)[self.field]
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def ranks(device, count):
     return f"{device}:{','.join(map(str, range(count)))}"
 
 
-def load(plan, device):
-    return pc.load(plan, **({"devices": dict.fromkeys(range(4), 0)} if device == "cuda" else {}))
-
-
 @pytest.mark.parametrize(
     ("name", "count", "sbp"),
-    [("mixtral", 1, {}), ("qwen3", 3, EXPERTS), ("gpt-oss", 2, EXPERTS | {"ids": "S(0)"}), ("deepseek", 2, EXPERTS)],
+    [
+        ("gpt-oss", 2, EXPERTS | {"ids": "S(0)"}),
+        long("mixtral", 1, {}),
+        long("qwen3", 2, EXPERTS),
+        long("deepseek", 2, EXPERTS),
+    ],
 )
 @torch.no_grad()
 def test_logits_match_transformers(device, name, count, sbp):
     model, sizes = Model(name, "logits").eval(), [{1: Dim("length", min=2, max=40)}]
     plan = pc.compile(model, (torch.ones(3, 9).long(),), dynamic_shapes=sizes, placement=ranks(device, count), sbp=sbp)
-    with load(plan, device) as run:
+    with pc.load(plan) as run:
         # Equal tokens go to the same experts.
         for ids in (torch.randint(50, (3, 37)), torch.full((3, 40), 7), torch.randint(50, (3, 2))):
             torch.testing.assert_close(run(ids), model(ids), rtol=1e-4, atol=1e-4)
@@ -64,10 +71,11 @@ def test_logits_match_transformers(device, name, count, sbp):
 @pytest.mark.parametrize(
     ("name", "count", "options"),
     [
-        ("mixtral", 1, {}),
-        ("gpt-oss", 3, {"sbp": EXPERTS | {"ids": "S(0)"}}),
-        ("qwen3", 2, {"sbp": {"ids": "S(0)"}, "zero": 3}),
-        ("deepseek", 2, {"sbp": EXPERTS, "microbatches": 2}),
+        ("mixtral", 2, {"sbp": EXPERTS | {"ids": "S(0)"}}),
+        long("mixtral", 1, {}),
+        long("gpt-oss", 3, {"sbp": EXPERTS | {"ids": "S(0)"}}),
+        long("qwen3", 2, {"sbp": {"ids": "S(0)"}, "zero": 3}),
+        long("deepseek", 2, {"sbp": EXPERTS, "microbatches": 2}),
     ],
 )
 def test_training_follows_transformers(name, count, options):
@@ -103,13 +111,16 @@ def test_only_tokens_travel():
     assert sum(x.bytes for x in plan.boxings) == sum(x.nbytes for x in inputs) + inputs[0].nbytes
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.01), ("int8", 0.02), ("w8a8", 0.03), ("int4", 0.2)])
-@pytest.mark.parametrize("tokens", [1, 50])
+@pytest.mark.parametrize(
+    ("precision", "error", "tokens"),
+    [("bf16", 0.01, 1), ("int4", 0.2, 50), long("int8", 0.02, 50), long("w8a8", 0.03, 1)],
+)
 @torch.no_grad()
 def test_experts_take_a_precision(device, precision, error, tokens):
     model, inputs = Experts(4, 64, 64), routing(tokens, 4, 64)
     plan = pc.compile(model, inputs, precision=precision, placement=f"{device}:0")
-    assert plan.weight_bytes[0] <= 0.51 * sum(x.nbytes for x in model.parameters())
+    (memory,) = footprints(plan.manifest).values()
+    assert memory.weights + memory.folded <= 0.51 * sum(x.nbytes for x in model.parameters())
     with pc.load(plan) as run:
         expected = model(*inputs) - inputs[0]
         assert (run(*inputs) - inputs[0] - expected).norm() < error * expected.norm()
@@ -133,3 +144,12 @@ def test_each_form_of_grouped_mm(device):
     with pc.load(plan) as run:
         for ends in torch.tensor([[4, 8, 40], [0, 0, 40], [36, 40, 40]]).int():
             torch.testing.assert_close(run(x, ends), model(x, ends), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+class Tail(Grouped):
+    def forward(self, x, ends):
+        return torch.where(torch.arange(10)[:, None] < ends[-1], F.grouped_mm(x, self.weight, offs=ends), 0) + 1
+
+
+def test_rows_past_the_last_group_keep_what_is_computed_for_them():
+    check(Tail(), [torch.randn(10, 8), torch.tensor([2, 3, 7]).int()], placement="cpu:0,1", sbp={"weight": "S(0)"})

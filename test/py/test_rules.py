@@ -73,7 +73,12 @@ EXAMPLES = {
     placed.CarriedOp: lambda: [placed.CarriedOp(x(4, 3).type, x(4, 3), x(dtype=BOOL), "0", 1).result],
     placed.ScanOp: lambda: [build.scan(combiner, x(4, 5)) for combiner in build.COMBINERS],
     placed.SortOp: lambda: [build.sort(x(2, 3, 5), descending) for descending in (False, True)],
-    placed.MatmulOp: lambda: [build.matmul(x(5, 4), x(4, 3)), build.matmul(x(2, 3, 4, 5), x(2, 5, 6))],
+    placed.MatmulOp: lambda: [
+        build.matmul(x(5, 4), x(4, 3)),
+        build.matmul(x(2, 3, 4, 5), x(2, 5, 6)),
+        build.matmul(x(4, 3, 2, 5), x(6, 5, 2), ids(4, 3)),
+    ],
+    placed.GroupedOuterOp: lambda: [build.grouped_outer(x(4, 3, 5), x(4, 3, 2), ids(4, 3), x(6, 5, 2))],
     placed.MaskedSumOp: lambda: [
         build.masked_sum(x(2, 3, 4, dtype=BOOL), x(2, 4, 5), build.constant(enabled, BOOL)) for enabled in (False, True)
     ],
@@ -115,7 +120,7 @@ EXAMPLES = {
 # These have no rule: a weight's layout is given, the others state theirs, and the rest come after `partition`.
 WITHOUT_RULE = (
     "parameter boxing to_local from_local per_worker dynamic_slice exchange folded packed_matmul kernel yield alias"
-    " quantize repair_product attention_statistics send receive await release"
+    " relabel quantize repair_product attention_statistics send receive await release"
 )
 
 
@@ -152,6 +157,10 @@ def on_shards(op, shards, layouts, rank):
     if isinstance(op, placed.GatherOp | placed.ScatterOp):
         held, first = layouts[0].runs(shape_of(op.input), rank)[op.batch.value :], len(shards) - len(op.indices)
         shards[first:] = [i - (runs[0].start if runs else 0) for i, runs in zip(shards[first:], held, strict=False)]
+    if getattr(op, "groups", None) is not None:
+        table = len(shards) - 1 if isinstance(op, placed.GroupedOuterOp) else 1
+        runs = layouts[table].runs(shape_of(op.operands[table]), rank)[0]
+        shards[2] = shards[2] - (runs[0].start if runs else 0)
     if isinstance(op, placed.SliceOp) and (block := shape_of(op.result)[op.dim.value]) != shape[op.dim.value]:
         return shards[0].take(
             np.arange(shape[op.dim.value]) + op.start.value // block * shape[op.dim.value], op.dim.value

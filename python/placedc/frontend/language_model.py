@@ -26,7 +26,7 @@ _TRIAL_TOKENS = 4
 
 @contextmanager
 def experts_by(model: transformers.PreTrainedModel, implementation: str) -> Iterator[None]:
-    """With "batched_mm", each token of a mixture looks its experts up. The other ways have data-dependent shapes."""
+    """For eager calls of a mixture. Only "batched_mm" runs on the meta device."""
     before = model.get_experts_implementation()
     model.set_experts_implementation(implementation)
     try:
@@ -161,7 +161,12 @@ def tensor_parallel_splits(model: transformers.PreTrainedModel) -> dict[str, int
     """By name, the dimension along which the model's own plan splits a weight. Inference does the rest."""
     splits: dict[torch.Tensor, tuple[str, int]] = {}  # one for each tied weight
     for name, module in model.named_modules():
-        style = _STYLE.search((model.tp_plan or {}).get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name), ""))
+        style = _STYLE.search((model.tp_plan or {}).get(_in_any_layer(name), ""))
         if style and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             splits.setdefault(module.weight, (f"{name}.weight", _SPLITS[style[0]]))
-    return dict(splits.values())
+    experts = (x for x, _ in model.named_parameters() if (model.ep_plan or {}).get(_in_any_layer(x)) == "grouped_gemm")
+    return dict(splits.values()) | dict.fromkeys(experts, 0)
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

@@ -128,4 +128,6 @@ def _is_needed_in_memory(operand: ir.Value, user: ir.OpView) -> bool:
         if suits_library(user):
             return operand == user.rhs and as_matrices(user)[1] is None
         return operand == user.rhs and is_tiled(user) and not factors_of(user)[1].is_worth_reading
-    return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs
+    op = producer(operand)
+    is_stored = isinstance(op, placed.ReshapeOp) and isinstance(producer(op.input), placed.ParameterOp)
+    return isinstance(user, placed.PackedMatmulOp) and operand == user.rhs and not is_stored

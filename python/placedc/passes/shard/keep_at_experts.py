@@ -18,7 +18,7 @@ from placedc import dtypes
 from placedc.ir import build
 from placedc.ir.attributes import NEEDS
 from placedc.ir.dialect import placed
-from placedc.ir.functions import body_ops, functions, terminator
+from placedc.ir.functions import body_ops, functions, terminator, update_type
 from placedc.ir.rewrite import before, users
 from placedc.ir.rules import factors_of
 from placedc.ir.types import (
@@ -66,6 +66,7 @@ def keep_at_experts(module: ir.Module, options: Options) -> None:
     for function in functions(module):
         if any(isinstance(op, placed.MatmulOp) and _route_of(op) for op in body_ops(function)):
             _Keeper().run([*body_ops(function), terminator(function)])
+            update_type(function)
 
 
 def _needs(op: ir.OpView) -> list[Layout]:
@@ -188,11 +189,14 @@ def _own_rows(value: ir.Value, route: Route) -> ir.Value:
     def spread(x: ir.Value, shape: Sequence[Size], dims: Sequence[int]) -> ir.Value:
         return laid_out(placed.BroadcastOp(tensor_type(shape, dtype_of(x)), x, list(dims)).result, whole, whole)
 
-    def full(shape: Sequence[Size], number: int, dtype: dtypes.DType) -> ir.Value:
+    def full(shape: Sequence[Size], number: Size, dtype: dtypes.DType) -> ir.Value:
         return spread(laid_out(build.constant(number, dtype), whole), shape, ())
 
     shape, count = shape_of(value), route.row_dims(value) or 0
-    found = build.gather(full([route.count], 1, dtypes.BOOL), [route.groups])
+    groups = route.groups
+    for fn, limit in (("max", 0), ("min", route.count - 1)):  # a row without an expert needs a rank all the same
+        groups = laid_out(build.elementwise(fn, groups, full(shape_of(groups), limit, dtypes.INT64)), *[whole] * 3)
+    found = build.gather(full([route.count], 1, dtypes.BOOL), [groups])
     is_own = _relabel(laid_out(found, route.with_sbp(whole, partial_sum), route.experts, whole), whole)
     is_own = laid_out(placed.ReshapeOp(tensor_type(shape[:count], dtypes.BOOL), is_own).result, whole, whole)
     masked = build.elementwise("select", spread(is_own, shape, range(count)), value, full(shape, 0, dtype_of(value)))
