@@ -167,6 +167,20 @@ def ordered():
     return Function(run, table=nn.Embedding(50, 40)), (torch.randn(3, 1500), torch.randint(50, (77,)))
 
 
+def experts():
+    """Many rows are sorted into blocks, and a few are not."""
+
+    def run(x, ends, up):
+        weight, ends = up.weight.view(4, 64, 64).mT, torch.cat([ends.sort().values, ends.new_tensor([len(x)])])
+        groups = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
+        if x.dtype == torch.float64:  # the expected values, for which PyTorch has no such op
+            y = (x[:, None] @ weight[groups])[:, 0]
+            return y, y[:2]
+        return F.grouped_mm(x, weight, offs=ends.int()), F.grouped_mm(x[:2], weight, offs=ends.clamp(max=2).int())
+
+    return Function(run, up=nn.Linear(64, 256, bias=False)), (torch.randn(70, 64), torch.randint(71, (3,)))
+
+
 def sized_encoder():
     shapes = [(3, 10), (1, 1), (5, 70), (2, 33), (2, 40)]
     return encoder()[0], lambda call: (torch.randn(*shapes[call], 64),)
@@ -265,6 +279,7 @@ KERNELS = {
     "tiled-matmuls-fp32": Case(tiled_matmuls),
     "tiled-matmuls-bf16": Case(tiled_matmuls, torch.bfloat16),
     "tiled-matmuls-int8": Case(tiled_matmuls, torch.bfloat16, options=(("precision", "int8"),)),
+    "experts-bf16": Case(experts, torch.bfloat16),
     "state": Case(state),
     "training": Training(classifier, options=(("clip_grad_norm", 1.0),), slack=10),
     "attention-training": Training(attention_training, slack=10),

@@ -5,6 +5,7 @@
 #line = #placed.placement<cpu, [1, 0]>
 #mesh = #placed.placement<cuda, [[0, 1], [2, 3], [4, 5]]>
 #rows = #placed.layout<#line, [S(0)]>
+!terms = tensor<4xf32, #placed.layout<#line, [P(sum)]>>
 
 // CHECK-LABEL: @layouts
 // CHECK-SAME: tensor<4xf32, #[[LINE]]>
@@ -174,5 +175,16 @@ func.func @commands(%x: tensor<3xf32>) {
   placed.await receive 4
   // CHECK: placed.release 4
   placed.release 4
+  return
+}
+
+// CHECK-LABEL: @experts
+func.func @experts(%x: tensor<5x3xf32>, %e: tensor<5xi64>, %w: tensor<4x3x3xf32>, %y: tensor<4xf32, #rows>) {
+  // CHECK: placed.grouped_outer %arg0, %arg0 by %arg1 like %arg2
+  %0 = placed.grouped_outer %x, %x by %e like %w {group_count = 4}
+      : tensor<5x3xf32>, tensor<5x3xf32>, tensor<5xi64>, tensor<4x3x3xf32> -> tensor<4x3x3xf32>
+  %1 = placed.boxing %y : tensor<4xf32, #rows> to !terms
+  // CHECK: placed.relabel {{.*}}[P(sum)]>> to {{.*}}[B]>>
+  %2 = placed.relabel %1 : !terms to tensor<4xf32, #placed.layout<#line, [B]>>
   return
 }

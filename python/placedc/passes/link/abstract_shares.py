@@ -35,10 +35,10 @@ def abstract_shares(module: ir.Module, options: Options) -> None:
     shares = _shares(size for kernels in named for _, sizes in kernels for size in sizes)
     for function, kernels in zip(functions(module), named, strict=True):
         computed = _block_counts(function)
-        counts = set(computed)
-        for kernel, sizes in kernels if shares or counts else ():
-            atoms = (*(x for x in symbols_in(sizes) if x in counts), *(x for x in _quotients(sizes) if x in shares))
-            share = next((x for x in atoms if _can_abstract(x, sizes)), None)
+        wanted = computed.keys() | shares
+        for kernel, sizes in kernels if wanted else ():
+            atoms: list[Atom] = [*symbols_in(sizes), *_quotients(sizes)]
+            share = next((x for x in atoms if x in wanted and _can_abstract(x, sizes)), None)
             if share is not None:
                 with before(kernel):
                     if share not in computed:

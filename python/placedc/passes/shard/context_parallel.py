@@ -39,7 +39,7 @@ def resumed(op: ir.OpView, result: Layout, operands: Sequence[Layout]) -> Layout
 
 def by_balance(op: ir.OpView, factors: Factors, have: Sequence[Sbp], ranks: int) -> list[Signature]:
     """If the sequence is split: the signatures, from the one that leaves the busiest rank the least work."""
-    if (found := _splits_of_sequence(op, have)) is None:
+    if not isinstance(op, ATTENTIONS) or (found := _splits_of_sequence(op, have)) is None:
         return []
     queries, _ = found
     dims = factors.operands[0]

@@ -7,8 +7,6 @@ A row of %h is right on one rank, and only that rank's row of %a is read. So ops
 rank has. Where such a value is needed whole, the other ranks' rows are zeroed, which makes it a partial sum again.
 """
 
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,7 +32,7 @@ from placedc.ir.types import (
 )
 from placedc.layout import Layout, Sbp, Split, broadcast, partial_sum
 from placedc.passes.options import Options
-from placedc.sizes import Size
+from placedc.sizes import Size, product
 
 _FOLLOWED = (
     *(placed.ElementwiseOp, placed.ReduceOp, placed.BarrierOp, placed.PinOp),
@@ -46,20 +44,20 @@ class Route(NamedTuple):
     """Which rank has each row."""
 
     groups: ir.Value
-    count: Size
-    experts: Layout  # of a vector with an element for each
+    experts: Size
+    layout: Layout  # of a vector with an element for each expert
 
     @property
     def axes(self) -> list[int]:
-        return [axis for axis, sbp in enumerate(self.experts.sbp) if sbp != broadcast]
+        return [axis for axis, sbp in enumerate(self.layout.sbp) if sbp != broadcast]
 
     def with_sbp(self, layout: Layout, sbp: Sbp) -> Layout:
         return Layout(layout.placement, tuple(sbp if n in self.axes else x for n, x in enumerate(layout.sbp)))
 
     def row_dims(self, value: ir.Value) -> int | None:
         """How many of the first dimensions are the rows."""
-        sizes = list(itertools.accumulate(shape_of(value), operator.mul, initial=1))
-        return sizes.index(size_of(self.groups)) if size_of(self.groups) in sizes else None
+        shape = shape_of(value)
+        return next((n for n in range(len(shape) + 1) if product(shape[:n]) == size_of(self.groups)), None)
 
 
 def keep_at_experts(module: ir.Module, options: Options) -> None:
@@ -79,6 +77,7 @@ def _set_needs(op: ir.OpView, layouts: Sequence[Layout]) -> None:
 
 def _route_of(op: ir.OpView) -> Route | None:
     """Of an op that looks its experts up, if they are split."""
+    groups: ir.Value
     if isinstance(op, placed.MatmulOp) and op.groups is not None:
         groups, table = op.groups, 1
     elif isinstance(op, placed.GroupedOuterOp):
@@ -179,7 +178,7 @@ def _relabel(value: ir.Value, layout: Layout) -> ir.Value:
 
 def _own_rows(value: ir.Value, route: Route) -> ir.Value:
     """As a partial sum. A lookup in a table that is split as the experts are tells a rank which rows are its own."""
-    whole, layout = Layout.replicated(route.experts.placement), layout_of(value).combined()
+    whole, layout = Layout.replicated(route.layout.placement), layout_of(value).combined()
 
     def laid_out(x: ir.Value, result: Layout, *needs: Layout) -> ir.Value:
         set_where(x, result)
@@ -194,10 +193,10 @@ def _own_rows(value: ir.Value, route: Route) -> ir.Value:
 
     shape, count = shape_of(value), route.row_dims(value) or 0
     groups = route.groups
-    for fn, limit in (("max", 0), ("min", route.count - 1)):  # a row without an expert needs a rank all the same
+    for fn, limit in (("max", 0), ("min", route.experts - 1)):  # a row without an expert needs a rank all the same
         groups = laid_out(build.elementwise(fn, groups, full(shape_of(groups), limit, dtypes.INT64)), *[whole] * 3)
-    found = build.gather(full([route.count], 1, dtypes.BOOL), [groups])
-    is_own = _relabel(laid_out(found, route.with_sbp(whole, partial_sum), route.experts, whole), whole)
+    found = build.gather(full([route.experts], 1, dtypes.BOOL), [groups])
+    is_own = _relabel(laid_out(found, route.with_sbp(whole, partial_sum), route.layout, whole), whole)
     is_own = laid_out(placed.ReshapeOp(tensor_type(shape[:count], dtypes.BOOL), is_own).result, whole, whole)
     masked = build.elementwise("select", spread(is_own, shape, range(count)), value, full(shape, 0, dtype_of(value)))
     return _relabel(laid_out(masked, layout, *[layout] * 3), route.with_sbp(layout, partial_sum))
