@@ -32,5 +32,5 @@ def test_heads_are_exchanged_where_there_are_enough(device, heads, groups, gathe
 @pytest.mark.parametrize(("heads", "length"), [(3, 50), (1, 384)])
 def test_training_follows_eager(heads, length):
     batches = [(torch.randn(2, length, 16),) for _ in range(3)]
-    plan = check_training(Attention(heads, 1), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})
+    plan = check_training(Attention(heads, heads), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})
     assert ("all-gather" in {x.kind for x in plan.boxings}) == (heads == 1)
