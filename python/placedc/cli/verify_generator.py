@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 import placedc
+from placedc.cli.loading import load
 from placedc.errors import InputError
-from placedc.frontend.pretrained import load_reference
-from placedc.plan.encoding import coarsest_precision
-from placedc.plan.paths import explained
+from placedc.frontend.pretrained import load_model, load_reference
+from placedc.plan.encoding import coarsest_precision, has_blocks, narrow_forms
+from placedc.plan.paths import explained, is_gguf
 from placedc.text.generator import Generator
 
 TOKENS = 384
@@ -24,14 +25,17 @@ TOLERANCE_IN_FP32, TOLERANCE_IN_16_BITS = 1e-5, 0.05
 def verify_generator(plan: placedc.Plan, arguments: argparse.Namespace) -> int:
     if arguments.size or arguments.entry:
         raise InputError("--size and --entry are only for a .pt2 file")
-    with placedc.load_generator(plan, weights=arguments.weights, threads=arguments.threads) as generator:
-        tokens, logits = _predictions(generator, arguments.inputs, arguments.seed or 0)
-    ours, theirs = torch.from_numpy(logits).log_softmax(-1), _reference(arguments.model, tokens, logits.shape[1])
+    name = arguments.model.removeprefix("hf:")
+    with load(plan, arguments) as runner:
+        tokens, logits = _predictions(Generator(runner), arguments.inputs, arguments.seed or 0)
+    ours, theirs = torch.from_numpy(logits).log_softmax(-1), _reference(name, tokens, logits.shape[1])
     # The last two rows are for the same text: one was decoded, and the other computed as a prompt.
     divergences = torch.where(theirs > -torch.inf, theirs.exp() * (theirs - ours), 0).sum(-1).clamp(min=0)
     agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
 
-    precision = coarsest_precision(plan.manifest.encodings.values())
+    # A quantised file has the plan's own weights, so only the rounding of activations is left.
+    is_quantized = is_gguf(name) and has_blocks(narrow_forms(load_model(name, text_only=True)[1]))
+    precision = "w8a8" if is_quantized else coarsest_precision(plan.manifest.encodings.values())
     is_fp32 = all(state.dtype.itemsize > 2 for state in plan.manifest.states.values())
     default = TOLERANCES.get(precision or "", TOLERANCE_IN_FP32 if is_fp32 else TOLERANCE_IN_16_BITS)
     tolerance = default if arguments.tolerance is None else arguments.tolerance
@@ -69,7 +73,7 @@ def _read_text(path: str) -> str:
 @torch.no_grad()
 def _reference(name: str, tokens: list[int], vocabulary: int) -> Any:
     """Log-probabilities, in the rows of `_predictions`."""
-    model = load_reference(name.removeprefix("hf:"))
+    model = load_reference(name)
     if (own := model.get_output_embeddings().weight.shape[0]) != vocabulary:
         raise InputError(f"{name} has {own} tokens and the plan {vocabulary}: they are different models")
     logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
