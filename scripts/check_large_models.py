@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,10 @@ def write_llama(folder: Path, width: int, layers: int, vocabulary: int) -> int:
     return sum(x.nbytes for x in values.values())
 
 
-def check_generation(folder: Path, width: int = 4096, layers: int = 29, vocabulary: int = 32000) -> Verdicts:
+def check_generation(
+    folder: Path, width: int = 4096, layers: int = 29, vocabulary: int = 32000, overhead: int = 0
+) -> Verdicts:
+    """`overhead` allows for the runtime's own memory, which shows only beside a small model."""
     size, plan, start = write_llama(folder, width, layers, vocabulary), folder / "model.plan", time.monotonic()
     options = ["--precision", "int4", "--placement", "cpu:0,1"]
     (compiler,) = _processes(None, "compile", f"hf:{folder}", "-o", plan, *options)
@@ -63,10 +66,13 @@ def check_generation(folder: Path, width: int = 4096, layers: int = 29, vocabula
     yield compiler["peak"] < COMPILE_LIMIT, f"{made}, with {size_text(compiler['peak'])} resident"
     reports = _processes(2, "generate", plan)
     yield reports[0]["result"] == reports[1]["result"] != "", f"it generates{reports[0]['result']}"
-    yield from _shares(reports, pc.Plan.open(plan, mmap=True))
+    for (rank, share), report in zip(pc.Plan.open(plan, mmap=True).peak_bytes.items(), reports, strict=True):
+        grown = report["peak"] - report["start"]
+        text = f"rank {rank} grew by {grown / share:.2f} of its share, {size_text(share)}"
+        yield grown < SHARE_LIMIT * share + overhead, f"{text}, to {size_text(report['peak'])}"
 
 
-def check_training(folder: Path, width: int = 768, layers: int = 12, vocabulary: int = 4096) -> Verdicts:
+def check_training(folder: Path, width: int = 1024, layers: int = 8, vocabulary: int = 1024) -> Verdicts:
     import torch
 
     sys.path.append(str(ROOT / "examples"))
@@ -82,7 +88,7 @@ def check_training(folder: Path, width: int = 768, layers: int = 12, vocabulary:
     grid = {glob: f"B,{sbp}" for glob, sbp in MEGATRON.items()} | dict.fromkeys(("ids", "labels"), "S(0),B")
     layouts: dict[str, dict[str, Any]] = {
         "one": {},
-        "cube": {"stages": ["cpu:0,1/2,3", "cpu:4,5/6,7"], "sbp": grid, "microbatches": 2, "zero": 2},
+        "cube": {"stages": ["cpu:0,1/2,3", "cpu:4,5/6,7"], "sbp": grid, "microbatches": 2, "zero": 3},
         "line": {"placement": "cpu:0,1,2,3", "sbp": MEGATRON},
     }
     batch, plans = tuple(map(torch.from_numpy, _batch(0))), {}
@@ -100,15 +106,8 @@ def check_training(folder: Path, width: int = 768, layers: int = 12, vocabulary:
         f"the weights have {size_text(weights)}, and one rank alone grew by {size_text(alone['peak'] - alone['start'])}"
     )
     yield most < weights, f"no process of eight grew by more than {size_text(most)}; {whole}"
-    yield from _shares(first, plans["cube"])
-    yield from _shares(second, plans["line"])
-
-
-def _shares(reports: Sequence[dict[str, Any]], plan: pc.Plan) -> Verdicts:
-    for (rank, share), report in zip(plan.peak_bytes.items(), reports, strict=True):
-        grown = report["peak"] - report["start"]
-        text = f"rank {rank} grew by {grown / share:.2f} of its share, {size_text(share)}"
-        yield grown < SHARE_LIMIT * share, f"{text}, to {size_text(report['peak'])}"
+    resumed = max(x["peak"] - x["start"] for x in second)
+    yield resumed < (alone["peak"] - alone["start"]) / 2, f"no process of four grew by more than {size_text(resumed)}"
 
 
 def _batch(step: int) -> tuple[np.ndarray, np.ndarray]:

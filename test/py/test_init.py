@@ -13,6 +13,7 @@ from placedc.frontend.recipes.initial import initial_recipes
 from placedc.plan import lazy_array
 from placedc.plan.lazy_array import read_whole
 from placedc.plan.recipe import Inputs, Made
+from placedc.plan.weights import shards_covering
 from text_models import SMALL
 
 X = torch.randn(4, 6)
@@ -92,6 +93,8 @@ def test_one_seed_gives_the_same_weights_under_every_layout(tmp_path, monkeypatc
     splits = {"a.weight": "S(0)", "b.weight": "S(1)"}
     optimizer = torch.optim.Adam(model.parameters())
     step = pc.compile_training(model, X, optimizer=optimizer, init=reset, placement="cpu:0,1,2", sbp=splits)
+    (own,) = shards_covering(step.manifest, step.manifest.states["b.weight"], rank=1)
+    assert step.manifest.shards[own].stored_shape == (70, 23)
     assert all(x.is_meta for x in (*model.parameters(), model.decay, model.shift))
     with pc.load(tmp_path / "plan", seed=1) as one, pc.load(step, seed=1) as three, pc.load(step, seed=2) as other:
         np.testing.assert_equal(three.state_dict(), weights := one.state_dict())

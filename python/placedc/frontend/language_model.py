@@ -49,7 +49,7 @@ class CachedDecoder(torch.nn.Module):
         self._parameters.update(model._parameters)
         self._buffers.update(model._buffers)
         self._non_persistent_buffers_set.update(model._non_persistent_buffers_set)
-        vars(self)["__wrapped_model__"] = model  # and not as a submodule
+        object.__setattr__(self, "__wrapped_model__", model)  # and not as a submodule
         self._accepted = set(inspect.signature(model.forward).parameters)
         self._forward, self._cache_length = model.forward, cache_length
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"

@@ -68,7 +68,7 @@ class Constant(Node, frozen=True):
         return Constant(array.shape, array.dtype.name, array.tobytes())
 
     def read(self, box: Box, inputs: Inputs) -> np.ndarray:
-        return np.frombuffer(self.data, dtypes.named(self.dtype_name)).reshape(self.shape)[*box, ...]
+        return np.asarray(np.frombuffer(self.data, dtypes.named(self.dtype_name)).reshape(self.shape)[box])
 
 
 class Random(Node, frozen=True):

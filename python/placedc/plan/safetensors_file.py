@@ -42,7 +42,7 @@ class FileTensor:
         # The box is made of runs of the file, which start at the last dimension that it cuts.
         cut = max((dim for dim, size in enumerate(shape) if size != self.shape[dim]), default=0)
         if cut and shape[cut] * strides[cut] * self.dtype.itemsize < _SHORTEST_READ:
-            return self[box[:cut] + whole_box(self.shape[cut:])][..., *box[cut:]]
+            return self[box[:cut] + whole_box(self.shape[cut:])][whole_box(shape[:cut]) + box[cut:]]
         starts = np.array(box[cut].start * strides[cut] if box else 0)
         for part, stride in zip(box[:cut], strides, strict=False):
             starts = starts[..., None] + np.arange(part.start, part.stop) * stride
@@ -64,7 +64,7 @@ class SafetensorsFile(Mapping[str, FileTensor]):
             self._version = self._present_version()
             self._read_header()
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as cause:
-            why = _what_it_is(path) or getattr(cause, "strerror", cause)
+            why = _what_it_is(path) or (cause.strerror if isinstance(cause, OSError) else cause)
             advice = "Name a file such as safetensors.torch.save_file writes"
             raise error(f"cannot read {path} as safetensors: {why}. {advice}") from None
 

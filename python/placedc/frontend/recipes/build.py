@@ -41,7 +41,8 @@ def reshape(x: Recipe, shape: Shape) -> Recipe:
 
 def permute(x: Recipe, order: Sequence[int]) -> Recipe:
     if isinstance(x, Permute):
-        x, order = x.input, [x.order[dim] for dim in order]
+        order = [x.order[dim] for dim in order]
+        x = x.input
     shape = tuple(x.shape[dim] for dim in order)
     if isinstance(x, _Unset):
         return unset(shape, x.name)

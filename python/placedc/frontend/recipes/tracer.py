@@ -164,9 +164,9 @@ class _AsIfReal(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function == torch.Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.is_meta.__get__:
             return False  # or some of torch.nn.init would quietly do nothing
-        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__set__:
             args[0].data.copy_(args[1])
             return None
         if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
