@@ -90,7 +90,7 @@ def move_pages(array: np.ndarray, node: int) -> bool:
     addresses = range(start - start % step, start + array.nbytes, step)
     for first in range(0, len(addresses), PAGES_AT_ONCE):
         part = addresses[first : first + PAGES_AT_ONCE]
-        pages = np.arange(part.start, part.stop, step, np.uintp)
+        pages = np.arange(part.start, part.stop, step, dtype=np.uintp)
         nodes, statuses = np.full(len(pages), node, np.intc), np.empty(len(pages), np.intc)
         if move(0, len(pages), *map(address_of, (pages, nodes, statuses)), MPOL_MF_MOVE) < 0:
             return False
