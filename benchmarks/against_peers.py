@@ -38,13 +38,14 @@ DEFAULTS = {
 
 
 class Server:
-    def __init__(self, contender: str, workload: str, python: str, built: Path, stack: ExitStack) -> None:
-        self.name, folder = contender, stack.enter_context(tempfile.TemporaryDirectory())
+    def __init__(self, contender: str, workload: str, python: str, built: Path, plans: Path, stack: ExitStack) -> None:
+        self.name, folder = contender, plans / contender
+        folder.mkdir(parents=True, exist_ok=True)
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         # These two pin OpenBLAS to slower kernels.
         environment = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
         environment |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [python, str(Path(__file__).with_name("serve.py")), contender, workload, folder, str(built)]
+        command = [python, str(Path(__file__).with_name("serve.py")), contender, workload, str(folder), str(built)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True, "bufsize": 1}
         self.processes = []
         for rank in range(CONTENDERS[contender].processes):
@@ -76,13 +77,14 @@ class Server:
         return json.loads(line)
 
 
-def compare(workload: str, contenders: list[str], peer_python: str, rounds: int, keep: Path | None) -> None:
+def compare(workload: str, contenders: list[str], arguments: argparse.Namespace) -> None:
     with ExitStack() as stack:
-        built = (keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))) / workload
+        temporary = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        built, plans = ((kept or temporary) / workload for kept in (arguments.keep, arguments.keep_plans))
         built.mkdir(parents=True, exist_ok=True)
-        pythons = {name: sys.executable if name.startswith("placedc") else peer_python for name in contenders}
-        servers = [Server(name, workload, python, built, stack) for name, python in pythons.items()]
-        for _ in range(rounds):
+        pythons = {name: sys.executable if name.startswith("placedc") else arguments.peer_python for name in contenders}
+        servers = [Server(name, workload, python, built, plans, stack) for name, python in pythons.items()]
+        for _ in range(arguments.rounds):
             for server in servers:
                 server.rounds.append(server.time(server.calls))
         remarks = [f"\n{server.name}: {remark}" for server in servers if (remark := server.ask("remark"))]
@@ -102,17 +104,12 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has requirements.txt installed")
     parser.add_argument("--keep", type=Path, help="a folder for the peers' exports, so that later runs set up quickly")
+    parser.add_argument("--keep-plans", type=Path, help="the same for our plans, until the compiler changes")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     for workload in arguments.workloads:
-        compare(
-            workload,
-            arguments.contenders or DEFAULTS[workload],
-            arguments.peer_python,
-            arguments.rounds,
-            arguments.keep,
-        )
+        compare(workload, arguments.contenders or DEFAULTS[workload], arguments)
 
 
 if __name__ == "__main__":

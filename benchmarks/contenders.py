@@ -32,8 +32,9 @@ class Job(NamedTuple):
 def _load(job, **options):
     import placedc as pc
 
-    pc.compile(job.model, job.inputs, dynamic_shapes=job.dynamic_shapes, **options).save(job.folder / "model.plan")
-    return pc.load(job.folder / "model.plan", threads=CORES)
+    if not (path := job.folder / "model.plan").exists():
+        pc.compile(job.model, job.inputs, dynamic_shapes=job.dynamic_shapes, **options).save(path)
+    return pc.load(path, threads=CORES)
 
 
 def _placedc(job, **options):
