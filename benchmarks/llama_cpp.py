@@ -52,14 +52,10 @@ def bench(program: Path, model: Path, threads: int, *options: object) -> list[di
     return json.loads(subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout)
 
 
-def best(tests: list[dict[str, float]], kind: str) -> float:
-    """Tokens a second, of the tests with an `n_prompt` or of those with an `n_gen`."""
-    return max(test["avg_ts"] for test in tests if test[kind])
-
-
 def tokens_per_second(program: Path, model: Path, threads: int, prompt: int, new: int) -> tuple[float, float]:
     """Of prefill and of decoding, each at the best of a few settings."""
     run = functools.partial(bench, program, model, threads, "-p", prompt)
     # A build with BLAS keeps to its own kernels only for small batches, and they can be the faster.
     tests = run("-n", new, "-fa", "0,1") + run("-n", 0, "-fa", 1, "-ub", 16)
-    return best(tests, "n_prompt"), best(tests, "n_gen")
+    prefill, decode = (max(test["avg_ts"] for test in tests if test[key]) for key in ("n_prompt", "n_gen"))
+    return prefill, decode

@@ -6,9 +6,9 @@ the folder, so delete the plans after a change to the compiler. With `--rounds 0
 
 import argparse
 import functools
+import itertools
 import statistics
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import llama_cpp
@@ -26,7 +26,7 @@ SHAPES = {
 }
 RIVALS = {"int4": "Q4_0", "w8a8": "Q8_0"}
 PROMPT, NEW, LONG, CACHE = 512, 48, 3072, 4096
-TESTS = f"prefill of {PROMPT}", "decoding", f"after {LONG}"
+TESTS = {"prefill": f"Prefill of {PROMPT}", "decoding": "Decoding", "long": f"After {LONG}"}
 # VNNI and sdot do four products in a lane, as often as an FMA does one. AVX2 alone cannot reach this.
 INTEGER_PEAK = 4
 
@@ -52,25 +52,20 @@ def prepare(shape: str, folder: Path, tools: Path) -> None:
     source.unlink(missing_ok=True)
 
 
-def time_placedc(generator: pc.Generator, is_long: bool) -> list[float]:
+def time_placedc(generator: pc.Generator, test: str) -> float:
     def start(length: int):
         generator.forget()
-        return generator.tokens(list(range(100, 100 + length)), NEW + 1, stop=False)
+        next(tokens := generator.tokens(list(range(100, 100 + length)), NEW + 1, stop=False))
+        return tokens
 
-    def decode(length: int) -> float:
-        next(tokens := start(length))
-        return rate(NEW, lambda: list(tokens))
-
-    next(start(PROMPT))  # llama-bench warms up too
-    return [rate(PROMPT, lambda: next(start(PROMPT))), decode(1), *([decode(LONG)] if is_long else [])]
+    tokens = start(LONG if test == "long" else 1)  # llama-bench warms up too
+    return rate(PROMPT, lambda: start(PROMPT)) if test == "prefill" else rate(NEW, lambda: list(tokens))
 
 
-def time_llama_cpp(program: Path, model: Path, is_long: bool) -> list[float]:
-    """Each with flash attention or without, whichever is faster."""
-    run = functools.partial(llama_cpp.bench, program, model, THREADS, "-fa", "0,1", "-n", NEW)
-    tests = run("-p", PROMPT)
-    long = [llama_cpp.best(run("-p", 0, "-d", LONG), "n_gen")] if is_long else []
-    return [llama_cpp.best(tests, "n_prompt"), llama_cpp.best(tests, "n_gen"), *long]
+def time_llama_cpp(program: Path, model: Path, test: str, flash: str) -> float:
+    """With flash attention or without, whichever is faster."""
+    sizes = ("-p", PROMPT, "-n", 0) if test == "prefill" else ("-p", 0, "-n", NEW, "-d", LONG if test == "long" else 0)
+    return max(result["avg_ts"] for result in llama_cpp.bench(program, model, THREADS, "-fa", flash, *sizes))
 
 
 def operations(shape: str) -> int:
@@ -80,23 +75,21 @@ def operations(shape: str) -> int:
     return 2 * ((layers - 1) * width * (2 * width + 3 * inner) + layers * keys_and_values)
 
 
-def compare(shape: str, precision: str, folder: Path, arguments: argparse.Namespace) -> None:
-    ours, theirs, limits, is_long = [], [], [], precision == "int4"
-    with ExitStack() as stack:
-        run = stack.enter_context(pc.load(folder / f"{precision}.plan"))
+def compare(shape: str, precision: str, test: str, arguments: argparse.Namespace) -> None:
+    ours, theirs, limits, folder = [], [], [], arguments.folder / shape
+    rival = arguments.tools / "llama-bench", folder / f"{RIVALS[precision]}.gguf"
+    with pc.load(folder / f"{precision}.plan") as run:
         generator, size = pc.Generator(run), sum(shard.stored_bytes for shard in run.manifest.shards)
         for _ in range(arguments.rounds):
             roof = run.ceilings(THREADS)
-            limits.append((INTEGER_PEAK * roof.flops / operations(shape), roof.memory_bytes / size))
-            ours.append(time_placedc(generator, is_long))
+            peak, bandwidth = INTEGER_PEAK * roof.flops / operations(shape), roof.memory_bytes / size
+            limits.append(peak if test == "prefill" else bandwidth)
+            ours.append(time_placedc(generator, test))
             time.sleep(PAUSE_SECONDS)
-            theirs.append(
-                time_llama_cpp(arguments.tools / "llama-bench", folder / f"{RIVALS[precision]}.gguf", is_long)
-            )
-    for number, (own, other) in enumerate(zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)):
-        speeds = f"{statistics.median(own):.0f} | {statistics.median(other):.0f} | {median_ratio(own, other):.2f}x"
-        share = f"{median_ratio(own, [limit[number] for limit in limits]):.0%}" if number < 2 else ""
-        print(f"| {shape} | {precision}, {RIVALS[precision]} | {TESTS[number]} | {speeds} | {share} |", flush=True)
+            theirs.append(time_llama_cpp(*rival, test, arguments.flash))
+    speeds = f"{statistics.median(ours):.0f} | {statistics.median(theirs):.0f} | {median_ratio(ours, theirs):.2f}x"
+    share = median_ratio(ours, limits)
+    print(f"| {shape} | {precision}, {RIVALS[precision]} | {TESTS[test]} | {speeds} | {share:.0%} |", flush=True)
 
 
 def main() -> None:
@@ -105,6 +98,8 @@ def main() -> None:
     parser.add_argument("--tools", type=Path, required=True, help="the folder with llama-bench and llama-quantize")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--precisions", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--tests", nargs="+", choices=TESTS, default=list(TESTS))
+    parser.add_argument("--flash", default="0,1", help="the settings of flash attention that llama.cpp may choose from")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
@@ -113,8 +108,8 @@ def main() -> None:
     for shape in arguments.shapes:
         (folder := arguments.folder / shape).mkdir(parents=True, exist_ok=True)
         prepare(shape, folder, arguments.tools)
-        for precision in arguments.precisions if arguments.rounds else ():
-            compare(shape, precision, folder, arguments)
+        for precision, test in itertools.product(arguments.precisions, arguments.tests if arguments.rounds else ()):
+            compare(shape, precision, test, arguments)
 
 
 if __name__ == "__main__":
