@@ -203,7 +203,7 @@ def _takes_epilogue(op: ir.OpView, uses: list[Use]) -> bool:
     if not (is_whole and is_in_order):
         return False
     if isinstance(group.root, placed.QuantizeOp):  # a panel must hold whole groups
-        return all(divides(group.root.group.value, shape_of(x)[-1]) for x in (op.result, op.rhs))
+        return all(divides(group.root.group.value, shape_of(x)[-1]) for x in (op.result, op.operands[1]))
     if isinstance(op, placed.MatmulOp) and suits_library(op):
         inputs = epilogue_inputs(op, group.root.result)
         # The library reads its inputs from memory, so the kernel must not be computing them.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from placedc import dtypes
-from placedc.ir.access import any_position, view_chain
+from placedc.ir.access import StaticView, any_position, view_chain
 from placedc.ir.build import producer
 from placedc.ir.dialect import placed
 from placedc.ir.quantized import follow
@@ -25,7 +25,7 @@ class Product(NamedTuple):
 
     op: placed.MatmulOp
     weight: placed.ParameterOp
-    views: Sequence[ir.OpView]  # from the weight to the matmul
+    views: list[StaticView]  # from the weight to the matmul
     channel: int  # the weight's dimension that gives the columns
 
     def has_blocks_along(self, dim: int, block: int) -> bool:

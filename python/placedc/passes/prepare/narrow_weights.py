@@ -113,7 +113,7 @@ class _Narrow:
         if self.scale is not None and product.channel != self.channel:
             return
         with before(product.op):
-            rhs = ViewChain(self.op.result, list(product.views)).applied_to(self._unscaled())
+            rhs = ViewChain(self.op.result, product.views).applied_to(self._unscaled())
             # Sums of unscaled steps would overflow f16.
             dtype = dtypes.BFLOAT16 if dtype_of(rhs) == dtypes.BFLOAT16 else dtypes.FLOAT32
             result = build.matmul(build.cast(product.op.lhs, dtype), build.cast(rhs, dtype), product.op.groups)
