@@ -94,7 +94,10 @@ def _for_product(product: Product, precision: Precision, is_head: bool) -> Encod
     for block in BLOCKS if precision != "int8" else ():
         for dim in range(rank):
             if product.has_blocks_along(dim, block):
-                return Encoding(precision, product.channel, dtype.name, dim, _format(precision, block, is_head))
+                format_ = _format(precision, block, is_head)
+                if format_.group and len(shape_of(product.op.rhs)) > 2:  # experts should not share a channel's scale
+                    format_ = format_._replace(run=block, group=32)
+                return Encoding(precision, product.channel, dtype.name, dim, format_)
     return Encoding("int8", product.channel, dtype.name)
 
 
