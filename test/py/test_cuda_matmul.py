@@ -110,6 +110,14 @@ def test_narrow_weights_are_widened_in_the_kernel(standin):
     assert kinds_of(plan) == ["matmul"] and b"mma.sync" in plan.images[-1]
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+def test_f16_weights_are_widened_to_f32_in_the_kernel(standin, rows):
+    model = Function(lambda x: F.linear(x, model.weight.float()))
+    model.weight = nn.Parameter(torch.randn(48, 104).half())
+    plan = check(model, [torch.randn(rows, 104)], 1e-5, placement="cuda:0", gpu="sm_90")
+    assert kinds_of(plan) == ["matmul"] and not any(x.folded for x in footprints(plan.manifest).values())
+
+
 def test_the_largest_tile_with_and_without_wgmma(standin, monkeypatch):
     monkeypatch.setattr(tiling, "USES_WARP_GROUPS", True)
     monkeypatch.setattr(tiled_matmul, "choose_tiling", lambda problem, **_: tiling._tilings(problem)[0])

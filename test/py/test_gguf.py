@@ -56,12 +56,11 @@ def stored_bytes(plan):
     return sum(shard.stored_bytes for shard in plan.manifest.shards if shard.tensor.name in plan.manifest.encodings)
 
 
-LAYOUTS = [{"placement": place} for place in ("cpu:0,1", "cpu:0,1,2", "cuda:0,1")] + [{"stages": ["cpu:0", "cpu:1"]}]
+PLACEMENTS = ("cpu:0,1", "cpu:0,1,2", "cuda:0", "cuda:0,1")
 
 
-@pytest.mark.parametrize(
-    "options", [{"placement": "cuda:0"}, *(pytest.param(x, marks=pytest.mark.long) for x in LAYOUTS)], ids=str
-)
+@pytest.mark.long
+@pytest.mark.parametrize("options", [*({"placement": x} for x in PLACEMENTS), {"stages": ["cpu:0", "cpu:1"]}], ids=str)
 def test_a_quantised_file_keeps_its_values_under_any_layout(standin, options):
     reference, plan = load_reference(MIXED), pc.compile_generator(MIXED, gpu="sm_90", chunk_sizes=[8], **options)
     with pc.load(plan) as run:

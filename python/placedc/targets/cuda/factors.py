@@ -123,9 +123,10 @@ def factors_of(op: placed.MatmulOp) -> tuple[Factor, Factor]:
 
 
 def narrow_form(value: ir.Value) -> ir.Value:
-    """The int8 values that an operand is widened from, or else the operand."""
+    """The int8 values that an operand is widened from, or the f16 values if it is f32; or else the operand."""
     op = producer(value)
-    return op.inputs[0] if is_cast(op) and dtype_of(op.inputs[0]) == dtypes.INT8 else value
+    kinds = (dtypes.INT8, dtypes.FLOAT16) if dtype_of(value) == dtypes.FLOAT32 else (dtypes.INT8,)
+    return op.inputs[0] if is_cast(op) and dtype_of(op.inputs[0]) in kinds else value
 
 
 def has_windows(value: ir.Value) -> bool:

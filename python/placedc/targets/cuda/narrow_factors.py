@@ -3,8 +3,8 @@
 Before:  matmul (cast %x : bf16 -> f32), (transpose (cast %w : i8 -> f32)) : f32
 After:   matmul %x, (cast (transpose %w) : i8 -> bf16) -> f32
 
-Kernels widen int8 as they read it. Where 16 bits can hold both operands, tensor cores multiply them. The products are
-exact either way, and are summed in f32. Many rows and dequantised blocks are both rounded to bf16.
+Kernels widen int8 and f16 as they read them. Where 16 bits can hold both operands, tensor cores multiply them. The
+products are exact either way, and are summed in f32. Many rows and dequantised blocks are both rounded to bf16.
 """
 
 from typing import TYPE_CHECKING
@@ -42,7 +42,7 @@ def _narrow(op: placed.MatmulOp) -> None:
     floats = {dtype_of(factor) for factor in factors} - {dtypes.INT8}
     is_narrow = is_tiled(op) and floats in ({dtypes.BFLOAT16}, {dtypes.FLOAT16})
     for position, factor in enumerate(factors):
-        if is_narrow or dtype_of(factor) == dtypes.INT8:
+        if is_narrow or dtype_of(factor) in (dtypes.INT8, dtypes.FLOAT16):
             op.operands[position] = build.cast(factor, next(iter(floats)) if is_narrow else dtypes.FLOAT32)
 
 

@@ -71,7 +71,7 @@ class Tiles(NamedTuple):
 class Ring:
     """The tiles of one operand, for the lines from `first` on.
 
-    Whole vectors are copied asynchronously. Those of int8 are widened later by the thread that copied them, into one
+    Whole vectors are copied asynchronously. Narrow ones are widened later by the thread that copied them, into one
     of two further tiles. Anything else passes through registers. Past the depth a tile is zero; past the last line it
     repeats that line, whose products are never stored.
     """
@@ -107,7 +107,7 @@ class Ring:
         for line, k in self._own_vectors(lanes):
             start = self._landing.offset(step % self._slots, line, k)
             narrow = self._landing.buffer[start + self._frame.nest.lanes(lanes)]
-            wide = narrow.convert(arith.sitofp, self.tiles.buffer.type.element_type)
+            wide = narrow if narrow.is_float else narrow.convert(arith.sitofp, self.tiles.buffer.type.element_type)
             for first in range(0, lanes, half):
                 place = (line, k + first) if self.tiles.along_depth else (line + first, k)
                 to = self.tiles.offset(step % 2, *place) + self._frame.nest.lanes(half)
