@@ -147,3 +147,15 @@ def test_a_model_from_transformers_has_its_own_initialisation():
             assert torch.equal(weights[name] == 0, x == 0) and abs(weights[name].std() - x.std()) < 0.1
         real.load_state_dict(weights)
         torch.testing.assert_close(run(ids)["logits"], real(ids).logits)
+
+
+@pytest.mark.long
+def test_gpus_make_save_and_resume_their_own_shards(standin, tmp_path):
+    model = meta_net()
+    options = {"optimizer": torch.optim.SGD(model.parameters(), lr=0.5), "init": reset}
+    on_gpus = pc.compile_training(model, X, placement="cuda:0,1", sbp={"a.weight": "S(0)"}, gpu="sm_90", **options)
+    with pc.load(on_gpus, seed=1) as run, pc.load(on_gpus, seed=2) as resumed:
+        first = run(X)
+        run.save_state(tmp_path)
+        resumed.load_state(tmp_path)
+        assert resumed(X) == run(X) < first
