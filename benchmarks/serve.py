@@ -24,7 +24,9 @@ def main(contender: str, workload: str, folder: str, built: str, rank: str) -> N
     torch.set_grad_enabled(False)
     chosen = WORKLOADS[workload]
     job = Job(chosen.model(), chosen.inputs(), chosen.splits, Path(folder), int(rank), Path(built))
-    expected = job.model(*job.inputs).numpy()
+    if not (saved := job.built / f"expected-{rank}.npy").exists():
+        np.save(saved, job.model(*job.inputs).numpy())
+    expected = np.load(saved)
 
     start = time.perf_counter()
     call = CONTENDERS[contender].prepare(job)
