@@ -58,7 +58,7 @@ def time_placedc(generator: pc.Generator, test: str) -> float:
         next(tokens := generator.tokens(list(range(100, 100 + length)), NEW + 1, stop=False))
         return tokens
 
-    tokens = start(LONG if test == "long" else 1)  # llama-bench warms up too
+    tokens = start({"prefill": PROMPT, "decoding": 1, "long": LONG}[test])  # llama-bench warms up too
     return rate(PROMPT, lambda: start(PROMPT)) if test == "prefill" else rate(NEW, lambda: list(tokens))
 
 
