@@ -156,7 +156,6 @@ class TwoGpus(Case):
     def load(self, plan, model, **options):
         with (
             mock.patch.object(machine, "Driver", _Doubling),
-            mock.patch.multiple(schedule, CAPTURES_PEERS=True, CAPTURES_NCCL=True),
             mock.patch.object(schedule, "in_segment_graphs", side_effect=AssertionError("the capture was refused")),
             super().load(plan, model, **options) as run,
         ):

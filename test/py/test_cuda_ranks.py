@@ -12,16 +12,10 @@ from torch import nn
 
 import placedc as pc
 from compare import assert_matches, check
-from placedc.runtime.transports.cuda import schedule
 from placedc.runtime.transports.cuda.driver import Driver
 from placedc.runtime.transports.cuda.gpu import Gpu
 from placedc.runtime.transports.cuda.nccl import Nccl
 from test_mpi import JOBS, MPIEXEC
-
-
-@pytest.fixture
-def one_graph(monkeypatch):
-    monkeypatch.setattr(schedule, "CAPTURES_PEERS", True)
 
 
 def perceptron():
@@ -75,12 +69,12 @@ def host_calls(standin, layers):
         return standin.calls.copy()
 
 
-def test_the_host_s_work_for_two_gpus_does_not_grow_with_the_layers(standin, one_graph):
+def test_the_host_s_work_for_two_gpus_does_not_grow_with_the_layers(standin):
     calls = host_calls(standin, 1)
     assert calls == host_calls(standin, 3) and calls["cuGraphLaunch"] == 1
 
 
-def test_what_the_driver_refuses_to_capture_is_issued(standin, one_graph):
+def test_what_the_driver_refuses_to_capture_is_issued(standin):
     standin.driver.refuses = {"peer copies"}
     calls = host_calls(standin, 1)
     assert calls["cuGraphLaunch"] > 1 and calls["cuMemcpyDtoDAsync_v2"] and not calls["cuLaunchKernelEx"]
@@ -125,7 +119,7 @@ def compile_regrouping(where, **options):
 ANY_ROWS = {"x": {0: torch.export.Dim("rows", max=4096)}}
 
 
-def test_pieces_follow_the_sizes_of_a_call_in_buckets(standin, one_graph):
+def test_pieces_follow_the_sizes_of_a_call_in_buckets(standin):
     with pc.load(compile_regrouping("cuda:0,1", dynamic_shapes=ANY_ROWS)) as run:
         for rows in (5, 8, 1, 7, 40, 6, 33):
             x, standin.driver.copied = torch.randn(rows, 16), 0

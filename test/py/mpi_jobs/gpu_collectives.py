@@ -7,11 +7,9 @@ import numpy as np
 from mpi4py import MPI
 
 import placedc as pc
-from placedc.runtime.transports.cuda import schedule
 from standin import StandIn
 
 folder, rank, random = Path(sys.argv[1]), MPI.COMM_WORLD.rank, np.random.default_rng(0)
-schedule.CAPTURES_NCCL = True
 MPI.Get_processor_name = lambda: "second" if rank else "first"
 
 

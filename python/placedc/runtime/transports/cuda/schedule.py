@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 Key = tuple[tuple[int, ...], ...]  # what a graph holds that can change: the sizes of pieces, and the ports' addresses
 MAX_GRAPHS = 128  # none is ever dropped, so that no pattern of calls can make each of them capture one
 MAX_IN_PLACE_GRAPHS = 16
-# Whether one graph holds exchanges too. Each is off until it has run on a GPU.
-CAPTURES_PEERS = False
-CAPTURES_NCCL = False
 STEP_BYTES = 8 << 20  # that a GPU copies in about the time in which Python issues one step
 
 
@@ -111,9 +108,7 @@ class CudaSchedule:
         return tuple(key), lent
 
     def _capture(self) -> Sequence[Action]:
-        machine = self._machine
-        is_whole = CAPTURES_NCCL if machine.uses_nccl else CAPTURES_PEERS or len(machine.kernels) < 2
-        if is_whole and (graphs := self._capture_whole()) is not None:
+        if (graphs := self._capture_whole()) is not None:
             return graphs
         return [self._watched(action) for action in in_segment_graphs(self._order.actions)]
 
