@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from placedc.errors import PlanError
@@ -14,7 +15,7 @@ from placedc.plan.lazy_array import LazyArray
 from placedc.plan.manifest import Boxing, Entry, Manifest, PlacedTensor
 from placedc.plan.program import Role
 from placedc.plan.storing import Watch, shard_pieces, shards_filled_by
-from placedc.plan.weights import Stored, storage_order
+from placedc.plan.weights import INIT, Stored, storage_order
 
 
 class Unread(NamedTuple):
@@ -62,7 +63,8 @@ class Plan:
         if not isinstance(weights, int | np.bool_):
             raise PlanError(f"`weights` must be True or False, not a {type(weights).__name__}: pc.load takes others")
         stream = self._stream(self.unread) if weights and self.unread else None
-        write_plan(path, self.manifest, self._blobs(weights), stream)
+        attachments = {key: x for key, x in self.manifest.attachments.items() if weights or key != INIT}
+        write_plan(path, msgspec.structs.replace(self.manifest, attachments=attachments), self._blobs(weights), stream)
 
     def fingerprint(self) -> str:
         """A checksum of everything in the plan, but for weights that are still in their checkpoint."""

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import placedc as pc
-from placedc.frontend.recipes.initial import initial_recipes
+from placedc.frontend.recipes.initial import initial_recipes, real_constants
 from placedc.plan import lazy_array
 from placedc.plan.lazy_array import read_whole
 from placedc.plan.recipe import Inputs, Made
@@ -136,17 +136,38 @@ def test_an_init_that_does_not_give_every_value_is_refused(init, message):
         pc.compile(nn.Linear(6, 2, device="meta"), X, init=init)
 
 
-def test_a_model_from_transformers_has_its_own_initialisation():
+def test_a_model_from_transformers_has_its_own_initialisation(tmp_path):
     config, ids = transformers.GemmaConfig(**SMALL), torch.arange(5)[None]
     with torch.device("meta"):
         model = transformers.GemmaForCausalLM(config).eval()
     real = transformers.GemmaForCausalLM(config).eval()
-    with pc.load(pc.compile(model, ids)) as run:
+    (plan := pc.compile(model, ids)).save(tmp_path / "plan", weights=False)
+    with pytest.raises(pc.PlanError, match="has no values for its weights"):
+        pc.load(tmp_path / "plan")
+    with pytest.warns(UserWarning, match="its weights are random"), pc.load(plan) as run:
         weights = {name: torch.from_numpy(x) for name, x in run.state_dict().items()}
         for name, x in real.state_dict().items():
             assert torch.equal(weights[name] == 0, x == 0) and abs(weights[name].std() - x.std()) < 0.1
         real.load_state_dict(weights)
         torch.testing.assert_close(run(ids)["logits"], real(ids).logits)
+
+
+def test_transformers_initialises_neither_trained_weights_nor_edited_constants():
+    config = transformers.LlamaConfig(**SMALL)
+    model = nn.ModuleList([transformers.LlamaModel(config), nn.Linear(2, 2, device="meta")])
+    assert set(initial_recipes(model, lambda m: m[1].reset_parameters())) == {"1.weight", "1.bias"}
+    with torch.device("meta"):
+        model = transformers.LlamaModel(config)
+    for is_edited in (False, False, True):
+        if is_edited:
+            model.rotary_emb.inv_freq /= 4
+        with real_constants(model, initial_recipes(model, None)):
+            assert model.rotary_emb.inv_freq.is_meta == is_edited
+
+
+def test_an_init_that_ties_weights_is_refused():
+    with pytest.raises(pc.CompileError, match=r"ties or unties `b\.bias`"):
+        pc.compile(meta_net(), X, init=lambda m: setattr(m.b, "bias", m.a.bias))
 
 
 @pytest.mark.long

@@ -141,6 +141,25 @@ def test_a_base_models_checkpoint_fills_the_model_with_a_head(tmp_path):
         torch.testing.assert_close(run(ids)["logits"], expected)
 
 
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.norm = small_model(num_hidden_layers=0).model, nn.LayerNorm(16)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, ids):
+        return self.norm(self.backbone.norm(self.backbone.embed_tokens(ids)))
+
+
+def test_a_wrappers_weight_is_not_taken_for_one_of_its_models(tmp_path):
+    model, ids = Wrapper(), torch.tensor([TOKENS])
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pc.load(pc.compile(model, ids), weights=tmp_path) as run:
+        torch.testing.assert_close(run(ids), model(ids))
+        with pytest.raises(pc.PlanError, match=r"the weights lack norm\.weight"):
+            run.load_state_dict(small_model().state_dict())
+
+
 def test_weights_that_only_the_config_ties_stay_apart(tmp_path):
     model = small_model()
     model.save_pretrained(tmp_path)

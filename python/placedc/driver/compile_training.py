@@ -93,7 +93,7 @@ def compile_training(
     supply = Supply(model, init, weights)
     with supply.constants():
         plan = build_plan(import_module, request, GpuTarget.named(gpu), dump_ir, progress)
-    return supply.complete(plan, progress)
+    return supply.complete(plan, progress, trains=True)
 
 
 def _require_schedule(schedule: str, options: Options) -> None:

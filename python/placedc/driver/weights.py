@@ -21,7 +21,7 @@ from placedc.frontend.recipes.initial import (
 )
 from placedc.plan.recipe import Recipe
 from placedc.plan.storing import shards_filled_by
-from placedc.plan.weights import CONVERSIONS, INIT, Weights
+from placedc.plan.weights import CONVERSIONS, INIT, UNASKED_INIT, Weights
 from placedc.runtime.state.weights import find_weights
 
 
@@ -47,7 +47,7 @@ class Supply:
         with real_constants(self._model, self._recipes) if self._model is not None and self._is_meta else nullcontext():
             yield
 
-    def complete(self, plan: Plan, progress: bool | None) -> Plan:
+    def complete(self, plan: Plan, progress: bool | None, trains: bool = False) -> Plan:
         manifest = plan.manifest
         named = {key: names for key, names in manifest.weights.items() if names}
         if self._model is not None and len(parts := pretrained_parts(self._model)) == 1:
@@ -62,6 +62,8 @@ class Supply:
             supplied = list(named)
         else:
             supplied = self._attach_recipes(plan, named)
+            if supplied and self._init is None and not trains:
+                manifest.attachments[UNASKED_INIT] = ""
         for number in shards_filled_by(manifest, supplied):
             plan.stored[number] = None
         return plan

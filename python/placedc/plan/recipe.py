@@ -190,6 +190,7 @@ class Conversions(Struct):
 
     recipes: dict[str, list[Recipe]] = {}  # by name, for each way in which it may have been saved
     prefix: str = ""  # of the base model, which a checkpoint's names may have or lack
+    path: str = ""  # with which its tensors' names start, if it is part of another module
 
 
 def _positions(box: Box, shape: tuple[int, ...]) -> np.ndarray:

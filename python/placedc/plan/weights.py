@@ -19,6 +19,7 @@ Stored = list[np.ndarray | None]  # the bytes of each shard, if the plan has the
 Weights = Mapping[str, object] | PathLike  # as a user gives them: a state_dict, or where its safetensors files are
 # Keys of a manifest's attachments: its `Conversions`, and by key the recipes of the weights that `init` fills.
 CONVERSIONS, INIT = "placedc.conversions", "placedc.init"
+UNASKED_INIT = "placedc.unasked_init"  # there if nothing will train those weights, and no `init` was given
 
 
 def storage_order(shards: Sequence[Shard]) -> list[int]:

@@ -3,6 +3,7 @@
 import numbers
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -17,7 +18,7 @@ from placedc.plan.lazy_array import LazyArray
 from placedc.plan.manifest import Manifest
 from placedc.plan.paths import PathLike
 from placedc.plan.storing import shards_filled_by, store
-from placedc.plan.weights import INIT, Weights
+from placedc.plan.weights import INIT, UNASKED_INIT, Weights
 from placedc.runtime.affinity import UNBOUND, Cpus, Threads, bound_to, dealt_affinities, given_affinities
 from placedc.runtime.capacity import available_cores, default_threads, require_memory
 from placedc.runtime.machine import Machine
@@ -123,6 +124,11 @@ def _initial(manifest: Manifest, seed: int) -> dict[str, LazyArray]:
         return {}
     from placedc.runtime.state.weights import initial_weights
 
+    if UNASKED_INIT in manifest.attachments:
+        warnings.warn(
+            "the plan's model was on the meta device, so its weights are random: give the trained ones as `weights`",
+            skip_file_prefixes=(os.path.dirname(os.path.dirname(__file__)),),
+        )
     return initial_weights(manifest, seed)
 
 

@@ -66,7 +66,7 @@ def conversions_of(model: Any, path: str) -> Conversions:
             is_new = recipe != Saved(recipe.shape, path + name) and recipe not in recipes.get(path + name, ())
             if is_new and not build.gaps(recipe):
                 recipes.setdefault(path + name, []).append(recipe)
-    return Conversions(recipes, f"{model.base_model_prefix}." if model.base_model_prefix else "")
+    return Conversions(recipes, f"{model.base_model_prefix}." if model.base_model_prefix else "", path)
 
 
 def _saved_forms(model: Any) -> Iterator[Shapes]:

@@ -42,13 +42,18 @@ def initial_recipes(model: nn.Module, init: Init | None) -> dict[str, Recipe]:
         raise CompileError(f"`init` must be a function that takes the model and fills its weights, not {init!r}")
     before = tensors_of(model)
     tracer = Tracer(before.values())
+    # transformers must not initialise what has values, such as a trained backbone under a new head.
+    stand_ins = {id(x): torch.empty_like(x, device="meta") for x in before.values() if not x.is_meta}
+    edited = [x for part in pretrained_parts(model).values() for x in _edited_constants(part)]
     with _restored(model):
         try:
-            with tracer.tracing():
+            with replaced_tensors(model, stand_ins), tracer.tracing():
                 for part in pretrained_parts(model).values():
                     _initialise_pretrained(part)
         except Exception:  # a model that is given its weights must compile, whatever its own initialisation does
             tracer = Tracer(before.values())
+        for constant in edited:
+            tracer.write(constant, build.unset(constant.shape, "a write after the model was built"))
         if init is not None:
             _run_init(init, model, tracer)
         after = tensors_of(model)
@@ -84,7 +89,7 @@ def meta_constants(model: nn.Module) -> dict[str, torch.Tensor]:
 def real_constants(model: nn.Module, recipes: dict[str, Recipe]) -> Iterator[None]:
     """Meanwhile the model's constants have values, where the recipes or its constructor give them."""
     constants = meta_constants(model)
-    if unknown := [name for name in constants if name not in recipes or build.gaps(recipes[name])]:
+    if unknown := [name for name in constants if name not in recipes or "" in build.gaps(recipes[name])]:
         recipes = recipes | {name: x for name, x in _constructed(model).items() if name in unknown}
     known = {name: x for name, x in constants.items() if name in recipes and is_constant(recipes[name])}
     with replaced_tensors(model, {id(x): value_of(recipes[name], x) for name, x in known.items()}):
@@ -114,12 +119,24 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
     tables = [(x, dict(x)) for module in model.modules() for x in (vars(module), module._parameters, module._buffers)]
+    versioned = tuple(x for x in tensors_of(model).values() if not x.is_inference())
     try:
-        yield
+        with torch.autograd._unsafe_preserve_version_counter(versioned):
+            yield
     finally:
         for table, contents in tables:
             table.clear()
             table.update(contents)
+
+
+def _edited_constants(model: Any) -> list[torch.Tensor]:
+    """Those of a model from transformers that were written to more often than its constructor does."""
+    written = {name: x for name, x in meta_constants(model).items() if not x.is_inference() and x._version}
+    built = {}
+    if written:
+        with suppress(Exception), torch.device("meta"):
+            built = tensors_of(type(model)(copy.deepcopy(model.config)))
+    return [x for name, x in written.items() if name not in built or x._version > built[name]._version]
 
 
 def _initialise_pretrained(model: Any) -> None:
@@ -139,6 +156,7 @@ def _initialise_pretrained(model: Any) -> None:
 
 
 def _run_init(init: Init, model: nn.Module, tracer: Tracer) -> None:
+    ties = _ties(model)
     try:
         with tracer.tracing():
             init(model)
@@ -146,6 +164,14 @@ def _run_init(init: Init, model: nn.Module, tracer: Tracer) -> None:
         raise CompileError(f"`init` cannot be traced: {error}") from error
     except Exception as error:
         raise CompileError(f"`init` raised {type(error).__name__}: {error}") from error
+    for name in (name for name, first in _ties(model).items() if ties.get(name) != first):
+        raise CompileError(f"`init` adds, ties or unties `{name}`, and may only fill it: do that before compiling")
+
+
+def _ties(model: nn.Module) -> dict[str, str]:
+    """By each name of a parameter, its first name."""
+    firsts: dict[int, str] = {}
+    return {name: firsts.setdefault(id(x), name) for name, x in model.named_parameters(remove_duplicate=False)}
 
 
 def _constructed(model: nn.Module) -> dict[str, Recipe]:

@@ -70,6 +70,9 @@ class _Checkpoint:
         is_whole = all(any(name in self.tensors for name in names) for names in manifest.weights.values() if names)
         if not is_whole or (isinstance(given, str | os.PathLike) and is_from_transformers(given)):
             self._conversions = _attached(manifest, CONVERSIONS, Conversions)
+        # A module around the model may have a `norm.weight` of its own, which is not the one that the model saves.
+        names = (name for names in manifest.weights.values() for name in names)
+        self._outer = {name for name in names if not name.startswith(self._conversions.path)}
 
     def find_all(self, names: Iterable[str]) -> dict[str, LazyArray]:
         return {name: found for name in names if (found := self._find(name)) is not None}
@@ -83,23 +86,26 @@ class _Checkpoint:
         return [name]
 
     def _find(self, name: str) -> LazyArray | None:
+        if name in self._outer:
+            return self._tensor(name) if name in self.tensors else None
         recipes = self._conversions.recipes.get(name, ())
         for recipe in (x for x in recipes if all(self._saved_name(part.name) for part in x.leaves(Saved))):
-            parts = {part: self._tensor(part.name) for part in recipe.leaves(Saved)}
+            parts = {part: self._tensor(self._saved_name(part.name)) for part in recipe.leaves(Saved)}
             if all(part.shape == tensor.shape for part, tensor in parts.items()):
                 return Made(recipe, Inputs({part.name: tensor for part, tensor in parts.items()}))
             if not self._saved_name(name):
                 for part, tensor in parts.items():
                     _require_shape(part.name, tensor, part.shape, self._error)
-        return self._tensor(name) if self._saved_name(name) else None
+        return self._tensor(saved) if (saved := self._saved_name(name)) else None
 
     def _saved_name(self, name: str) -> str:
         """Empty if it is absent."""
         prefix = self._conversions.prefix
-        return next((x for x in (name, name.removeprefix(prefix), prefix + name) if x in self.tensors), "")
+        forms = name, name.removeprefix(prefix), prefix + name
+        return next((x for x in forms if x in self.tensors and x not in self._outer), "")
 
     def _tensor(self, name: str) -> LazyArray:
-        weight = self.tensors[self._saved_name(name)]
+        weight = self.tensors[name]
         if hasattr(weight, "shape") and not hasattr(weight, "__array__"):
             return cast(LazyArray, weight)
         try:
