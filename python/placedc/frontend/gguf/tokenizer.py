@@ -21,6 +21,8 @@ _SPLITS: dict[str, list[str]] = {
 }
 # These take a word that is in the vocabulary whole, whatever the merges say, and start a text with a token.
 _LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")
+# The models' own tokenizers join a letter and its accents first, which a file has no setting for.
+_COMPOSING = ("qwen2", "qwen35", "mpt", "olmo")
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has one id for the end of a text, and a chat model may end its turn with another token.
 _ENDS_OF_TURNS = (
@@ -69,6 +71,8 @@ def _byte_level(file: GgufFile, tokens: list[str], split: str) -> Tokenizer:
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
+    if split in _COMPOSING:
+        backend.normalizer = normalizers.NFC()
     return backend
 
 
