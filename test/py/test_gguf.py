@@ -51,6 +51,13 @@ def test_the_tokenizer_and_its_template():
     assert ours.apply_chat_template(messages) == original.apply_chat_template(messages)
 
 
+def test_qwen_joins_letters_and_accents():
+    file = GgufFile(MIXED)
+    file.settings["tokenizer.ggml.pre"] = "qwen2"
+    tokenizer = tokenizer_of(file)
+    assert tokenizer.encode("e\N{COMBINING ACUTE ACCENT}") == tokenizer.encode("\N{LATIN SMALL LETTER E WITH ACUTE}")
+
+
 def stored_bytes(plan):
     """Of the matrices, over all ranks."""
     return sum(shard.stored_bytes for shard in plan.manifest.shards if shard.tensor.name in plan.manifest.encodings)
@@ -76,6 +83,15 @@ def test_the_command_line(tmp_path, capsys):
         main(["compile", str(MIXED), "-o", plan, "--no-weights", "--cache-length", "24", "--placement", "cpu:0,1"]) == 0
     )
     assert stored_bytes(pc.Plan.open(plan)) <= 1.1 * MIXED.stat().st_size
+    with pc.load(plan, weights=MIXED) as run:
+        weights = run.state_dict()
+        run.save_state(tmp_path / "state")
+        run.load_state(tmp_path / "state")
+        run.load_state_dict(weights)
+        np.testing.assert_equal(run.state_dict(), weights)
+        weights["lm_head.weight"][-1, -1] += 1
+        with pytest.raises(pc.PlanError, match="takes only values in its format"):
+            run.load_state_dict(weights)
     assert main(["generate", plan, "the model", "-n", "2", "--weights", str(MIXED)]) == 0
     assert main(["verify", str(MIXED), plan, "--weights", str(MIXED), "--tolerance", "1e-3"]) == 0
     assert "top-1 agreement" in capsys.readouterr().out

@@ -12,7 +12,7 @@ from placedc import dtypes
 from placedc.arrays import without_loss
 from placedc.errors import PlacedError
 from placedc.plan.block_format import BlockFormat
-from placedc.plan.rounding import can_round, round_blocks, round_channels
+from placedc.plan.rounding import can_round, largest_weight, round_blocks, round_channels
 
 Precision = Literal["bf16", "int8", "w8a8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -120,8 +120,10 @@ class Encoding(NamedTuple):
 
         def encode_piece(start: int) -> None:
             piece = source[start : start + step].astype(np.float32, order="C", copy=False)
-            if not np.isfinite(piece).all():
+            if not np.isfinite(peak := np.abs(piece).max(initial=0)):
                 raise error(f"the weight {key} holds an infinity or a NaN, which {self.precision} cannot")
+            if self.format and peak > largest_weight(self.format):
+                raise error(f"the weight {key} holds {peak:g}, which is too large for {self.precision}")
             codes, piece_scales = self._round(piece.reshape(len(piece), -1))
             target[start : start + step] = codes.reshape(len(piece), *target.shape[1:])
             scales[start : start + step] = piece_scales

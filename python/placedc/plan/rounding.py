@@ -10,12 +10,18 @@ Numbers = dict[FieldName, np.ndarray]
 
 # Where a run's largest weight may go, in steps past the lowest code. Beyond 0 it is clipped, for the sake of the rest.
 _REACHES = (0, -0.5, 0.5, -1)
-_OFF_GRID = 1e-3
+# How far from a whole number of steps a weight that was rounded before may be, and further if it was then held in bf16.
+_OFF_GRID, _BF16_ERROR = 1e-3, 2**-8
 
 
 def can_round(format_: BlockFormat) -> bool:
     """The others come only from files."""
     return not format_.has_minimums and format_.fits_byte == bool(format_.group)
+
+
+def largest_weight(format_: BlockFormat) -> float:
+    """That can be rounded without overflowing an f16 scale."""
+    return float(np.finfo(np.float16).max) * (format_.zero - 1) if format_.run else np.inf
 
 
 def round_channels(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +52,8 @@ def round_blocks(weights: np.ndarray, format_: BlockFormat) -> tuple[Numbers, np
     subscales = _best(groups, _subscales(peaks / units, format_.zero), format_.zero)
     # Weights that were rounded before, as a checkpoint's are, must stay as they are. For them every sub-scale is tried.
     most, firsts = 128 // format_.zero, groups[:, :: runs.shape[1]]
-    if (again := (np.abs(firsts - np.rint(firsts)).max(0) < _OFF_GRID).repeat(runs.shape[1])).any():
+    is_on_grid = np.abs(firsts - np.rint(firsts)) < _OFF_GRID + np.abs(firsts) * _BF16_ERROR
+    if (again := is_on_grid.all(0).repeat(runs.shape[1])).any():
         every = (np.full(again.sum(), subscale, np.float32) for subscale in range(1 - most, most + 1) if subscale)
         subscales[again] = _best(np.compress(again, groups, 1), every, format_.zero)
     subscales[peaks == tops.repeat(runs.shape[1])] = most

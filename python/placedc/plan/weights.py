@@ -11,7 +11,7 @@ from placedc import dtypes
 from placedc.layout import Layout, split
 from placedc.layout.shards import COMBINE, held_ranges, index_of
 from placedc.plan.encoding import Encoding
-from placedc.plan.lazy_array import Box, LazyArray, Runs, box_shape, read_runs, replaced, runs_within, whole_box
+from placedc.plan.lazy_array import Box, LazyArray, Runs, box_shape, read_runs, replaced, runs_within, slabs, whole_box
 from placedc.plan.manifest import Manifest, PlacedTensor, Shard
 from placedc.plan.paths import PathLike
 
@@ -111,6 +111,29 @@ def stored_weight(key: str, manifest: Manifest, stored: Mapping[int, np.ndarray]
     # The later ranks of a partial hold only identities.
     firsts = {number: x for number, x in shards.items() if not any(x.tensor.layout.term(x.rank))}
     return Joined([Holding(x.tensor, x.rank, functools.partial(_unpacked, x, stored[n])) for n, x in firsts.items()])
+
+
+def holds_already(key: str, weight: LazyArray, manifest: Manifest, stored: Mapping[int, np.ndarray]) -> bool:
+    """Whether these shards, of blocks with scales of their own, stand for just those values.
+
+    Rounding the values again might not find the same blocks, and those of a quantised file cannot be made at all.
+    """
+    encoding = manifest.encodings.get(key)
+    if not encoding or not (format_ := encoding.format) or encoding.has_channel_scales:
+        return False
+    words = stored_weight(key, manifest, stored)
+    for tensor, rank, open_shard in words.holdings:
+        runs, shard = held_ranges(tensor.layout, tensor.shape, rank), open_shard()
+        if any(end % format_.words for run in runs[encoding.depth] for end in (run.start, run.stop)):
+            return False
+        depths = [range(*(x // format_.words * format_.block for x in (r.start, r.stop))) for r in runs[encoding.depth]]
+        for slab in slabs(tensor.shape, dim := encoding.channel):
+            if channels := runs_within(runs[dim], slab[dim]):
+                own = shard[replaced(whole_box(shard.shape), dim, _local_slice(runs[dim], slab[dim]))]
+                given = read_runs(weight, replaced(replaced(runs, encoding.depth, depths), dim, channels))
+                if not np.array_equal(encoding.decode(key, {key: own}.__getitem__), given):
+                    return False
+    return bool(words.holdings)
 
 
 def _local_slice(held: Sequence[range], window: slice) -> slice:

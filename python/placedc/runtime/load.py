@@ -147,7 +147,7 @@ def _read(
     if weights is not None:
         from placedc.runtime.state.weights import shards_from
 
-        shards |= shards_from(weights, manifest, held)
+        shards |= shards_from(weights, manifest, held, {})
     elif source.unread:
         shards |= store(manifest, source.unread.weights, held, PlanError, source.unread.watch)
     elif initial:

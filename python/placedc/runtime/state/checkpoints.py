@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from placedc.plan.paths import PathLike
 from placedc.plan.signature import LEARNING_RATES
 from placedc.plan.storing import store
 from placedc.plan.weights import model_tensor, read_shard
-from placedc.runtime.state.weights import keys_behind, tied
+from placedc.runtime.state.weights import Shards, changed, keys_behind, tied
 from placedc.runtime.world import World
 
 
@@ -69,8 +69,8 @@ def save_checkpoint(
         world.together("commits the checkpoint", lambda: folder.commit(index) if is_first else None)
 
 
-def read_checkpoint(path: PathLike, manifest: Manifest, world: World, numbers: Collection[int]) -> Checkpoint:
-    """This process's states, and these shards of the other weights. The checkpoint's other tensors are ignored."""
+def read_checkpoint(path: PathLike, manifest: Manifest, world: World, current: Shards) -> Checkpoint:
+    """This process's states, and what replaces these shards. The checkpoint's other tensors are ignored."""
     folder = Folder(path)
     with folder.reading() as index:
         saved = {tensor.name: tensor for tensor in index.tensors}
@@ -98,7 +98,7 @@ def read_checkpoint(path: PathLike, manifest: Manifest, world: World, numbers: C
             own_shards(states[key], tensor, world)
         if not index.has_weights:
             return Checkpoint(index.id, states, None)
-        fixed = {number for number in numbers if manifest.shards[number].tensor.name not in manifest.states}
+        fixed = {number for number in current if manifest.shards[number].tensor.name not in manifest.states}
         weights: dict[str, LazyArray] = {}
         for key in keys_behind(manifest, fixed):
             # Names that were not tied when they were saved are each read, so that a difference shows.
@@ -106,7 +106,7 @@ def read_checkpoint(path: PathLike, manifest: Manifest, world: World, numbers: C
             weights[key] = tied(
                 {name: read(model_tensor(manifest, key), name) for name in distinct.values()}, PlanError
             )
-        return Checkpoint(index.id, states, store(manifest, weights, fixed, PlanError))
+        return Checkpoint(index.id, states, store(manifest, changed(weights, manifest, current), fixed, PlanError))
 
 
 def own_shards(source: LazyArray, tensor: PlacedTensor, world: World) -> GlobalTensor:

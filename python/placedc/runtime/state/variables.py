@@ -14,9 +14,7 @@ from placedc.plan.signature import LEARNING_RATES, RANDOM_STATE
 from placedc.plan.weights import Decoded, Weights, stored_keys, stored_weight
 from placedc.runtime.machine import Machine
 from placedc.runtime.state.checkpoints import own_shards, read_checkpoint, save_checkpoint
-from placedc.runtime.state.weights import shards_from
-
-Shards = dict[int, np.ndarray]
+from placedc.runtime.state.weights import Shards, shards_from
 
 
 class Variables:
@@ -83,7 +81,8 @@ class Variables:
                 state.write(own_shards(first, state.tensor, self._world))
 
     def _shards_from(self, weights: Weights) -> Shards:
-        return self._machine.shards | shards_from(weights, self._manifest, self._world.held_shards(self._manifest))
+        current = self._machine.shards
+        return current | shards_from(weights, self._manifest, self._world.held_shards(self._manifest), current)
 
     def _replace_shards(self, shards: Shards) -> None:
         before = self._machine.shards

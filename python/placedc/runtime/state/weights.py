@@ -15,7 +15,9 @@ from placedc.plan.manifest import Manifest
 from placedc.plan.model_files import is_from_transformers, open_tensors
 from placedc.plan.recipe import Conversions, Inputs, Made, Recipe, Saved
 from placedc.plan.storing import shards_filled_by, store
-from placedc.plan.weights import CONVERSIONS, INIT, Weights
+from placedc.plan.weights import CONVERSIONS, INIT, Weights, holds_already
+
+Shards = dict[int, np.ndarray]
 
 
 def keys_behind(manifest: Manifest, numbers: Iterable[int]) -> list[str]:
@@ -24,9 +26,15 @@ def keys_behind(manifest: Manifest, numbers: Iterable[int]) -> list[str]:
     return [key for key, names in manifest.weights.items() if names and shards_filled_by(manifest, [key]) & held]
 
 
-def shards_from(given: Weights, manifest: Manifest, numbers: Collection[int]) -> dict[int, np.ndarray]:
-    """By number, the bytes of those of these shards that are of the module's state_dict."""
-    return store(manifest, find_weights(given, manifest, keys_behind(manifest, numbers), PlanError), numbers, PlanError)
+def shards_from(given: Weights, manifest: Manifest, numbers: Collection[int], current: Shards) -> Shards:
+    """By number, the bytes of those of these shards that are of the module's state_dict and replace `current` ones."""
+    weights = find_weights(given, manifest, keys_behind(manifest, numbers), PlanError)
+    return store(manifest, changed(weights, manifest, current), numbers, PlanError)
+
+
+def changed(weights: Mapping[str, LazyArray], manifest: Manifest, current: Shards) -> dict[str, LazyArray]:
+    """By key, those that must be stored anew."""
+    return {key: weight for key, weight in weights.items() if not holds_already(key, weight, manifest, current)}
 
 
 def initial_weights(manifest: Manifest, seed: int) -> dict[str, LazyArray]:
