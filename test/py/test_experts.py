@@ -126,6 +126,12 @@ def test_experts_take_a_precision(device, precision, error, tokens):
         assert (run(*inputs) - inputs[0] - expected).norm() < error * expected.norm()
 
 
+def test_a_router_is_not_rounded():
+    plan = pc.compile(Model("mixtral", "logits").eval(), (torch.randint(50, (1, 3)),), precision="int4")
+    in_mixture = {key.rpartition("mlp.")[2] for key in plan.manifest.encodings if "mlp." in key}
+    assert in_mixture == {"experts.gate_up_proj", "experts.down_proj"}
+
+
 class Grouped(nn.Module):
     def __init__(self):
         super().__init__()

@@ -184,3 +184,34 @@ def test_arm_has_its_dot_product():
         kernels = [op for f in functions(module) for op in body_ops(f) if isinstance(op, placed.KernelOp)]
         assembly = compile_llvm_ir(to_llvm_ir(generate_module(kernels, options.cpu)[0]), options.cpu, "asm").decode()
     assert len(re.findall(r"sdot\s+v\d+\.4s", assembly)) >= 12
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)])
+def test_a_16_bit_model_gets_its_own_weights_back(dtype):
+    model, x = nn.Sequential(nn.Linear(64, 96), nn.Linear(96, 300)).to(dtype), torch.randn(3, 64, dtype=dtype)
+    with pc.load(pc.compile(model, (x,), precision="int4")) as run:
+        before = run.state_dict()
+        run.load_state_dict(before)
+        np.testing.assert_equal(run.state_dict(), before)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("w8a8", 0.02), pytest.param("int4", 0.2, marks=pytest.mark.long)])
+def test_each_matrix_of_a_stack_has_its_own_scales(precision, error):
+    model, x = nn.Module(), torch.randn(2, 5, 64)
+    model.weight, model.forward = nn.Parameter(torch.randn(2, 64, 16)), lambda x: x @ model.weight
+    model.requires_grad_(False).weight[1] *= 100
+    with pc.load(pc.compile(model, (x,), precision=precision)) as run:
+        assert_matches(run(x)[0], model(x)[0], error)
+
+
+def test_a_split_of_runs_that_are_not_whole_blocks():
+    model, x = nn.Linear(192, 8), torch.randn(3, 192)
+    with pc.load(
+        pc.compile(model, (x,), precision="w8a8", placement="cpu:0,1", sbp={"weight": "S(1, outer=2)"})
+    ) as run:
+        assert_matches(run(x), as_rounded(model, run)(x), 1e-5)
+
+
+def test_a_weight_that_would_overflow_its_scale_is_refused():
+    with pytest.raises(PlanError, match=r"holds 1e\+08, which is too large"):
+        Encoding("w8a8", 0, "float32", 1, BlockFormat(8, 64, 32)).encode("w", np.full((1, 64), 1e8), PlanError)

@@ -33,6 +33,12 @@ class Product(NamedTuple):
         dims = follow(self.views, dim, block) if divides(block, shape_of(self.weight.result)[dim]) else None
         return dims is not None and dims[-1] == len(shape_of(self.op.rhs)) - 2
 
+    @property
+    def is_of_stack(self) -> bool:
+        """Whether the weight is several matrices, such as experts, which should not share a channel's scale."""
+        shape = shape_of(self.weight.result)
+        return len(shape) > 2 and size_of(self.weight.result) != shape[self.channel] * shape_of(self.op.rhs)[-2]
+
 
 def as_product(op: ir.OpView) -> Product | None:
     if not isinstance(op, placed.MatmulOp) or not size_of(op.rhs):
@@ -66,8 +72,8 @@ def _for_precision(ops: Sequence[ir.OpView], precision: Precision) -> dict[str, 
     encodings: dict[str, Encoding] = {}
     products = list(filter(None, map(as_product, ops)))
     tables = _tables(ops) if precision in ("w8a8", "int4") else {}
-    heads = _heads(ops, products)
-    for product in products:
+    heads, routers = _heads(ops, products), set() if precision == "bf16" else _routers(ops)
+    for product in (x for x in products if x.op.result not in routers):
         key = product.weight.key.value
         if encoding := _for_product(product, precision, key in heads or key in tables):
             encodings.setdefault(key, encoding)
@@ -95,8 +101,8 @@ def _for_product(product: Product, precision: Precision, is_head: bool) -> Encod
         for dim in range(rank):
             if product.has_blocks_along(dim, block):
                 format_ = _format(precision, block, is_head)
-                if format_.group and len(shape_of(product.op.rhs)) > 2:  # experts should not share a channel's scale
-                    format_ = format_._replace(run=block, group=32)
+                if product.is_of_stack and not format_.run:
+                    format_ = format_._replace(run=block, group=32 if format_.group else 0)
                 return Encoding(precision, product.channel, dtype.name, dim, format_)
     return Encoding("int8", product.channel, dtype.name)
 
@@ -106,6 +112,17 @@ def _format(precision: Precision, block: int, is_head: bool) -> BlockFormat:
     if precision == "w8a8":
         return BlockFormat(8, block)
     return BlockFormat(6, block, run=32) if is_head else BlockFormat(4, block, group=16, fits_byte=True)
+
+
+def _routers(ops: Sequence[ir.OpView]) -> set[ir.Value]:
+    """Values that pick experts. Their weights are few, and a small error gives a token another expert."""
+    picking: set[ir.Value] = set()
+    for op in reversed(ops):
+        if isinstance(op, placed.MatmulOp):
+            picking.update(filter(None, [op.groups]))
+        elif not picking.isdisjoint(op.results):
+            picking.update(op.operands)
+    return picking
 
 
 def _tables(ops: Sequence[ir.OpView]) -> dict[str, ir.Value]:

@@ -101,8 +101,13 @@ class _Narrow:
         splits = [sbp for sbp in axes if isinstance(sbp, Split) and sbp.dim == depth]
         if not format_ or (splits == [Split(depth)] and shape_of(self.op.result)[depth] != format_.block):
             return axes
-        units = {sbp: math.lcm(static(sbp.unit), format_.block) // format_.block * format_.words for sbp in splits}
-        return tuple(Split(depth, sbp.outer, units[sbp]) if sbp in splits else sbp for sbp in axes)
+        blocks = static(shape_of(self.op.result)[depth]) // format_.block
+
+        def in_words(split: Split) -> Split:
+            unit = math.lcm(static(split.unit), format_.block) // format_.block
+            return Split(depth, math.gcd(static(split.outer), blocks // unit) or 1, unit * format_.words)
+
+        return tuple(in_words(sbp) if isinstance(sbp, Split) and sbp in splits else sbp for sbp in axes)
 
     def _unscaled(self) -> ir.Value:
         """Each use has a `dequantize` of its own, so that the words are what moves if their layouts differ."""
