@@ -120,6 +120,20 @@ def test_a_constant_that_cannot_be_made_again_is_asked_for():
         np.testing.assert_allclose(run(X), real(X).item(), rtol=1e-5)
 
 
+class Doubling(nn.Module):
+    def __init__(self, rates):
+        super().__init__()
+        self.rates = [2 * rate for rate in rates]
+        self.table = torch.tensor(self.rates)
+
+
+def test_a_constructor_is_not_run_again_on_an_argument_that_it_changed():
+    with torch.device("meta"):
+        model = Doubling([1.0, 2.0])
+    with real_constants(model, {}):
+        assert model.table.is_meta
+
+
 @pytest.mark.parametrize(
     ("init", "message"),
     [

@@ -194,8 +194,12 @@ def _constructed(model: nn.Module) -> dict[str, Recipe]:
     return {}
 
 
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _PLAIN)
+
+
 def _settings(model: nn.Module) -> list[tuple[str, type, dict[str, object]]]:
     def plain(module: nn.Module) -> dict[str, object]:
-        return {key: x for key, x in vars(module).items() if isinstance(x, _PLAIN) and key != "training"}
+        return {key: x for key, x in vars(module).items() if _is_plain(x) and key != "training"}
 
     return [(path, type(module), plain(module)) for path, module in model.named_modules()]
