@@ -106,7 +106,7 @@ class BlockFormat(NamedTuple):
         def each(name: FieldName) -> np.ndarray | np.float32:
             return numbers[name].astype(np.float32).repeat(spans[name], -1) if name in numbers else np.float32(1)
 
-        weights = each("scales") * each("subscales") * (each("codes") - self.zero)
+        weights = np.asarray(each("scales") * each("subscales") * (each("codes") - self.zero))
         if self.has_minimums:
             weights -= each("minimum_scales") * each("minimums")
         return np.moveaxis(weights, -1, dim)
