@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -101,20 +102,26 @@ def _delivered(
     for sender, source, receiver, target in moves:
         is_sender = mail is None or sender == mail.rank
         if receiver in results:
-            region = results[receiver][(*target, ...)]
+            region = _view(results[receiver], target)
             if is_sender:
-                piece = shards[sender][(*source, ...)]
+                piece = _view(shards[sender], source)
             else:
                 piece = region if in_place and region.flags.c_contiguous else np.empty(region.shape, region.dtype)
                 received.append((sender, _bytes(piece)))
             arrivals.append((region, piece))
         elif is_sender:
             if (key := str(source)) not in dense:
-                dense[key] = _bytes(np.ascontiguousarray(shards[sender][(*source, ...)]))
+                dense[key] = _bytes(np.ascontiguousarray(_view(shards[sender], source)))
             sent.append((receiver, dense[key]))
     if mail:
         mail.swap(sent, received)
     return iter(arrivals)
+
+
+def _view(shard: np.ndarray, region: Sequence[slice]) -> np.ndarray:
+    """The ellipsis keeps it an array even without dimensions."""
+    index: list[slice | EllipsisType] = [*region, ...]
+    return shard[tuple(index)]
 
 
 def _bytes(dense: np.ndarray) -> np.ndarray:

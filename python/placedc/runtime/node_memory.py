@@ -92,7 +92,7 @@ def move_pages(array: np.ndarray, node: int) -> bool:
         part = addresses[first : first + PAGES_AT_ONCE]
         pages = np.arange(part.start, part.stop, step, dtype=np.uintp)
         nodes, statuses = np.full(len(pages), node, np.intc), np.empty(len(pages), np.intc)
-        if move(0, len(pages), *map(address_of, (pages, nodes, statuses)), MPOL_MF_MOVE) < 0:
+        if move(0, len(pages), address_of(pages), address_of(nodes), address_of(statuses), MPOL_MF_MOVE) < 0:
             return False
     return True
 
