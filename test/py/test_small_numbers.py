@@ -212,6 +212,13 @@ def test_a_split_of_runs_that_are_not_whole_blocks():
         assert_matches(run(x), as_rounded(model, run)(x), 1e-5)
 
 
+def test_a_table_that_would_round_to_zeros_is_refused():
+    table = nn.Embedding(4, 64).requires_grad_(False)
+    table.weight *= 1e-8
+    with pytest.raises(pc.PlacedError, match="too small for w8a8"):
+        pc.load(pc.compile(table, (torch.tensor([1]),), precision="w8a8"))
+
+
 def test_a_weight_that_would_overflow_its_scale_is_refused():
     with pytest.raises(PlanError, match=r"holds 1e\+08, which is too large"):
         Encoding("w8a8", 0, "float32", 1, BlockFormat(8, 64, 32)).encode("w", np.full((1, 64), 1e8), PlanError)

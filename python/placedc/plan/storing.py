@@ -15,6 +15,7 @@ from placedc.plan.lazy_array import Box, LazyArray, Runs, replaced, runs_within,
 from placedc.plan.manifest import Manifest, Shard
 from placedc.plan.weights import read_shard, storage_order, stored_keys
 
+LEAST_PEAK = 1e-5  # under it, the f16 scale of a block has hardly any bits left
 Pieces = Iterator[tuple[int, np.ndarray]]  # the number of a shard, and its next bytes
 Watch = Callable[[Pieces, int], Pieces]  # shows the progress of pieces that have so many bytes in all
 
@@ -67,13 +68,19 @@ def _encoded(
     encoding = manifest.encodings[key]
     parts, dim = encoding.parts(key, weight.shape), encoding.channel
     writers = [_Writer(number, x, parts[x.tensor.name].channel, error) for number, x in shards.items()]
+    # Some rows may well be tiny, such as those of unused tokens. All of them must not be.
+    peak = 0.0 if encoding.format and encoding.format.run and not isinstance(weight, NarrowArray) else math.inf
     for slab in slabs(weight.shape, dim):
         if not (held := [run for writer in writers for run in writer.runs_in(slab[dim])]):
             continue
         channels = slice(min(run.start for run in held), max(run.stop for run in held))
-        stored = _encode(encoding, key, weight, replaced(slab, dim, channels), error)
+        stored = _encode(encoding, key, weight, box := replaced(slab, dim, channels), error)
+        if peak < LEAST_PEAK:
+            peak = max(peak, float(np.abs(weight[box].astype(np.float32)).max(initial=0)))
         for writer in writers:
             yield from writer.take(stored[writer.key], channels, origin=channels.start)
+    if 0 < peak < LEAST_PEAK:
+        raise error(f"the weight {key} holds nothing over {peak:g}, which is too small for {encoding.precision}")
 
 
 def _encode(
