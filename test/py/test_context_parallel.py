@@ -29,7 +29,7 @@ def test_heads_are_exchanged_where_there_are_enough(device, heads, groups, gathe
     assert {x.kind for x in plan.boxings} == {"all-to-all", *["all-gather"] * gathers}
 
 
-@pytest.mark.parametrize(("heads", "length"), [(3, 50), (1, 384)])
+@pytest.mark.parametrize(("heads", "length"), [(3, 50), pytest.param(1, 384, marks=pytest.mark.long)])
 def test_training_follows_eager(heads, length):
     batches = [(torch.randn(2, length, 16),) for _ in range(3)]
     plan = check_training(Attention(heads, heads), batches, placement="cpu:0,1,2", sbp={"x": "S(1)"})

@@ -59,6 +59,16 @@ def a_language_model_under_the_hubs_name(request):
     return {}
 
 
+def a_language_model_and_a_book(request):
+    Path("book.txt").write_text("It was a dark and stormy night.")
+    return a_language_model_under_the_hubs_name(request)
+
+
+def a_gguf_file(request):
+    Path("SmolLM2-135M-Instruct-Q4_K_M.gguf").symlink_to(ROOT / "test/samples/gguf/mixed.gguf")
+    return {}
+
+
 def a_gpt2(request):
     return {"gpt2": make_model("gpt2"), "ids": IDS, "loader": [IDS] * 2}
 
@@ -70,8 +80,10 @@ def a_model_to_train(request):
 
 GIVEN = {
     "auto-layout.md": a_saved_plan,
+    "commands.md": a_language_model_and_a_book,
     "cuda.md": a_gpu_and_a_model,
     "generation.md": a_language_model_under_the_hubs_name,
+    "gguf.md": a_gguf_file,
     "large-models.md": a_language_model_under_the_hubs_name,
     "many-hosts.md": a_saved_plan,
     "pipelines.md": a_gpt2,

@@ -61,6 +61,7 @@ def test_model_matches_eager(name):
     torch.testing.assert_close(results, expected)
 
 
+@pytest.mark.long
 def test_a_saved_model_loads_where_transformers_is_not_yet_imported(tmp_path):
     model, inputs = MODELS["bert"]()
     torch.export.save(torch.export.export(model.eval(), (), {**inputs, "use_cache": False}), tmp_path / "bert.pt2")

@@ -200,6 +200,7 @@ def test_two_network_namespaces(folder, tmp_path):
     assert int(re.search(r"received (\d+)", job.stdout)[1]) > 400 * 200 * 4 / 2
 
 
+@pytest.mark.long
 def test_a_piece_of_more_than_two_gibibytes(tmp_path):
     class Move(nn.Module):
         def forward(self, x):

@@ -50,7 +50,10 @@ def on_eight_ranks():
     yield "meshes", model, [torch.randn(5, 6)], {"sbp": {"input": "S(0),B", "*.weight": "B,S(0)"}, "microbatches": 2}
 
 
-@pytest.mark.parametrize(("processes", "cases"), [(2, on_two_ranks), (4, on_four_ranks), (8, on_eight_ranks)])
+@pytest.mark.parametrize(
+    ("processes", "cases"),
+    [(2, on_two_ranks), (4, on_four_ranks), pytest.param(8, on_eight_ranks, marks=pytest.mark.long)],
+)
 def test_pipelines_match_eager(processes, cases, tmp_path):
     names = []
     for name, model, inputs, options in cases():

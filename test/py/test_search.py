@@ -176,6 +176,7 @@ def test_repeated_layers_decide_together():
     assert count(6) == count(8)
 
 
+@pytest.mark.long
 def test_a_pipeline_of_uneven_meshes_computes_what_eager_does(slow_cores):
     options = {"stages": ["cpu:0,1,2", "cpu:3,4/5,6"], "microbatches": 2, "hardware": slow_cores}
     plan = check(tiny_gpt(), *token_batches(1)[0], sbp="auto", **options)
@@ -218,6 +219,7 @@ def test_a_searched_training_step_trains_as_eager_does_and_replays(slow_cores, t
     assert pc.compile_training(model, batches[0], **replay).fingerprint() == plan.fingerprint()
 
 
+@pytest.mark.long
 def test_given_only_ranks_a_slow_network_is_crossed_by_a_pipeline(tmp_path):
     model, x = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))), torch.randn(8, 512)
     assert check(model, x, ranks=2).manifest.layout.placement == "cpu:0,1"
@@ -247,6 +249,7 @@ def test_bad_options_are_refused_by_name(options, message):
         pc.compile(mlp(), (torch.randn(1, 128),), **options)
 
 
+@pytest.mark.long
 def test_zero_binds_the_search(tmp_path):
     """Left to itself, the search would replicate everything, because ranks are this far apart."""
     (tmp_path / "far.toml").write_text("[cpu]\nlink = { latency = 1.0, bandwidth = 1e3 }\n")

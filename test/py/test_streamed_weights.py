@@ -70,7 +70,7 @@ def test_a_process_reads_only_its_own_slices(tmp_path, monkeypatch):
     safetensors.torch.save_file(model.state_dict(), file)
     plan = pc.compile(model, torch.ones(2, 512), placement="cpu:0,1,2,3", sbp={"weight": "S(1)"}, weights=file)
     monkeypatch.setattr(SafetensorsFile, "read", lambda _, offsets, rows: counts.append(rows.size))
-    shards_from(file, plan.manifest, [2])
+    shards_from(file, plan.manifest, [2], {})
     assert sum(counts) == model.weight.nbytes // 4
     monkeypatch.undo()
     with file.open("ab") as changed:

@@ -37,6 +37,7 @@ def test_tensor_and_vocabulary_parallel_gpt():
     )
 
 
+@pytest.mark.long
 def test_everything_at_once_in_one_process_and_under_mpi(tmp_path):
     model, batches = tiny_gpt(), token_batches(20)
     pc.set_checkpointing(model.blocks[0])

@@ -17,7 +17,7 @@ from placedc.plan.rounding import can_round, largest_weight, round_blocks, round
 Precision = Literal["bf16", "int8", "w8a8", "int4"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 NarrowForm = BlockFormat | Literal["bf16", "f16"]
-_HALVES = {"bf16": dtypes.BFLOAT16, "f16": dtypes.FLOAT16}
+_HALVES = {"bf16": "bfloat16", "f16": "float16"}  # by name, since bfloat16 takes a slow import
 
 # Rounding makes a dozen passes over its weights, so it takes as many at a time as stay in the second-level cache.
 PIECE = 1 << 17
@@ -77,7 +77,7 @@ class Encoding(NamedTuple):
 
     @property
     def stored_dtype(self) -> dtypes.DType:
-        return dtypes.INT32 if self.format else _HALVES.get(self.precision, dtypes.INT8)
+        return dtypes.INT32 if self.format else dtypes.named(_HALVES.get(self.precision, "int8"))
 
     @property
     def has_channel_scales(self) -> bool:
